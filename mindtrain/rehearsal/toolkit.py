@@ -45,6 +45,12 @@ extern "C" void set_context_string(std::shared_ptr<void> (*context)(), Setter se
   setter(context().get(), text);
 }
 """
+# A thread calls this in a loop. The dry run's own version returns at once, which keeps a whole core busy.
+_PATIENT_WAIT = """
+#include <unistd.h>
+int await_report(int) asm("_ZN9mindspore6device6ascend27SimuFuncIaclrtProcessReportIiEET_i");
+int await_report(int) { usleep(20000); return 0; }
+"""
 # Symbols whose callers use the result. The first match gives (return type, returned value); the rest return 0.
 _RESULTS = {
     r"acl(op)?Create": ("void *", "any_handle"),
@@ -62,11 +68,14 @@ _PYTHON_FILES = {
     "te/version.py": "version = '9.0.0'\n",
     "hccl/__init__.py": "",
     "hccl/sys_version.py": "__sys_version__ = '9.0.0'\n",
-    # Finding `te`, MindSpore would go on to import operators that need the real one.
-    "sitecustomize.py": (
-        "import sys\nimport types\n\n"
-        "sys.modules['mindspore.ops._op_impl._custom_op'] = types.ModuleType('_custom_op')\n"
-    ),
+    "sitecustomize.py": """
+import ctypes, os, sys, types
+
+# Finding `te`, MindSpore would go on to import operators that need the real one.
+sys.modules["mindspore.ops._op_impl._custom_op"] = types.ModuleType("_custom_op")
+# Only a library that is loaded first, and globally, can replace a function of the plugin's own.
+ctypes.CDLL(os.path.join(os.path.dirname(__file__), "patient_wait.so"), ctypes.RTLD_GLOBAL)
+""",
 }
 
 
@@ -129,22 +138,24 @@ def _build(root: Path) -> None:
         kind, value = next((result for pattern, result in _RESULTS.items() if re.match(pattern, symbol)), ("long", "0"))
         function = f"{kind} stub{number}(void *self)"
         definitions.append(f'{function} asm("{symbol}");\n{function} {{ return {value}; }}\n')
-    files = {"standin.cc": _HEADER + "".join(definitions)} | {
-        f"python/{name}": text for name, text in _PYTHON_FILES.items()
-    }
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
+    for name, text in _PYTHON_FILES.items():
+        (root / "python" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "python" / name).write_text(text)
     lib64 = root / "latest" / "lib64"  # MindSpore looks for these very names
     for folder in (lib64, root / "latest" / "opp"):
         folder.mkdir(parents=True, exist_ok=True)
-    command = [compiler, "-shared", "-fPIC", "-w", "-D_GLIBCXX_USE_CXX11_ABI=0", str(root / "standin.cc")]
-    built = subprocess.run([*command, "-o", str(lib64 / _LIBRARY)], capture_output=True, text=True)
-    if built.returncode:
-        raise MindtrainError(f"{compiler} could not build the stand-in toolkit: {built.stderr.strip()[-500:]}")
+    _compile(compiler, _HEADER + "".join(definitions), lib64 / _LIBRARY)
+    _compile(compiler, _PATIENT_WAIT, root / "python" / "patient_wait.so")
     for name in libraries:
         if not (lib64 / name).is_symlink():
             (lib64 / name).symlink_to(_LIBRARY)
+
+
+def _compile(compiler: str, source: str, library: Path) -> None:
+    command = [compiler, "-shared", "-fPIC", "-w", "-D_GLIBCXX_USE_CXX11_ABI=0", "-x", "c++", "-", "-o", str(library)]
+    built = subprocess.run(command, input=source, capture_output=True, text=True)
+    if built.returncode:
+        raise MindtrainError(f"{compiler} could not build the stand-in toolkit: {built.stderr.strip()[-500:]}")
 
 
 def _needs_of_plugins() -> tuple[set[str], set[str]]:
