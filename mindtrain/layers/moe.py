@@ -40,6 +40,11 @@ class _RowExchange(nn.Cell):
         return rows if rows.size % self.peers.size else self.peers.exchange(rows.reshape(-1), 0, 0).reshape(rows.shape)
 
 
+def _weights_and_experts(routes: Tensor) -> tuple[Tensor, Tensor]:
+    weights, chosen = ops.Split(1, 2)(routes)
+    return weights, ops.stop_gradient(ops.cast(chosen, ms.int32))
+
+
 class Experts(nn.Cell):
     """Takes tokens with their routes, and returns the weighted sum of the experts' outputs."""
 
@@ -69,16 +74,16 @@ class Experts(nn.Cell):
         else:
             raise InputError("parallel_config.expert_parallel: above 1 it needs the fused grouped matmul.")
         self.activation = swiglu(setup.kernels)
-        # Zero tokens that visit every expert, so that no group and no all-to-all is ever empty.
-        visits = np.arange(math.ceil(routing.experts / routing.choices) * routing.choices)
-        visits = visits.reshape(-1, routing.choices) % routing.experts
-        self.visits = Tensor(np.hstack([np.zeros_like(visits), visits]), ms.float32)
 
         self.tokens, self.peers, self.held = mesh.tokens, mesh.group(layout.ep), held
         if layout.ep > 1:
             self.dispatch = token_permutation.FusedPermutation(routing.experts)
             self.exchange = _RowExchange(self.peers, setup.kernels.assumes_balance)
             self.resort = token_permutation.SortRows()
+            # Zero tokens that visit every expert. The kernels take an empty group, but not a rank with no rows at all.
+            visits = np.arange(math.ceil(routing.experts / routing.choices) * routing.choices)
+            visits = visits.reshape(-1, routing.choices) % routing.experts
+            self.visits = Tensor(np.hstack([np.zeros_like(visits), visits]), ms.float32)
         by_expert, by_width = ("ep", None) if layout.ep > 1 else (None, "mp")
         self.gate_up = setup.matrix((routing.experts, hidden_size, 2, width), (by_expert, None, None, by_width))
         self.down = setup.matrix((routing.experts, width, hidden_size), (by_expert, by_width, None))
@@ -99,17 +104,10 @@ class Experts(nn.Cell):
 
     def local(self, x: Tensor, routes: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         if self.peers.size == 1:
-            x = self.tokens.gather(x)
-        count = x.shape[0]
-        if self.fused:
-            x = ops.concat((x, ops.zeros((self.visits.shape[0], x.shape[1]), x.dtype)))
-            routes = ops.concat((routes, self.visits))
-        weights, chosen = ops.Split(1, 2)(routes)
-        chosen = ops.stop_gradient(ops.cast(chosen, ms.int32))
-        if self.peers.size > 1:
-            return ops.narrow(self.mix_remotely(x, weights, chosen, gate_up, down), 0, 0, count)
-        y = self.mix(x, weights, chosen, gate_up, down)
-        return self.tokens.reduce(ops.narrow(y, 0, 0, count) if self.fused else y)
+            return self.tokens.reduce(self.mix(self.tokens.gather(x), *_weights_and_experts(routes), gate_up, down))
+        padded = ops.concat((x, ops.zeros((self.visits.shape[0], x.shape[1]), x.dtype)))
+        mixed = self.mix_remotely(padded, *_weights_and_experts(ops.concat((routes, self.visits))), gate_up, down)
+        return ops.narrow(mixed, 0, 0, x.shape[0])
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         rows, groups, slots = self.permutation.permute(x, chosen)
