@@ -47,7 +47,7 @@ JOBS = {
     "llama_accumulating": ("llama/finetune_8b", 0, "layers=3 accumulate=2 recompute=True shard=False"),
     "mllama": ("mllama/finetune_11b", 0, f"text_layers=2 cross=[1] {SMALL_TOWER}"),
     "experts": ("qwen3_moe/finetune_30b_a3b", 0, "layers=2 dp=8 mp=1 pp=1 ep=8 recompute=False"),
-    "llama_pipeline": ("llama/finetune_8b", 0, "layers=6 dp=1 mp=2 pp=3 micro=4 rows=2 recompute=False"),
+    "llama_pipeline": ("llama/finetune_8b", 0, "layers=8 dp=1 mp=2 pp=4 micro=4 rows=2 recompute=False"),
     "pangu_13b_cut": ("pangu_alpha/pretrain_13b", 0, "gpt_layers=4 dp=2 mp=4"),
     "bloom_pipeline": ("bloom/reward_7b", 1, "gpt_layers=6 dp=2 mp=2 pp=2 micro=2 shard=True do_eval=False"),
 }

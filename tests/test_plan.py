@@ -13,6 +13,7 @@ from mindtrain.rehearsal.graph import Operation, TensorType
 from mindtrain.training.job import prepare_job
 
 FULL_SIZE = ["--pretrained_model_dir", ""]
+SIX_ROWS = ["--use_parallel", "False", "--runner_config.gradient_accumulation_steps", "6"]
 
 
 def plan(capsys, recipe, devices, *words):
@@ -33,10 +34,11 @@ def planned_job(report):
         ("bloom/reward_7b", 8, 4, ["--context.max_device_memory", "22GB"]),
         (
             "llama/finetune_8b",
-            3,
+            4,
             16,
             ["--parallel_config.model_parallel", "5", "--model.model_config.num_hidden_layers", "20"],
         ),
+        ("llama/finetune_8b", 3, 6, ["--model.model_config.num_hidden_layers", "2", *SIX_ROWS]),
     ],
 )
 def test_the_written_recipe_keeps_the_global_batch_and_checks_as_planned(capsys, recipe, devices, global_batch, words):
@@ -55,9 +57,9 @@ def test_the_written_recipe_keeps_the_global_batch_and_checks_as_planned(capsys,
 
 def test_a_large_head_takes_layers_off_the_last_stage(capsys):
     """At this width the head does the work of three layers."""
-    sizes = ["--model.model_config.num_hidden_layers", "9", "--runner_config.gradient_accumulation_steps", "8"]
-    _, report = plan(capsys, "qwen3/finetune_8b", 3, *FULL_SIZE, *sizes)
-    assert report["plans"][0]["layers"] == [4, 4, 1]
+    sizes = ["--model.model_config.num_hidden_layers", "13", "--runner_config.gradient_accumulation_steps", "8"]
+    _, report = plan(capsys, "qwen3/finetune_8b", 4, *FULL_SIZE, *sizes, "--top", "20")
+    assert [each["layers"] for each in report["plans"] if len(each["layers"]) == 4] == [[4, 4, 4, 1]]
 
 
 def test_when_nothing_fits_it_names_the_smallest_cluster_that_does(capsys):
@@ -65,6 +67,11 @@ def test_when_nothing_fits_it_names_the_smallest_cluster_that_does(capsys):
     code, report = plan(capsys, "qwen3/finetune_8b", 2, *FULL_SIZE)
     assert (code, report["fits"], report["smallest_devices"], report["recipe"]) == (1, False, 4, None)
     assert "The smallest cluster that fits has 4" in report["errors"][0]
+
+
+def test_a_model_is_not_split_over_a_number_of_devices_that_mindspore_refuses(capsys):
+    code, report = plan(capsys, "qwen3/finetune_8b", 12, *FULL_SIZE)
+    assert (code, report["smallest_devices"]) == (1, 4) and "or a multiple of 8" in report["errors"][0]
 
 
 def test_a_plan_is_confirmed_by_the_compiler_and_its_recipe_runs(capsys):

@@ -132,6 +132,7 @@ def test_flags_dotted_keys_and_options():
             "model_parallel: 4 does not divide num_attention_heads 6",
         ),
         ({"parallel_config.micro_batch_num": 1}, "parallel_config.micro_batch_num: 1 cannot fill 2 stages"),
+        ({"parallel_config.data_parallel": 3}, "parallel_config: the job has 12 devices. MindSpore splits"),
         ({"parallel_config.expert_parallel": 3}, "parallel_config.expert_parallel: 3 does not divide"),
         ({"model.model_config.mlp_only_layers": [0, 1], "parallel_config.expert_parallel": 2}, "has no experts"),
         ({"model.model_config.offset": [1, 1]}, "model.model_config.offset"),

@@ -26,7 +26,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
-    from mindtrain.parallel.layout import as_written
+    from mindtrain.parallel.layout import PARTITION_RULE, as_written, can_partition
     from mindtrain.planning.roofline import Machine
     from mindtrain.planning.search import MOST_DEVICES, Search, on_one_device
     from mindtrain.rehearsal.estimate import memory_cap_mib
@@ -58,9 +58,10 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
             if smallest
             else f"Nor does any of up to {MOST_DEVICES:,}."
         )
+        rules = "Data shards must divide the global batch, and each needs a row for every pipeline stage."
         raise MindtrainError(
-            f"No layout of {devices} device(s) fits at a global batch of {written.global_batch}. {advice} "
-            "Data shards must divide the global batch, and each needs a row for every pipeline stage."
+            f"No layout of {devices} device(s) fits at a global batch of {written.global_batch}. {advice} {rules}"
+            + ("" if can_partition(devices) else f" {PARTITION_RULE}")
         )
     report["plans"] = [_as_report(plan) for plan in plans[: max(options.top, _MOST_REHEARSED * options.rehearse, 1)]]
     report["chosen"] = _confirmed(recipe, plans, options.chip, report) if options.rehearse else 0

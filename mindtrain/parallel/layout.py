@@ -8,6 +8,11 @@ from mindtrain.config.sections import AUTO_PARALLEL, DATA_PARALLEL, Recipe
 from mindtrain.errors import InputError, Problems
 
 CARDS_A_SERVER = 8
+PARTITION_RULE = "MindSpore splits a model or its optimiser only over 2 or 4 devices, or a multiple of 8."
+
+
+def can_partition(devices: int) -> bool:
+    return devices in (1, 2, 4) or devices % CARDS_A_SERVER == 0
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ def plan_layout(recipe: Recipe, devices: int | None) -> Layout:
     if recipe.context.device_target == "CPU":
         return _folded(recipe, devices or 1)
     layout = as_written(recipe, devices)
-    _check(recipe, layout, devices or layout.ranks)
+    _check(recipe, layout, devices or layout.ranks, layout.partitioned)
     return layout
 
 
@@ -141,8 +146,8 @@ def _for_prediction(recipe: Recipe, devices: int | None) -> Layout:
     if recipe.context.device_target == "CPU":
         return Layout(rows * (devices or 1), 1, rows, dp=devices or 1)
     written = as_written(recipe, devices)
-    _check(recipe, replace(written, micro_batches=written.pp), devices or written.ranks)
     dp, is_split = written.dp * written.cp, written.mp * written.pp > 1
+    _check(recipe, replace(written, micro_batches=written.pp), devices or written.ranks, is_split)
     return Layout(
         rows * dp,
         1,
@@ -169,7 +174,7 @@ def _folded(recipe: Recipe, workers: int) -> Layout:
     return Layout(global_batch, micro_batches, micro_rows, dp=workers, row_slices=written.row_slices)
 
 
-def _check(recipe: Recipe, layout: Layout, devices: int) -> None:
+def _check(recipe: Recipe, layout: Layout, devices: int, is_split: bool) -> None:
     problems = Problems()
     if devices != layout.ranks and not recipe.use_parallel:
         problems.add(f"use_parallel: it is False, but the job has {devices} devices. Pass --use_parallel True.")
@@ -177,6 +182,11 @@ def _check(recipe: Recipe, layout: Layout, devices: int) -> None:
         problems.add(
             f"parallel_config: data_parallel {layout.dp} x model_parallel {layout.mp} x context_parallel {layout.cp} "
             f"x pipeline_stage {layout.pp} makes {layout.ranks} device(s), but the job has {devices}."
+        )
+    elif is_split and not can_partition(devices):
+        problems.add(
+            f"parallel_config: the job has {devices} devices. {PARTITION_RULE} "
+            "Any number can each hold all of it, with parallel.parallel_mode 0 and no enable_parallel_optimizer."
         )
     if layout.micro_batches < layout.pp:
         problems.add(

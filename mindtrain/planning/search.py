@@ -14,7 +14,7 @@ from mindtrain.errors import InputError
 from mindtrain.layers.moe import MixtureOfExperts
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.building import build_model
-from mindtrain.parallel.layout import CARDS_A_SERVER, Layout
+from mindtrain.parallel.layout import CARDS_A_SERVER, Layout, can_partition
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.planning.roofline import Machine, Work, step_seconds
 from mindtrain.planning.stages import Balancer, Profile, Stage
@@ -47,7 +47,7 @@ class Plan:
         )
         return {
             "use_parallel": layout.ranks > 1,
-            "parallel.parallel_mode": 1,
+            "parallel.parallel_mode": 1 if can_partition(layout.ranks) else 0,
             "parallel.gradients_mean": False,
             "parallel.dataset_strategy": None,
             "parallel.enable_parallel_optimizer": layout.sharded_optimizer,
@@ -134,6 +134,13 @@ class Search:
         return Profile(Parts(*sections), {id(part): work for (_, work), part in unique.items()})
 
     def _layouts(self, devices: int) -> Iterator[Layout]:
+        if can_partition(devices):
+            yield from self._partitioned_layouts(devices)
+        elif self.global_batch % devices == 0:
+            shard_rows = self.global_batch // devices
+            yield from (Layout(self.global_batch, shard_rows // rows, rows, devices) for rows in _divisors(shard_rows))
+
+    def _partitioned_layouts(self, devices: int) -> Iterator[Layout]:
         config = self.job.choice.config
         for dp in (dp for dp in _divisors(self.global_batch) if devices % dp == 0):
             for mp in (mp for mp in range(1, _WIDEST_TENSOR_GROUP + 1) if devices // dp % mp == 0):
