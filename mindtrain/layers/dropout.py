@@ -1,6 +1,8 @@
-"""Dropout on the residual stream."""
+"""Dropout on the residual stream, and each layer's own seeds for it."""
 
-from mindspore import Tensor, nn
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
 
 from mindtrain.kernels.dropout import HashedDropout
 from mindtrain.layers.setup import Setup
@@ -23,3 +25,20 @@ class Dropout(nn.Cell):
 
     def local(self, x: Tensor, seeds: Tensor) -> Tensor:
         return self.kernel(x, seeds)
+
+
+class Reseed(nn.Cell):
+    """Turns a batch's seeds into one layer's. An odd factor keeps them distinct, and 0 only where they were."""
+
+    def __init__(self, setup: Setup, layer: int, drops: bool) -> None:
+        super().__init__()
+        self.drops = drops
+        if drops:
+            self.factor = Tensor(np.random.RandomState(layer).randint(0, 2**31, 1, np.int32) | 1)
+            self.run = setup.mesh.per_rank(self.local, [ROWS], Output(ROWS, ms.int32))
+
+    def construct(self, seeds: Tensor) -> Tensor:
+        return self.run(seeds) if self.drops else seeds
+
+    def local(self, seeds: Tensor) -> Tensor:
+        return ops.stop_gradient(seeds * self.factor)

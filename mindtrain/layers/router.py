@@ -136,13 +136,16 @@ class _Balance(_Routed):
 class Tally(nn.Cell):
     """Appends a layer's balance loss and loads to those of the `earlier` layers, so that one tensor crosses stages.
 
-    The last of all `layers` returns the sum of the losses, followed by every layer's loads.
+    That tensor has one width from the second layer on, so that the layers in the middle can share a graph.
+    The last returns the sum of the losses, followed by every layer's loads.
     """
 
     def __init__(self, setup: Setup, experts: int, earlier: int, layers: int) -> None:
         super().__init__()
-        self.experts, self.is_last = experts, earlier == layers - 1
-        width = 1 + layers * experts if self.is_last else (earlier + 1) * (1 + experts)
+        self.experts, self.is_last, self.room = experts, earlier == layers - 1, (layers - 1) * (1 + experts)
+        # The first layer has no use for a tally, and the second is handed the first's columns alone.
+        self.arriving = (0, 1 + experts, self.room)[min(earlier, 2)]
+        width = 1 + layers * experts if self.is_last else self.room
         tally = BALANCE._replace(shape=lambda *_: (setup.mesh.layout.stage_ranks, width))
         self.run = setup.mesh.per_rank(self.local, [BALANCE.split, BALANCE.split], tally)
 
@@ -150,9 +153,11 @@ class Tally(nn.Cell):
         return self.run(earlier, own)
 
     def local(self, earlier: Tensor, own: Tensor) -> Tensor:
+        if self.arriving < self.room:
+            earlier = ops.concat((ops.zeros((1, self.room - self.arriving), earlier.dtype), earlier), 1)
         joined = ops.concat((earlier, own), 1)
         if not self.is_last:
-            return joined
+            return ops.narrow(joined, 1, 1 + self.experts, self.room)
         by_layer = joined.reshape(-1, 1 + self.experts)
         loads = ops.stop_gradient(ops.narrow(by_layer, 1, 1, self.experts)).reshape(1, -1)
         return ops.concat((ops.ReduceSum(True)(ops.narrow(by_layer, 1, 0, 1), 0), loads), 1)

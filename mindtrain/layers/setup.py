@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import mindspore as ms
 from mindspore.common.initializer import initializer
@@ -11,6 +11,8 @@ from mindspore.nn.utils import no_init_parameters
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.parallel.mesh import Mesh, Split
 from mindtrain.rows import RowShape
+
+_FIRST_SALT_IN_A_LAYER = 2**20
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,10 @@ class Setup:
     salts: Iterator[int] = field(default_factory=itertools.count)
     """Each dropout takes the next, so that no two share a mask."""
     generation: Generation | None = None
+
+    def for_reseeded_layer(self) -> "Setup":
+        """Return the setup of a layer that gets seeds of its own. All such take the same salts, and so can be alike."""
+        return replace(self, salts=itertools.count(_FIRST_SALT_IN_A_LAYER))
 
     @property
     def micro_rows(self) -> int:

@@ -94,6 +94,10 @@ class Model(nn.Cell):
         """Return the cells of the first pipeline stage, the layers to share out, and the cells of the last."""
         raise NotImplementedError
 
+    def beside_layers(self) -> list[nn.Cell]:
+        """Return a weightless cell for each layer, or none: what runs on its stage, but outside of its graph."""
+        return []
+
     def predict(self, *columns: Tensor) -> Tensor:
         """Take the columns of `Prompts`, and return each row's next-token logits, or its score."""
         raise NotImplementedError

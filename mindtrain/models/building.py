@@ -47,6 +47,7 @@ def build_model(
     model = _named(choice.model_class(config, setup))
     first, layers, last = model.sections()
     assign_stages(first, layers, last, counts)
+    assign_stages([], model.beside_layers(), [], counts)
     assign_buckets(model, recipe.parallel_config.gradient_aggregation_group)
     keep_frozen_weights_whole(model)
     # Recomputing saves memory only inside a lazily inlined subgraph, which the CPU backend cannot run.

@@ -2,6 +2,7 @@
 
 from mindspore import Tensor, nn
 
+from mindtrain.layers.dropout import Reseed
 from mindtrain.layers.embedding import Embedding
 from mindtrain.layers.norm import LayerNorm
 from mindtrain.layers.setup import Setup
@@ -21,9 +22,9 @@ class BloomForCausalLM(LanguageModel):
         size, attention = config.hidden_size, config.attention(alibi=True, dropout=config.attention_dropout_rate)
         self.embedding = Embedding(setup, config.vocab_size, size)
         self.embedding_norm = LayerNorm(setup, size, config.layer_norm_epsilon)
-        self.layers = nn.CellList(
-            [GptBlock(config, setup, attention, config.hidden_dropout_rate) for _ in range(config.num_hidden_layers)]
-        )
+        rate, indices = config.hidden_dropout_rate, range(config.num_hidden_layers)
+        self.layers = nn.CellList([GptBlock(config, setup.for_reseeded_layer(), attention, rate) for _ in indices])
+        self.reseeds = nn.CellList([Reseed(setup, index, rate + attention.dropout > 0) for index in indices])
         self.norm = LayerNorm(setup, size, config.layer_norm_epsilon)
         self.head = self.make_head(setup, config.vocab_size, size, tied=True)
 
@@ -31,12 +32,15 @@ class BloomForCausalLM(LanguageModel):
         self, input_ids: Tensor, positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         hidden = self.embedding_norm(self.embedding(input_ids))
-        for layer in self.layers:
-            hidden = layer(hidden, positions, seeds)
+        for index, layer in enumerate(self.layers):
+            hidden = layer(hidden, positions, self.reseeds[index](seeds))
         return self.norm(hidden), ()
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         return [self.embedding, self.embedding_norm], list(self.layers), [self.norm, self.head]
+
+    def beside_layers(self) -> list[nn.Cell]:
+        return list(self.reseeds)
 
 
 @register("model")

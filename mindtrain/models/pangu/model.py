@@ -2,7 +2,7 @@
 
 from mindspore import Tensor, nn
 
-from mindtrain.layers.dropout import Dropout
+from mindtrain.layers.dropout import Dropout, Reseed
 from mindtrain.layers.embedding import Embedding
 from mindtrain.layers.norm import Add, LayerNorm
 from mindtrain.layers.setup import Setup
@@ -24,7 +24,10 @@ class PanguAlphaForCausalLM(LanguageModel):
         self.embedding = Embedding(setup, config.vocab_size, size)
         self.position_embedding = Embedding(setup, config.positions, size, always_whole=True)
         self.add, self.dropout = Add(setup), Dropout(setup, size, rate)
-        self.layers = nn.CellList([GptBlock(config, setup, config.attention_of(index), rate) for index in range(count)])
+        self.layers = nn.CellList(
+            [GptBlock(config, setup.for_reseeded_layer(), config.attention_of(index), rate) for index in range(count)]
+        )
+        self.reseeds = nn.CellList([Reseed(setup, index, rate > 0) for index in range(count)])
         if self.has_top_query:
             self.query_embedding = Embedding(setup, config.positions, size, always_whole=True)
         self.norm = LayerNorm(setup, size, config.layer_norm_epsilon)
@@ -35,10 +38,11 @@ class PanguAlphaForCausalLM(LanguageModel):
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         hidden = self.dropout(self.add(self.embedding(input_ids), self.position_embedding(positions)), seeds)
         for index in range(self.plain_layers):
-            hidden = self.layers[index](hidden, positions, seeds)
+            hidden = self.layers[index](hidden, positions, self.reseeds[index](seeds))
         if not self.has_top_query:
             return self.norm(hidden), ()
         top, queries = self.layers[self.plain_layers], self.query_embedding(positions)
+        seeds = self.reseeds[self.plain_layers](seeds)
         if self.norms_last:
             return self.norm(top(hidden, positions, seeds, queries)), ()
         return top(self.norm(hidden), positions, seeds, queries), ()
@@ -46,3 +50,6 @@ class PanguAlphaForCausalLM(LanguageModel):
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         first = [self.embedding, self.position_embedding, self.add, self.dropout]
         return first, list(self.layers), [*([self.query_embedding] if self.has_top_query else []), self.norm, self.head]
+
+    def beside_layers(self) -> list[nn.Cell]:
+        return list(self.reseeds)
