@@ -14,6 +14,7 @@ _TEXT, _VISION = (f"model.model_config.{part}_model.model_config" for part in ("
 verify_layouts.FEATURES |= {
     "frozen_tower": {"model.model_config.freeze_vision": True},
     "frozen_text": {"model.model_config.stage": 1},
+    "deep_tower": {f"{_VISION}.num_hidden_layers": 2, f"{_VISION}.num_global_layers": 2},
     "one_kv_head": {f"{_TEXT}.n_kv_heads": 1},
     "cross_dropout": {f"{_TEXT}.attention_dropout": 0.2},
 }
@@ -21,6 +22,7 @@ CASES = [
     "pp eval",
     "cp one_kv_head cross_dropout",
     "shard recompute frozen_tower frozen_text",
+    "mp recompute deep_tower one_graph",
 ]
 
 

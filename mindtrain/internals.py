@@ -1,10 +1,14 @@
 """Every private MindSpore API that the package uses, so that an upgrade has one file to check."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -13,6 +17,7 @@ from mindspore._c_expression import MSContext
 from mindspore.common.initializer import initializer
 from mindspore.communication import GlobalComm, get_group_size, get_rank
 from mindspore.communication._comm_helper import _ExistingGroup
+from mindspore.graph import api as graph_api
 from mindspore.graph.api import _cell_graph_executor
 from mindspore.nn.wrap.cell_wrapper import _VirtualDatasetCell
 from mindspore.ops.auto_generate import (
@@ -81,6 +86,41 @@ def with_split_inputs(network: nn.Cell) -> nn.Cell:
 def forget_accumulation() -> None:
     """Compiling a step with accumulation leaves a setting behind that breaks the next graph without it."""
     auto_parallel_context().set_grad_accumulation_step(1)
+
+
+def share_one_graph(cells: Sequence[nn.Cell]) -> None:
+    """Do what `lazy_inline` does, for cells that are built already."""
+    key = f"lazy_inline_{uuid.uuid4().hex}"
+    for cell in cells:
+        cell.cell_init_args = key
+
+
+def has_shared_graph(cell: nn.Cell) -> bool:
+    return "cell_init_args" in vars(cell)
+
+
+def graph_attributes(value: nn.Cell | ops.Primitive) -> dict[str, Any]:
+    """Return a cell's or an operator's attributes, without those that only tell one instance from another."""
+    naming = ("_create_time", "_id", "_param_prefix", "_exist_objs", "_exist_names", "_compile_cache", "instance_name")
+    attributes = {name: attribute for name, attribute in vars(value).items() if name not in naming}
+    # Only PyNative mode runs this child.
+    children = {name: cell for name, cell in attributes.get("_cells", {}).items() if name != "_recompute_cell"}
+    return attributes | {"_cells": children}
+
+
+@contextlib.contextmanager
+def caching_graphs(folder: Path, key_file: Path) -> Iterator[None]:
+    """Turn the compile cache on, for graphs that are valid while `key_file` keeps its contents.
+
+    It numbers graphs in the order of their compiling, so it must be off again before any other is compiled.
+    """
+    variables = {"MS_COMPILER_CACHE_ENABLE": "1", "MS_COMPILER_CACHE_PATH": str(folder)}
+    with mock.patch.object(graph_api, "_get_compile_cache_dep_files", lambda: [str(key_file)]):
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            del os.environ["MS_COMPILER_CACHE_ENABLE"]
 
 
 def compiled_graph(cell: nn.Cell) -> bytes:

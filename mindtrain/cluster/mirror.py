@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _RECORDS = re.compile(r"metrics(\.\d+)?\.jsonl|resolved_recipe(\.\d+)?\.yaml")
 _SET_ASIDE = f"{MANIFEST}.set_aside"
-_NOT_UPLOADED = (store.FOLDER, "transformed_checkpoint", "rehearsal")
+_NOT_UPLOADED = (store.FOLDER, "transformed_checkpoint", "rehearsal", "compile_cache")
 
 
 def upload_address(recipe: Recipe) -> tuple[str, str] | None:

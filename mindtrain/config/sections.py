@@ -53,6 +53,9 @@ class Context(Section):
     graph_kernel_flags: str | None = None
     save_graphs: bool | Annotated[int, Field(ge=0, le=3)] = False
     save_graphs_path: str = "./graph"
+    enable_compile_cache: bool = False
+    compile_cache_path: str = ""
+    share_layer_graphs: bool = False
     deterministic: Annotated[bool, BeforeValidator(lambda on: {"ON": True, "OFF": False}.get(str(on), on))] = False
     jit_config: Jit = Jit()
     ascend_config: AscendOptions = AscendOptions()

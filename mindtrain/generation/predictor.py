@@ -17,6 +17,7 @@ from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.stages import weights_of_stage
 from mindtrain.rows import Prompts
+from mindtrain.training.compile_cache import compile_cache
 from mindtrain.training.job import Job
 from mindtrain.training.state import Held, State, placement_of
 
@@ -71,12 +72,13 @@ class Predictor:
         """Return this rank's weights, which are still all zero."""
         layout = self.job.layout
         is_compiled_whole = self.kernels.chip is not None and self.job.recipe.context.mode == ms.GRAPH_MODE
-        for number, graph in enumerate(self.graphs if is_compiled_whole else ()):
-            blank = self.blank(number)
-            if layout.partitioned:
-                internals.forget_accumulation()
-                declare_inputs([column.ndim for column in blank], layout)
-            graph.compile(*self._passed(blank))
+        with compile_cache(self.job, self.rank, self.kernels):
+            for number, graph in enumerate(self.graphs if is_compiled_whole else ()):
+                blank = self.blank(number)
+                if layout.partitioned:
+                    internals.forget_accumulation()
+                    declare_inputs([column.ndim for column in blank], layout)
+                graph.compile(*self._passed(blank))
         self.graphs[0].init_parameters_data()
         splits = internals.compiled_splits(self.graphs[0]) if layout.partitioned else None
         held = {stored_name(w): Held((w,), placement_of(w, splits, self.rank)) for w in self._weights}

@@ -29,6 +29,7 @@ def for_ascend(recipe: Recipe) -> Recipe:
 def for_dry_run(recipe: Recipe, folder: Path) -> Recipe:
     """Send the compiler's files to `folder`, and set aside what cannot be compiled without a card."""
     changes: dict[str, Any] = {"output_dir": str(folder), "context.max_device_memory": _NO_CAP}
+    changes["context.enable_compile_cache"] = False  # a cached graph's log does not say which kernels were selected
     paths = {
         "context.save_graphs_path": recipe.context.save_graphs_path,
         "context.ascend_config.parallel_speed_up_json_path": recipe.context.ascend_config.parallel_speed_up_json_path,

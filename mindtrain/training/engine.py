@@ -13,8 +13,10 @@ from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.setup import stored_name
 from mindtrain.models.building import build_model
 from mindtrain.parallel.device import declare_inputs
+from mindtrain.parallel.layer_graphs import share_layer_graphs
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.stages import weights_of_stage
+from mindtrain.training.compile_cache import compile_cache
 from mindtrain.training.evaluation import Evaluation, calls_for, share_of_figures
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import EVAL, TRAIN, Job
@@ -39,6 +41,8 @@ class Engine:
             blank = next(iter(self.feeds.values())).columns(None)
             declare_inputs([column.ndim for column in blank], layout)
         self.is_compiled_whole = kernels.chip is not None and recipe.context.mode == ms.GRAPH_MODE
+        if self.is_compiled_whole and recipe.context.share_layer_graphs:
+            share_layer_graphs(self.model, layout, kernels)
         self.sinks = self.is_compiled_whole and recipe.runner_config.sink_mode
         self._weights = weights_of_stage(self.model, self.mesh.stage)
         self._trained = [weight for weight in self._weights if weight.requires_grad]
@@ -56,9 +60,10 @@ class Engine:
 
     def compile(self, steps: range) -> State:
         """Compile for a run over `steps`, and return this rank's tensors, which are still all zero."""
-        self.graph = self._compile_step(steps) if self.job.recipe.trains else self._compile_evaluation()
-        if self.job.recipe.trains and self.evaluation is not None:
-            self._compile_evaluation()
+        with compile_cache(self.job, self.rank, self.kernels):
+            self.graph = self._compile_step(steps) if self.job.recipe.trains else self._compile_evaluation()
+            if self.job.recipe.trains and self.evaluation is not None:
+                self._compile_evaluation()
         self.graph.init_parameters_data()
         return self._state()
 

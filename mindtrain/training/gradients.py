@@ -44,7 +44,8 @@ class _Subgraph(nn.Cell):
 
 def _callable(model: Model, calls: int) -> nn.Cell:
     # In an inlined graph MindSpore recomputes layers before their turn, which saves no memory at all.
-    recomputes = any(getattr(layer, "is_recomputed", False) for layer in model.sections()[1])
+    inlined = [layer for layer in model.sections()[1] if not internals.has_shared_graph(layer)]
+    recomputes = any(getattr(layer, "is_recomputed", False) for layer in inlined)
     return _Subgraph(model) if calls > 1 or recomputes else model
 
 

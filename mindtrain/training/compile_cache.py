@@ -1,0 +1,95 @@
+"""Keeping compiled graphs on disk, for the next start of the same job.
+
+MindSpore's own cache notices only changes to the entry script and what that imports, so after an edit to the recipe it
+would run the old graph. Here each job has a folder of its own, named after everything that shapes its graphs.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import mindspore as ms
+
+import mindtrain
+from mindtrain import internals, registry
+from mindtrain.errors import InputError
+from mindtrain.kernels.choice import KernelChoice
+from mindtrain.parallel.device import ascend_name
+from mindtrain.training.job import Job
+
+logger = logging.getLogger(__name__)
+
+FOLDER = "compile_cache"
+_NOT_IN_THE_GRAPH = {"output_dir", "load_checkpoint", "resume_training", "callbacks", "predict_data"}
+_COMPILER_VARIABLES = ("MS_DEV_", "MS_SIMULATION_", "MS_JIT_", "ASCEND_HOME_PATH")
+_KINDS_IN_THE_GRAPH = ("model", "optimizer", "wrapper")
+_is_first_job = True
+
+
+@contextlib.contextmanager
+def compile_cache(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
+    """Load the graphs that are compiled within, or else save them, if the recipe asks for that."""
+    global _is_first_job
+    recipe, context = job.recipe, job.recipe.context
+    wants_compilers_files = context.save_graphs or recipe.only_save_strategy
+    is_usable = kernels.chip is not None and context.mode == ms.GRAPH_MODE and not wants_compilers_files
+    # MindSpore fixes the folder once in a process.
+    if not (context.enable_compile_cache and is_usable and _is_first_job):
+        yield
+        return
+    _is_first_job = False
+    root = Path(context.compile_cache_path or recipe.output_path / FOLDER).expanduser().absolute()
+    key = fingerprint(job, kernels)
+    folder = root / key / f"rank_{rank}"
+    key_file, complete = folder / "key", folder / "complete"
+    try:
+        if is_saved := complete.exists():
+            logger.info(f"Using the graphs in {folder}.")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)  # a killed compile leaves half of the files
+            folder.mkdir(parents=True)
+            key_file.write_text(key)
+    except OSError as error:
+        raise InputError(f"context.compile_cache_path: cannot write to {root}: {error.strerror}.") from None
+    with internals.caching_graphs(folder.parent, key_file):
+        yield
+    if not is_saved:
+        complete.touch()
+
+
+def fingerprint(job: Job, kernels: KernelChoice) -> str:
+    recipe = job.recipe
+    facts = [
+        recipe.model_dump(exclude=_NOT_IN_THE_GRAPH),
+        job.choice.config.model_dump(),
+        [job.choice.model_class, job.layout, job.rows, job.total_steps],
+        [kernels.chip, ascend_name(), kernels.replayed, kernels.assumes_balance, ms.__version__],
+        {name: value for name, value in os.environ.items() if name.startswith(_COMPILER_VARIABLES)},
+    ]
+    digest = hashlib.sha256(json.dumps(facts, default=repr, sort_keys=True).encode())
+    read_by_compiler = (
+        recipe.context.ascend_config.parallel_speed_up_json_path,
+        recipe.parallel.strategy_ckpt_config.load_file or recipe.parallel.strategy_ckpt_load_file,
+    )
+    for file in [*_source_files(), *map(Path, filter(None, read_by_compiler))]:
+        digest.update(file.read_bytes() if file.is_file() else b"")
+    return digest.hexdigest()[:20]
+
+
+def _source_files() -> list[Path]:
+    """Ours, those of the packages that registered a class, and any other loaded file that is not installed."""
+    classes = [cls for kind in _KINDS_IN_THE_GRAPH for cls in registry.registered(kind).values()]
+    packages = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} - {"mindspore"}
+    files = set(Path(mindtrain.__file__).parent.rglob("*.py"))
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__") or ""
+        is_installed = "-packages" in file or file.startswith(os.path.dirname(os.__file__))
+        if file.endswith(".py") and (name.partition(".")[0] in packages or not is_installed):
+            files.add(Path(file))
+    return sorted(files)
