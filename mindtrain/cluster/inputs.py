@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 
 _PLACEHOLDER = "${data_url}"
 _DESTINATION = re.compile(r"data_url|train_url|remote_save_url|callbacks\..*")
-_WRITTEN = re.compile(r"output_dir|profile_output|download_dir|filepath_prefix|.*(tensorboard_dir|save_graphs_path)")
+_WRITTEN = re.compile(
+    r"output_dir|profile_output|download_dir|filepath_prefix|.*(tensorboard_dir|save_graphs_path|compile_cache_path)"
+)
 _DATA_PATH = re.compile(
     r"(train|eval)_dataset\.data_loader\.(.+\.)?"
     r"(dataset_dir|dataset_files|dataset_path|data_dir|data_files|data_path|annotation_file|image_dir)(\..+)?"
