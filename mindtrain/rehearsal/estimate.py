@@ -75,6 +75,8 @@ class _Bytes(NamedTuple):
     """As the update holds it: in float32, and a copy of any running sum."""
     reshaped: float = 0
     """A copy that each micro-batch keeps for its backward pass."""
+    tied_gradient: float = 0
+    """The head's gradient of a table that it shares with the embedding."""
 
 
 class Sizing:
@@ -97,7 +99,7 @@ class Sizing:
         layout, width = self.layout, weight.itemsize
         size = math.prod(weight.shape) // weight.pieces(layout.mp, layout.ep, layout.dp)
         if weight.is_copy and layout.pp == 1:
-            return _Bytes(gradient=size * width * self.trains)
+            return _Bytes(gradient=size * width * self.trains, tied_gradient=size * width * self.trains)
         if not (self.trains and weight.trains):
             return _Bytes(size * width)
         shards, accumulates = self._shards(weight, size), layout.micro_batches > 1
@@ -137,6 +139,8 @@ class Sizing:
         layout, rows, accumulates = self.layout, self.rows * self.layout.interleave, self.layout.micro_batches > 1
         # The backward pass ends at the first weight that trains.
         first = 0 if number else next((index for index, part in enumerate(parts) if part.trains), 0)
+        # The two gradients of a tied table are added last of all, into a third tensor.
+        tied_sum = 0 if accumulates else sum(self._of_part(part)[0].tied_gradient for part in parts)
         steps, kept_so_far, gathered = [], 0.0, 0.0
         for index, (part, is_recomputed) in enumerate(zip(parts, recomputed)):
             total, most = self._of_part(part)
@@ -144,7 +148,7 @@ class Sizing:
             kept = 0 if index < first else rows * part.boundary if is_recomputed else whole
             gathered += total.gathered * (part.kept > 0)  # the backward pass of a lookup does not read its table
             # A micro-batch's gradient is widened and added at once. With no accumulation, it waits for the update.
-            working = max(rows * part.passing, most.gradient * (3 if accumulates else 1))
+            working = max(rows * part.passing, most.gradient * (3 if accumulates else 1)) + tied_sum * (index == 0)
             steps.append((kept_so_far + whole + working, gathered, 0 if accumulates else total.gradient))
             kept_so_far += kept
         # Under the one-forward-one-backward schedule, an earlier stage has more micro-batches in flight.
