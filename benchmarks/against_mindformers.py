@@ -142,7 +142,8 @@ def measure(side: str, recipe: Path, rank: int) -> dict[str, float]:
 def main(name: str = "moe") -> None:
     with tempfile.TemporaryDirectory() as folder:
         recipe = write_job(name, Path(folder))
-        ours, theirs = ([measure(side, recipe, rank) for rank in RANKS] for side in SIDES)
+        # In turns, so that a change in the machine's pace falls on both.
+        ours, theirs = zip(*([measure(side, recipe, rank) for side in SIDES] for rank in RANKS))
     print(f"{'Worse stage':<30}{'mindtrain':>12}{'MindFormers':>14}{'Ratio':>8}")
     for row in ours[0]:
         own, other = (max(stage[row] for stage in side) for side in (ours, theirs))

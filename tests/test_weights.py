@@ -130,6 +130,17 @@ def test_a_sharded_bfloat16_folder_loads_exactly(tmp_path):
     assert_same(loaded(job_for(tmp_path)), model)
 
 
+def test_an_experts_random_matrix_is_the_same_however_it_is_cut(tmp_path):
+    sizes = dict(FAMILIES["qwen3_moe"], type="qwen3_moe", hidden_size=1000, moe_intermediate_size=600, num_experts=2)
+    source = job_for(tmp_path, **{f"model.model_config.{key}": value for key, value in sizes.items()}).weights
+    name, region = "layers.0.mlp.experts.gate_up", ((1, 2), (100, 777), (0, 2), (300, 600))
+    values = source.read(name, whole((2, 1000, 2, 600)))
+    np.testing.assert_array_equal(source.read(name, region), values[as_index(region)])
+    assert (values.std(), (abs(values) < 0.1).mean()) == pytest.approx((0.1, 0.6827), rel=0.005)
+    # Of independent values, the largest singular value is near std x (sqrt(rows) + sqrt(columns)). Repeats raise it.
+    assert np.linalg.norm(values.reshape(2000, 1200), 2) == pytest.approx(0.1 * (2000**0.5 + 1200**0.5), rel=0.02)
+
+
 def test_random_weights_depend_on_the_seed_and_not_on_the_slicing(tmp_path):
     job = job_for(tmp_path, **{"model.model_config.vocab_size": 100_000})
     assert_slices_agree(job.weights, job.weights, specs_of(job.outline), 4)

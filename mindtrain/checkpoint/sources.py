@@ -1,11 +1,13 @@
 """Starting weights. Every source gives any region of any weight, so a rank reads only what it holds."""
 
+import functools
 import logging
 import math
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import NormalDist
 from typing import Protocol
 
 import numpy as np
@@ -56,6 +58,18 @@ def require_shapes(needed: Mapping[str, tuple[int, ...]], found: Mapping[str, tu
         logger.warning(f"The model does not use {len(unused)} tensor(s) of {where}: {some_of(unused)}.")
 
 
+@functools.cache
+def _normal_quantiles() -> np.ndarray:
+    return np.array([NormalDist().inv_cdf((step + 0.5) / 2**16) for step in range(2**16)], np.float32)
+
+
+def _normal_values(generator: np.random.Generator, shape: tuple[int, ...], kept: tuple[slice, ...]) -> np.ndarray:
+    """An expert's matrix is larger than a block. Those make up most of a model, so they come from a quicker table."""
+    if math.prod(shape) <= _VALUES_A_BLOCK:
+        return generator.standard_normal(shape, np.float32)[kept]
+    return _normal_quantiles().take(generator.integers(2**16, size=shape, dtype=np.uint16)[kept])
+
+
 class RandomWeights:
     """Each block of rows has its own random stream, so the values do not depend on the layout."""
 
@@ -67,17 +81,22 @@ class RandomWeights:
 
     def read(self, name: str, region: Region) -> np.ndarray:
         spec, (start, stop) = self.specs[name], region[0]
-        result = np.full(shape_of(region), spec.mean, np.float32)
+        if not spec.std:
+            return np.full(shape_of(region), spec.mean, np.float32)
+        result = np.empty(shape_of(region), np.float32)
         block_rows = max(1, _VALUES_A_BLOCK // math.prod(spec.shape[1:]))
 
         def fill(block: int) -> None:
             first = block * block_rows
             generator = np.random.default_rng([self.seed, zlib.crc32(name.encode()), block])
-            values = generator.standard_normal((min(block_rows, spec.shape[0] - first), *spec.shape[1:]), np.float32)
-            wanted = values[(slice(max(start - first, 0), stop - first), *as_index(region[1:]))]
-            wanted *= spec.std
-            result[max(first - start, 0) :][: len(wanted)] += wanted
+            shape = (min(block_rows, spec.shape[0] - first), *spec.shape[1:])
+            values = _normal_values(
+                generator, shape, (slice(max(start - first, 0), stop - first), *as_index(region[1:]))
+            )
+            rows = np.multiply(values, spec.std, out=result[max(first - start, 0) :][: len(values)])
+            if spec.mean:
+                rows += spec.mean
 
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(fill, range(start // block_rows, math.ceil(stop / block_rows) if spec.std else 0)))
+            list(pool.map(fill, range(start // block_rows, math.ceil(stop / block_rows))))
         return result
