@@ -41,6 +41,11 @@ def _factor_table(rate: float, dtype: str) -> Tensor:
     return Tensor(factors.astype(np.float32), getattr(ms, dtype.lower()))
 
 
+@functools.lru_cache(maxsize=16)  # layers with seeds of their own all ask for the same few
+def _noise(salt: int, axis: int, count: int) -> np.ndarray:
+    return np.random.RandomState([salt, axis]).randint(-(2**31), 2**31, count, np.int32)
+
+
 class HashedDropout(nn.Cell):
     """For x of [rows x lines, columns], where `lines` is this rank's run of all of a row's lines.
 
@@ -55,12 +60,8 @@ class HashedDropout(nn.Cell):
         super().__init__()
         self.rate, self.columns, self.holders = rate, columns, holders
         self.bytes, self.factors = _byte_table(rate), _factor_table(rate, str(dtype))
-
-        def noise(axis: int, count: int) -> np.ndarray:
-            return np.random.RandomState([salt, axis]).randint(-(2**31), 2**31, count, np.int32)
-
-        self.line_noise = Tensor(noise(0, lines.stop)[lines.start :].reshape(1, -1))
-        self.column_noise = Tensor(noise(1, math.ceil(columns / 8)).reshape(1, -1))
+        self.line_noise = Tensor(_noise(salt, 0, lines.stop)[lines.start :].reshape(1, -1))
+        self.column_noise = Tensor(_noise(salt, 1, math.ceil(columns / 8)).reshape(1, -1))
 
     def construct(self, x: Tensor, seeds: Tensor) -> Tensor:
         """`seeds` is int32 [rows, 1]. A row whose seed is 0 is left as it is."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mindspore import nn
@@ -82,6 +82,7 @@ class Search:
         self.kernels.is_quiet = True
         self.experts = getattr(job.choice.config, "num_experts", 1)
         self.profile = functools.cache(self._profile)
+        self._unsplit = parts_of(job.outline)
         self._least_state_mib = estimate_memory(job)[0].state_mib
         first, layers, last = job.outline.sections()
         self._work = [[self._work_of(cell, cell in layers) for cell in cells] for cells in (first, layers, last)]
@@ -102,6 +103,24 @@ class Search:
     def _splits_tokens(self, mp: int) -> bool:
         return mp > 1 and self.job.rows.seq_length % mp == 0
 
+    def _parts_on(self, layout: Layout, from_three_layers: bool) -> Parts:
+        choice = self.job.choice
+        if from_three_layers:
+            choice = replace(choice, config=choice.config.model_copy(update={"num_hidden_layers": 3}))
+        parts = parts_of(build_model(self.job.recipe, choice, Mesh(layout, connect=False), self.kernels, self.job.rows))
+        if not from_three_layers:
+            return parts
+        middle = parts.layers[1:-1] * (len(self._unsplit.layers) - 2)
+        return parts._replace(layers=(parts.layers[0], *middle, parts.layers[-1]))
+
+    @functools.cached_property
+    def _has_like_layers(self) -> bool:
+        """Whether a first, a middle and a last layer stand for them all, which saves building a deep model again."""
+        try:
+            return len(set(self._unsplit.layers[1:-1])) == 1 and self._parts_on(self.job.layout, True) == self._unsplit
+        except InputError:  # a setting names a layer that three do not have
+            return False
+
     def _profile(self, mp: int, moves_tokens: bool) -> Profile | None:
         """What a rank keeps does not depend on the number of expert ranks, once there are several."""
         ep = _divisors(self.experts)[1] if moves_tokens else 1
@@ -117,19 +136,13 @@ class Search:
             partitioned=True,
         )
         try:
-            model = (
-                self.job.outline
-                if layout.ranks == 1
-                else build_model(
-                    self.job.recipe, self.job.choice, Mesh(layout, connect=False), self.kernels, self.job.rows
-                )
-            )
+            parts = self._unsplit if layout.ranks == 1 else self._parts_on(layout, self._has_like_layers)
         except InputError:
             return None
         unique: dict[tuple[Part, Work], Part] = {}
         sections = [
-            tuple(unique.setdefault(pair, pair[0]) for pair in zip(parts, work))
-            for parts, work in zip(parts_of(model), self._work)
+            tuple(unique.setdefault(pair, pair[0]) for pair in zip(section, work))
+            for section, work in zip(parts, self._work)
         ]
         return Profile(Parts(*sections), {id(part): work for (_, work), part in unique.items()})
 
