@@ -3,7 +3,7 @@
     python benchmarks/against_pytorch.py [llama] [qwen3_moe]
 
 Both use float32, AdamW and every core, on 8 rows of 256 tokens. Each side runs in a process of its own, in turns,
-and the figure is the median step after the first two.
+and the figure is the median step after the first ten: MindSpore's CPU kernels run slowly for their first few calls.
 """
 
 import json
@@ -20,7 +20,7 @@ import numpy as np
 SHARED = dict(vocab_size=8192, hidden_size=256, num_hidden_layers=4, num_attention_heads=4, num_key_value_heads=4)
 SHARED |= dict(head_dim=64, intermediate_size=768, tie_word_embeddings=False)
 MODELS = {"llama": SHARED, "qwen3_moe": SHARED | dict(num_experts=16, num_experts_per_tok=2, moe_intermediate_size=192)}
-ROWS, LENGTH, STEPS, ROUNDS = 8, 256, 10, 2
+ROWS, LENGTH, STEPS, WARM_UP, ROUNDS = 8, 256, 20, 10, 2
 IDS = np.random.default_rng(0).integers(0, SHARED["vocab_size"], (STEPS, ROWS, LENGTH + 1))
 
 
@@ -74,7 +74,7 @@ def main(families: list[str]) -> None:
                 check=True,
                 env=os.environ | {"GLOG_v": "3"},
             )
-            seconds[side] += json.loads(ran.stdout.splitlines()[-1])[2:]
+            seconds[side] += json.loads(ran.stdout.splitlines()[-1])[WARM_UP:]
         ours, theirs = (ROWS * LENGTH / statistics.median(seconds[side]) for side in SIDES)
         print(
             f"{family:<10} mindtrain {ours:,.0f} tokens/s, PyTorch {theirs:,.0f}: ratio {ours / theirs:.2f}", flush=True
