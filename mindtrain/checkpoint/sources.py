@@ -63,11 +63,15 @@ def _normal_quantiles() -> np.ndarray:
     return np.array([NormalDist().inv_cdf((step + 0.5) / 2**16) for step in range(2**16)], np.float32)
 
 
-def _normal_values(generator: np.random.Generator, shape: tuple[int, ...], kept: tuple[slice, ...]) -> np.ndarray:
+def _draw_normal(
+    generator: np.random.Generator, std: float, shape: tuple[int, ...], kept: tuple[slice, ...], out: np.ndarray
+) -> None:
     """An expert's matrix is larger than a block. Those make up most of a model, so they come from a quicker table."""
-    if math.prod(shape) <= _VALUES_A_BLOCK:
-        return generator.standard_normal(shape, np.float32)[kept]
-    return _normal_quantiles().take(generator.integers(2**16, size=shape, dtype=np.uint16)[kept])
+    if (count := math.prod(shape)) <= _VALUES_A_BLOCK:
+        np.multiply(generator.standard_normal(shape, np.float32)[kept], std, out=out)
+        return
+    steps = generator.bit_generator.random_raw(math.ceil(count / 4)).view(np.uint16)[:count].reshape(shape)
+    (_normal_quantiles() * std).take(steps[kept], out=out, mode="wrap")  # the default mode fills a copy first
 
 
 class RandomWeights:
@@ -90,10 +94,9 @@ class RandomWeights:
             first = block * block_rows
             generator = np.random.default_rng([self.seed, zlib.crc32(name.encode()), block])
             shape = (min(block_rows, spec.shape[0] - first), *spec.shape[1:])
-            values = _normal_values(
-                generator, shape, (slice(max(start - first, 0), stop - first), *as_index(region[1:]))
-            )
-            rows = np.multiply(values, spec.std, out=result[max(first - start, 0) :][: len(values)])
+            kept = (slice(max(start - first, 0), stop - first), *as_index(region[1:]))
+            rows = result[max(first - start, 0) : first + block_rows - start]
+            _draw_normal(generator, spec.std, shape, kept, rows)
             if spec.mean:
                 rows += spec.mean
 
