@@ -4,22 +4,26 @@
 
 The job is Qwen3-30B-A3B or Qwen3-8B cut to 4 layers, on dp 2 x mp 2 x pp 2, with 2 micro-batches of 4,096 tokens.
 Each stage's first rank runs alone, from raw records and random weights to the end of a first step in MindSpore's
-dry run. Nothing is computed, so that time is the host's. All other figures are planned or counted.
+dry run. Nothing is computed, so that time is the host's. It is the median of three rounds, as whichever side runs
+first reads the libraries from a cold disk. All other figures are planned or counted.
 """
 
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import yaml
 
 JOBS = {"moe": "qwen3_moe/finetune_30b_a3b", "dense": "qwen3/finetune_8b"}
 SIZES = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size")
-RANKS, CHIP, FIRST_STEP = (0, 4), "Ascend910B1", "first step ended at"
+RANKS, ROUNDS, CHIP, FIRST_STEP = (0, 4), 3, "Ascend910B1", "first step ended at"
 
 
 def write_job(name: str, folder: Path) -> Path:
@@ -113,7 +117,7 @@ def measure(side: str, recipe: Path, rank: int) -> dict[str, float]:
     from mindtrain.rehearsal.toolkit import compiler_environment
 
     folder = recipe.parent
-    graph, started = folder / f"{side}_{rank}.mindir", time.time()
+    graph = folder / f"{side}_{rank}.mindir"
     dry_run = {"MS_SIMULATION_LEVEL": "1", "RANK_SIZE": "8", "RANK_ID": str(rank), "GLOG_v": "2"}
     environment = (
         compiler_environment()
@@ -121,6 +125,7 @@ def measure(side: str, recipe: Path, rank: int) -> dict[str, float]:
         | {"LOG_MF_PATH": str(folder), "HF_DATASETS_CACHE": str(folder / f"{side}_{rank}")}
     )
     command = [sys.executable, os.path.abspath(__file__), side, str(recipe), str(graph)]
+    started = time.time()
     log = subprocess.run(
         command, env=environment, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ).stdout
@@ -140,13 +145,16 @@ def measure(side: str, recipe: Path, rank: int) -> dict[str, float]:
 
 
 def main(name: str = "moe") -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        recipe = write_job(name, Path(folder))
-        # In turns, so that a change in the machine's pace falls on both.
-        ours, theirs = zip(*([measure(side, recipe, rank) for side in SIDES] for rank in RANKS))
+    runs: dict[tuple[str, int], list[dict[str, float]]] = defaultdict(list)
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:  # a new one, so that no round finds prepared data
+            recipe = write_job(name, Path(folder))
+            # In turns, so that a change in the machine's pace falls on both.
+            for rank, side in itertools.product(RANKS, SIDES):
+                runs[side, rank].append(measure(side, recipe, rank))
     print(f"{'Worse stage':<30}{'mindtrain':>12}{'MindFormers':>14}{'Ratio':>8}")
-    for row in ours[0]:
-        own, other = (max(stage[row] for stage in side) for side in (ours, theirs))
+    for row in runs["mindtrain", RANKS[0]][0]:
+        own, other = (max(statistics.median(run[row] for run in runs[side, rank]) for rank in RANKS) for side in SIDES)
         print(f"{row:<30}{own:>12,.2f}{other:>14,.2f}{own / other:>8.3f}")
 
 
