@@ -86,10 +86,13 @@ class AttentionCall:
         require((self.drop_mask is None) == (self.keep_prob == 1), "there is a dropout mask just when keep_prob < 1")
         if self.padding_mask is not None or self.prefix or not _BANDED_MASK <= self.sparse_mode <= _BAND:
             raise CardError("the virtual card has no padding mask, no prefix, and only sparse modes 0 to 4")
-        if self.sparse_mode >= _TOP_LEFT_CAUSAL:
-            # With no mask a real card ignores the mode, and silently lets every query see the future.
-            is_tile = self.mask is not None and self.mask.shape == (_TILE, _TILE)
-            require(is_tile, "the mask is [2048, 2048] in sparse modes 2 to 4")
+        if self.mask is None:
+            # A real card would ignore the mode, and silently let every query see the future.
+            require(self.sparse_mode == _BANDED_MASK, "there is a mask in sparse modes 1 to 4")
+        elif self.sparse_mode >= _TOP_LEFT_CAUSAL:
+            require(self.mask.shape == (_TILE, _TILE), "the mask is [2048, 2048] in sparse modes 2 to 4")
+        if self.sparse_mode in (_BANDED_MASK, _BAND):
+            require(self.pre_tokens + self.next_tokens >= 0, "the band from pre_tokens to next_tokens is not empty")
         if self.layout == "TND":
             self._check_packed(q.shape[1], k.shape[1])
         else:
@@ -131,9 +134,11 @@ class AttentionCall:
         ahead = np.arange(1 - queries, keys)  # How far a key is ahead of its query, on each diagonal.
         if self.sparse_mode < _TOP_LEFT_CAUSAL:
             given = (self.mask if self.mask.ndim == 2 else self.mask[sequence % len(self.mask)]) != 0
-            if self.sparse_mode == _WHOLE_MASK:
-                return given
-            return given | _from_diagonals((ahead > self.next_tokens) | (-ahead > self.pre_tokens), keys)
+            if self.sparse_mode == _BANDED_MASK:
+                # The kernel skips only whole blocks outside the band, so any other mask has no defined result.
+                outside = _from_diagonals((ahead > self.next_tokens) | (-ahead > self.pre_tokens), keys)
+                require((given >= outside).all(), "the mask discards all that is beyond pre_tokens and next_tokens")
+            return given
         if self.sparse_mode != _TOP_LEFT_CAUSAL:
             ahead -= keys - queries
         if self.sparse_mode == _BAND:
