@@ -445,6 +445,7 @@ REFUSALS = {
     "more queries than keys": lambda card: packed_attention(card, (4, 8), (3, 8)),
     "discards everything": lambda card: packed_attention(card, (8,), (8,), mask=torch.ones_like(TILE)),
     "ends is int64": lambda card: grouped(card, X, zeros(1, 4, 4), torch.tensor([3], dtype=I32), blank(X)),
+    "transposed just in": lambda card: grouped(card, X, zeros(4, 4), torch.tensor([4]), zeros(1, 3, 4), 2),
     "never falls": lambda card: grouped(card, X, zeros(3, 4, 4), torch.tensor([2, 1, 3]), blank(X)),
     "ends at the number of rows": lambda card: grouped(card, X, zeros(1, 4, 4), torch.tensor([2]), blank(X)),
     "1,024 groups": lambda card: grouped(card, X, zeros(1025, 4, 4), torch.full([1025], 3), blank(X)),

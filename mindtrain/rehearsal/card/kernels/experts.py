@@ -37,10 +37,13 @@ _MAX_CHOICES = 512
 _INDEX_LIMIT = 16_777_215
 
 
+def _is_transposed(x: Array) -> bool:
+    """CANN has no argument for this, and reads it from the strides."""
+    return x.strides[-2] == x.itemsize != x.strides[-1]
+
+
 def _innermost_length(x: Array) -> int:
-    """MindSpore passes a transposed matrix as a view, and the limit is on the last axis in memory."""
-    is_transposed = x.strides[-2] == x.itemsize != x.strides[-1]
-    return x.shape[-2 if is_transposed else -1]
+    return x.shape[-2 if _is_transposed(x) else -1]
 
 
 @aclnn("GroupedMatmulV3", needs_910b=True)
@@ -59,6 +62,8 @@ def grouped_matmul(
     weight_axes = 3 if group_type == _GROUPS_OF_ROWS else 2
     require(x.ndim == 2 and weight.ndim == weight_axes, f"x has 2 axes, and the weight {weight_axes}")
     require(max(_innermost_length(x), _innermost_length(weight)) <= _MAX_WIDTH, "the last axes are at most 65,535")
+    if min(x.shape) > 1:  # Otherwise the strides cannot tell.
+        require(_is_transposed(x) == (group_type == _GROUPS_OF_SUMMED_AXIS), "x is transposed just in group_type 2")
     groups = [slice(start, stop) for start, stop in zip([0, *ends], ends)]
     if group_type == _GROUPS_OF_SUMMED_AXIS:
         require(ends[-1] == x.shape[1] == len(weight), "the group list ends at the number of rows")
