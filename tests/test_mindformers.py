@@ -14,6 +14,7 @@ from helpers import ROOT, metrics, random_samples, ready_job, small_recipe, torc
 
 import mindtrain
 from mindtrain import registry
+from mindtrain.compat.importing import mindformers_module
 from mindtrain.config.schema import Component
 from mindtrain.data.mindrecord_writing import write_mindrecords
 from mindtrain.parallel.device import start_device
@@ -42,6 +43,36 @@ def test_a_long_borrowed_schedule_and_its_mistakes():
         rates(type="WarmUpStableDecayLR", learning_rate=1, warmup_steps=0, decay_start_steps=9)
 
 
+_THEIR_SCHEDULE = """
+from mindformers.tools.register import MindFormerRegister
+
+@MindFormerRegister.register("lr")
+class Steady:
+    def __call__(self, step):
+        return step * 0 + {}
+"""
+
+
+def test_a_borrowed_schedule_follows_its_folder_and_no_other_needs_that_folder(request):
+    def rate(**keys):
+        return registry.build("schedule", Component(**keys), "lr_schedule", run_steps=4)(np.array([3]))[0]
+
+    request.addfinalizer(registry.forget_user_code)
+    mindformers_module("tools.register")
+    (file := Path("plugin/steady.py")).parent.mkdir()
+    file.write_text(_THEIR_SCHEDULE.format(1) + "1 / 0")
+    with pytest.raises(mindtrain.InputError, match="ZeroDivisionError"):
+        registry.import_user_code("plugin")
+    with pytest.raises(mindtrain.InputError, match="unknown schedule type 'Steady'"):
+        rate(type="Steady")
+    for value in (2, 3):
+        file.write_text(_THEIR_SCHEDULE.format(value))
+        registry.import_user_code("plugin")
+        assert rate(type="Steady") == value
+    shutil.rmtree("plugin")
+    assert rate(type="WarmUpStableDecayLR", learning_rate=0.5, warmup_steps=1, decay_start_steps=4) == 0.5
+
+
 def test_a_tokenizer_that_only_mindformers_has(tmp_path):
     tokenizer = {"type": "LlamaTokenizer", "vocab_file": str(ROOT / "configs/data/vocab.model")}
     handler = {"type": "AlpacaInstructDataHandler", "tokenizer": tokenizer}
@@ -51,9 +82,11 @@ def test_a_tokenizer_that_only_mindformers_has(tmp_path):
 
 
 @pytest.fixture
-def lent_model(tmp_path):
-    from mindtrain.compat.importing import mindformers_module
-
+def lent_model(tmp_path, monkeypatch):
+    # Lending gives MindFormers its own log back, which would print and make folders in later tests.
+    logs = mindformers_module("tools.logger")
+    for name in {"get_logger", "own_get_logger"} & set(vars(logs)):
+        monkeypatch.setitem(vars(logs), name, vars(logs)[name])
     recipe = small_recipe(tmp_path, random_samples([4]))
     start_device(recipe, ready_job(recipe).layout)
     build = mindformers_module("models").build_network

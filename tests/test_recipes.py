@@ -1,6 +1,7 @@
 """Reading, overriding and refusing recipes."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -191,17 +192,66 @@ def test_the_resolved_recipe_loads_again_and_has_no_credentials():
     assert "hunter2" not in dump_recipe(load_recipe("quickstart", secrets))
 
 
-def test_register_path_adds_classes_and_refuses_a_taken_name(tmp_path):
-    source = "from mindtrain.registry import register\n@register('schedule', '{}')\n"
-    source += "class Mine:\n    def __init__(self, top: float): self.top = top\n"
-    for folder, name in (("fresh", "Staircase"), ("taken", "cosine")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "json.py").write_text(source.format(name))
-    registry.import_user_code("fresh")
-    registry.import_user_code("fresh")
-    assert registry.build("schedule", Component(type="Staircase", top="2"), "lr_schedule", run_steps=1).top == 2.0
+@pytest.fixture
+def imported():
+    """Return a function that writes files into a folder, and imports it."""
+
+    def imported(folder, **sources):
+        for name, source in sources.items():
+            (file := Path(folder, f"{name}.py")).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(source)
+        registry.import_user_code(folder)
+
+    yield imported
+    registry.forget_user_code()
+
+
+def schedule_source(name, top=1):
+    decorator = f"from mindtrain.registry import register\n@register('schedule', '{name}')\n"
+    return decorator + f"class Mine:\n    def __init__(self, top: float = {top}): self.top = top\n"
+
+
+def top_of(name, **keys):
+    return registry.build("schedule", Component(type=name, **keys), "lr_schedule", run_steps=1).top
+
+
+def test_register_path_adds_classes_and_refuses_a_taken_name(imported):
+    imported("fresh", json=schedule_source("Staircase"))
+    first = registry.lookup("schedule", "Staircase", "")
+    imported("fresh")
+    assert top_of("Staircase", top="2") == 2.0 and registry.lookup("schedule", "Staircase", "") is first
     with pytest.raises(InputError, match="json.py.*'cosine' is already registered"):
-        registry.import_user_code("taken")
+        imported("taken", json=schedule_source("cosine"))
+    assert registry.lookup("schedule", "cosine", "").__module__ == "mindtrain.training.schedules"
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "exit()"])
+def test_a_folder_that_fails_leaves_nothing_and_imports_once_corrected(imported, monkeypatch, fault):
+    """Its first file imports a library, which stays, and registers one of that library's classes, which must not."""
+    Path("plugin/site").mkdir(parents=True)
+    Path("plugin/site/a_library.py").write_text(schedule_source("Library"))
+    monkeypatch.syspath_prepend(Path("plugin/site").resolve())
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    monkeypatch.setitem(registry._classes, "schedule", dict(registry.registered("schedule")))
+    monkeypatch.setattr(registry, "_registrars", {})
+    path, known = sys.path[:], set(registry.registered("schedule"))
+    first = "import a_library, parts.low, second\na_library.register('schedule', 'Alias')(a_library.Mine)\n"
+    files = {"first": first, "parts/low": schedule_source("Low"), "second": schedule_source("Second")}
+    with pytest.raises(InputError, match="importing .*third.py failed"):
+        imported("plugin", **files, third=schedule_source("Third") + fault)
+    assert (sys.path, registry.user_folders) == (path, {}) and not {"first", "parts", "third"} & set(sys.modules)
+    assert set(registry.registered("schedule")) - known == {"Library"}
+    imported("plugin", third=schedule_source("Third", 3) + "#" * len(fault))
+    assert [top_of(name) for name in ("Alias", "Low", "Second", "Third")] == [1, 1, 1, 3]
+    del sys.modules["a_library"]
+
+
+def test_a_changed_or_copied_folder_takes_the_place_of_the_last(imported):
+    imported("one", plugin="import parts.low", **{"parts/low": schedule_source("Low", 1)})
+    imported("one", **{"parts/low": schedule_source("Low", 2)})
+    assert top_of("Low") == 2
+    imported("two", plugin=schedule_source("Low", 3))
+    assert top_of("Low") == 3 and str(Path("one").resolve()) not in sys.path
 
 
 def test_the_generated_pages_are_current():

@@ -26,13 +26,13 @@ def borrowable(kind: str) -> dict[str, type]:
     if kind not in _THEIR_KINDS:
         return {}
     theirs = mindformers_module("tools.register").MindFormerRegister.registry.get(_THEIR_KINDS[kind], {})
-    return {name: cls for name, cls in theirs.items() if name not in _NOT_SCHEDULES}
+    # Their registry keeps the classes of a `register_path` that has failed or been replaced.
+    return {name: cls for name, cls in theirs.items() if name not in _NOT_SCHEDULES and cls.__module__ in sys.modules}
 
 
 @functools.cache
-def adapted(kind: str, name: str) -> type:
+def adapted(kind: str, name: str, theirs: type) -> type:
     """Return a class of our shape, whose keys are the named arguments of theirs."""
-    theirs = borrowable(kind)[name]
     base, own = (_Schedule, {"run_steps": int}) if kind == "schedule" else (_Tokenizer, {})
     keyword = inspect.Parameter.KEYWORD_ONLY
     arguments = {
@@ -84,13 +84,16 @@ class _Schedule(_Borrowed):
         keys |= {"total_steps": total} if self.takes_total else {}
         # Some of them go negative past their last step.
         steps = np.clip(steps, 0, max(total, 0))
-        request = {"name": self.name, "keys": keys, "count": int(steps.max()) + 1, "folders": registry.user_folders}
-        return _rates(json.dumps(request))[steps]
+        request = {"name": self.name, "module": self.theirs.__module__, "keys": keys, "count": int(steps.max()) + 1}
+        return _rates(json.dumps(request | {"folders": list(registry.user_folders)}), self.theirs)[steps]
 
 
 @functools.cache
-def _rates(request: str) -> np.ndarray:
-    """A child process runs it: here, its first operator would choose the device, and a dry run computes only zeros."""
+def _rates(request: str, schedule: Callable[..., Any]) -> np.ndarray:
+    """A child process runs it: here, its first operator would choose the device, and a dry run computes only zeros.
+
+    `schedule` is for the cache, since an edited file gives a new class under the same name.
+    """
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("MS_", "RANK_"))}
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
     with tempfile.TemporaryDirectory() as scratch:

@@ -37,18 +37,27 @@ def tabulate(schedule: Callable[[ms.Tensor], ms.Tensor], first: int, stop: int) 
     return np.concatenate([tabulate(schedule, first, middle), tabulate(schedule, middle, stop)])
 
 
+def _find(name: str, module: str, folders: list[str]) -> type:
+    """A folder is imported only if the class needs it, because it may be an earlier run's, and be gone by now."""
+    if (built_in := borrowable("schedule").get(name)) and built_in.__module__ == module:
+        return built_in
+    for folder in folders:
+        registry.import_user_code(folder)
+    if name not in (known := borrowable("schedule")):
+        raise LookupError("it must be registered by a file in register_path")
+    return known[name]
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     ms.set_device("CPU")
     ms.Tensor.__bool__ = _unanimous
-    for folder in request["folders"]:
-        registry.import_user_code(folder)
-    answer: str | list[float] = "it must be registered by a file in register_path"
-    if theirs := borrowable("schedule").get(request["name"]):
-        try:
-            answer = tabulate(theirs(**request["keys"]), 0, request["count"]).tolist()
-        except Exception as error:
-            answer = str(error).strip().partition("\n")[0] or type(error).__name__
+    answer: str | list[float]
+    try:
+        theirs = _find(request["name"], request["module"], request["folders"])
+        answer = tabulate(theirs(**request["keys"]), 0, request["count"]).tolist()
+    except Exception as error:
+        answer = str(error).strip().partition("\n")[0] or type(error).__name__
     Path(sys.argv[1]).write_text(json.dumps(answer))
 
 
