@@ -42,7 +42,7 @@ def log_to(handler: logging.Handler, pattern: str) -> None:
 def own_log_handlers() -> Iterator[None]:
     """Leave the package's logger as it was found, for programs that call `main` more than once."""
     logger = logging.getLogger("mindtrain")
-    handlers, propagates = logger.handlers[:], logger.propagate
+    handlers, propagates, level = logger.handlers[:], logger.propagate, logger.level
     logger.propagate = False
     try:
         yield
@@ -50,6 +50,7 @@ def own_log_handlers() -> Iterator[None]:
         for added in logger.handlers[len(handlers) :]:
             added.close()
         logger.handlers, logger.propagate = handlers, propagates
+        logger.setLevel(level)
 
 
 def positive(text: str) -> int:
