@@ -1,6 +1,7 @@
 """Whole runs through the real entry points."""
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from helpers import (
     command,
     metrics,
     random_samples,
+    ready_job,
     run_workers,
     save_recipe,
     small_recipe,
@@ -26,7 +28,7 @@ from helpers import (
 
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.cli import main
-from mindtrain.parallel.device import has_ascend
+from mindtrain.parallel.device import has_ascend, start_device
 from mindtrain.parallel.slices import whole
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -208,3 +210,14 @@ def test_check_says_that_48_layers_do_not_fit_eight_cards(capsys):
         capsys, *words, "--parallel_config.model_parallel", "2", "--parallel_config.pipeline_stage", "2"
     )
     assert (code, report["fits"]) == (1, False) and "does not fit" in report["errors"][0]
+
+
+def test_a_run_leaves_neither_its_log_level_nor_its_compiler_variables_to_the_next(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MS_DEV_SAVE_GRAPHS_PATH", "the programs own")
+    caplog.set_level(logging.ERROR, "mindtrain")
+    recipe = small_recipe(tmp_path, random_samples([4]), {"context.save_graphs": True})
+    start_device(recipe, ready_job(recipe).layout)
+    assert os.environ["MS_DEV_SAVE_GRAPHS"] == "2"
+    assert main(["run", "--config", save_recipe(recipe), "--context.save_graphs", "False"]) == 0
+    assert "MS_DEV_SAVE_GRAPHS" not in os.environ and os.environ["MS_DEV_SAVE_GRAPHS_PATH"] == "the programs own"
+    assert logging.getLogger("mindtrain").level == logging.ERROR

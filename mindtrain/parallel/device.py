@@ -50,9 +50,7 @@ def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> 
     on_ascend = context.device_target == "Ascend"
     ms.set_context(mode=context.mode, jit_config={"jit_level": context.jit_config.jit_level if on_ascend else "O0"})
     ms.set_recursion_limit(context.max_call_depth)
-    if context.save_graphs:
-        os.environ["MS_DEV_SAVE_GRAPHS"] = "2" if context.save_graphs is True else str(context.save_graphs)
-        os.environ["MS_DEV_SAVE_GRAPHS_PATH"] = context.save_graphs_path
+    _set_compiler_variables(context)
     if on_ascend:
         _start_ascend(context, alone=layout.ranks == 1)
     else:
@@ -67,6 +65,25 @@ def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> 
     elif layout.ranks > 1:
         ms.set_auto_parallel_context(parallel_mode=DATA_PARALLEL, device_num=layout.ranks)
     return rank, internals.ascend_chip() if on_ascend else None
+
+
+_replaced_variables: dict[str, str | None] = {}
+
+
+def _set_compiler_variables(context: Context) -> None:
+    """Those of the last recipe are put back first, because one process may run several."""
+    while _replaced_variables:
+        name, earlier = _replaced_variables.popitem()
+        os.environ.pop(name, None)
+        os.environ.update({} if earlier is None else {name: earlier})
+    variables = {}
+    if context.save_graphs:
+        variables["MS_DEV_SAVE_GRAPHS"] = "2" if context.save_graphs is True else str(context.save_graphs)
+        variables["MS_DEV_SAVE_GRAPHS_PATH"] = context.save_graphs_path
+    if context.graph_kernel_flags and context.device_target == "Ascend":
+        variables["MS_DEV_GRAPH_KERNEL_FLAGS"] = context.graph_kernel_flags
+    _replaced_variables.update({name: os.environ.get(name) for name in variables})
+    os.environ.update(variables)
 
 
 _cpu_is_started = False
@@ -96,8 +113,6 @@ def _start_ascend(context: Context, alone: bool) -> None:
     ms.runtime.set_memory(**{name: value for name, value in memory.items() if value})
     if context.deterministic:
         ms.set_deterministic(True)
-    if context.graph_kernel_flags:
-        os.environ["MS_DEV_GRAPH_KERNEL_FLAGS"] = context.graph_kernel_flags
     options = context.ascend_config
     if options.precision_mode:
         ms.device_context.ascend.op_precision.precision_mode(options.precision_mode)
