@@ -78,6 +78,45 @@ def name_simulated_chip(standin_library: str, chip: str, family: str) -> None:
         )
 
 
+class _SharedPointer(ctypes.Structure):
+    # With a third word, ctypes has the result written to memory, which is how C++ returns a shared_ptr.
+    _fields_ = [(name, ctypes.c_void_p) for name in ("target", "counts", "unused")]
+
+
+def cluster_exit_steps() -> tuple[Callable[[], None], Callable[[], None]] | None:
+    """Return the two halves of a worker's exit: unregistering from the scheduler, and closing the connections.
+
+    Return None if MindSpore will not unregister this process, or if this build lacks one of the functions.
+    """
+    prefix, worker = "N9mindspore11distributed7cluster", "8topology16ComputeGraphNode"
+    try:
+        library = ctypes.CDLL(str(Path(ms.__file__).parent / "lib" / "libmindspore_cluster.so"))
+        has_raised = library["_ZN9mindspore11distributed27cluster_exit_with_exceptionEv"]
+        instance, finalize = (library[f"_Z{prefix}14ClusterContext{name}"] for name in ("8instanceEv", "8FinalizeEj"))
+        node_of = library[f"_ZNK{prefix[1:]}14ClusterContext4nodeEv"]
+        stop_beating = library[f"_Z{prefix}{worker}19StopHeartBeatThreadEv"]
+        unregister = library[f"_Z{prefix}{worker}10UnregisterEv"]
+        methods = ctypes.addressof(ctypes.c_char.in_dll(library, f"_ZTV{prefix}{worker}E"))
+    except (OSError, AttributeError, ValueError):
+        return None
+    has_raised.restype, instance.restype = ctypes.c_bool, _SharedPointer
+    node_of.restype = ctypes.POINTER(ctypes.c_void_p)
+    if has_raised():
+        return None
+    context = ctypes.c_void_p(instance().target)
+    node = ctypes.c_void_p(node_of(context)[0])
+    # An object's first word points two words into its class's table of methods. Other launchers make other classes.
+    if not node.value or ctypes.c_void_p.from_address(node.value).value != methods + 2 * ctypes.sizeof(node):
+        return None
+
+    def sign_off() -> None:
+        stop_beating(node)
+        unregister(node)
+
+    # A timeout of 0 closes the connections without unregistering.
+    return sign_off, lambda: finalize(context, 0)
+
+
 def with_split_inputs(network: nn.Cell) -> nn.Cell:
     """Mark `network`'s inputs as the dataset, which the compiler splits by `dataset_strategy`."""
     return _VirtualDatasetCell(network)
