@@ -187,6 +187,7 @@ class Trainer:
             self._add(monitor := CheckpointMonitor())
             monitor.on_train_begin(self)
         self._end()
+        self.agreement.wait_for_all()  # a launcher kills the other ranks as soon as one has exited with an error
         raise MindtrainError(
             f"Stopped by SIGTERM, and saved after step {self.step}. Go on with --resume_training True."
         )
