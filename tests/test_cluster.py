@@ -11,7 +11,7 @@ from pathlib import Path
 import kill_and_resume
 import pytest
 import yaml
-from helpers import ROOT, metrics, random_samples, run_workers, small_recipe
+from helpers import ROOT, command, metrics, random_samples, run_workers, small_recipe
 from s3_server import ServedBucket, free_port, moto_server, wait_for
 
 from mindtrain.training.throughput import TIMED
@@ -38,6 +38,13 @@ class Faults(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
         if os.environ.get("CRAWL") and trainer.step > 4:
             time.sleep(600 if trainer.step == 19 else 0.5)
+        if os.environ.get("STOP_AT") == str(trainer.step) and trainer.rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_train_end(self, trainer):
+        if os.environ.get("STOP_AT") and trainer.rank == 0:
+            time.sleep(10)
+            pathlib.Path("rank_0_ended").touch()
 """
 
 
@@ -91,8 +98,8 @@ def test_a_killed_rank_is_named_and_the_restarted_job_ends_like_an_unbroken_one(
     ]
     faults = {"KILL_AT": "11", "SLOW_DATA": "1", "MINDTRAIN_HEARTBEAT_SECONDS": "1"}
     with open("launcher.log", "w") as log:
-        command = [sys.executable, "-m", "mindtrain", *words]
-        code = subprocess.run(command, stdout=log, stderr=log, env=os.environ | faults, timeout=600).returncode
+        launch = [sys.executable, "-m", "mindtrain", *words]
+        code = subprocess.run(launch, stdout=log, stderr=log, env=os.environ | faults, timeout=600).returncode
     printed = Path("launcher.log").read_text()
     assert code == 0, printed
     assert "Rank 1 was killed by SIGKILL. Its log is" in printed and "Resuming from out/checkpoint/CKP_1-" in printed
@@ -104,6 +111,36 @@ def test_a_killed_rank_is_named_and_the_restarted_job_ends_like_an_unbroken_one(
     )
 
 
+def test_after_a_stop_no_rank_is_killed_while_it_finishes(unbroken):
+    words = ["--workers", 2, "--config", unbroken / "recipe.yaml", "--output_dir", "out"]
+    finished = command("launch", *words, env=os.environ | {"STOP_AT": "2"})
+    assert finished.returncode == 1 and "Stopped by SIGTERM, and saved after step 2" in finished.stderr
+    assert Path("rank_0_ended").exists()
+
+
+# On one core, and at the lowest priority, a receiver is overtaken by the thread that it wakes, as on a busy host.
+_LATE_RECEIVERS = """
+import os, pathlib, sys
+import mindtrain
+
+for output in ("first", "second"):
+    mindtrain.train(sys.argv[1], {"output_dir": output, "runner_config.epochs": 1})
+cores = sorted(os.sched_getaffinity(0))
+for thread in pathlib.Path("/proc/self/task").iterdir():
+    os.sched_setaffinity(int(thread.name), [cores[int(os.environ["RANK_ID"]) % len(cores)]])
+    if (thread / "comm").read_text().startswith("RECV"):
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+        print("A receiver will be late.")
+"""
+
+
+def test_ranks_exit_cleanly_though_mindspores_receivers_are_late(unbroken):
+    Path("late.py").write_text(_LATE_RECEIVERS)
+    finished = command("launch", "--workers", 2, "late.py", unbroken / "recipe.yaml")
+    assert finished.returncode == 0 and "A receiver will be late." in finished.stdout, finished.stderr
+    assert untimed(metrics("first")) == untimed(metrics("second"))
+
+
 @contextlib.contextmanager
 def two_nodes(unbroken, *words, **variables):
     """Each node has a disk of its own: its folder, which is also its home for caches."""
@@ -113,7 +150,7 @@ def two_nodes(unbroken, *words, **variables):
             (disk := Path(f"node_{index}").absolute()).mkdir(exist_ok=True)
             platform = {"MA_NUM_HOSTS": "2", "MA_NUM_GPUS": "1", "VC_WORKER_HOSTS": "localhost,localhost"}
             own = {"VC_TASK_INDEX": index, "XDG_CACHE_HOME": str(disk / "cache"), "HF_HOME": str(disk / "cache")}
-            command = [
+            script = [
                 "bash",
                 ROOT / "scripts/modelarts.sh",
                 "--config",
@@ -123,7 +160,7 @@ def two_nodes(unbroken, *words, **variables):
             ]
             with open(f"node_{index}.log", "w") as log:
                 environment = os.environ | platform | own | variables | {"PYTHON": sys.executable}
-                nodes.append(subprocess.Popen([*command, *words], cwd=disk, env=environment, stdout=log, stderr=log))
+                nodes.append(subprocess.Popen([*script, *words], cwd=disk, env=environment, stdout=log, stderr=log))
         yield nodes
     finally:
         kill_and_resume.kill([p for node in nodes if node.poll() is None for p in kill_and_resume.processes_of(node)])

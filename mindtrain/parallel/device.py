@@ -10,6 +10,7 @@ from mindspore import communication
 from mindtrain import internals
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
 from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.leaving import leave_cluster_at_exit
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,9 @@ def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> 
         _start_cpu(layout.ranks)
     if layout.ranks > 1 or "MS_ROLE" in os.environ:
         communication.init()
+        # GE, which O2 selects, must drop its graphs before the groups go, and only MindSpore's own exit does that.
+        if not (on_ascend and context.jit_config.jit_level == "O2"):
+            leave_cluster_at_exit()
     if as_scheduler:
         return 0, None
     rank = communication.get_rank() if layout.ranks > 1 else 0
