@@ -1,21 +1,28 @@
 """Profiles, throughput, expert load, TensorBoard events and the report."""
 
+import csv
 import html.parser
 import json
 import re
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import metrics, random_samples, ready_job, save_recipe, small_recipe, torch_model
+from mindspore.profiler.analysis.viewer.ascend_kernel_details_viewer import AscendKernelDetailsViewer
+from mindspore.profiler.common.file_manager import FileManager
+from mindspore.profiler.common.log import ProfilerLogger
+from mindspore.profiler.common.path_manager import PathManager, ProfilerPathErrorException
 from tensorboardX.proto.event_pb2 import Event
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindtrain.cli import main
 from mindtrain.report import charts
 from mindtrain.report.operators import read_operators
+from mindtrain.training.profiling import profile_problems
 from mindtrain.training.throughput import model_flops, quoted_peak
 
 SAMPLES = random_samples([9, 16, 5, 12] * 3)
@@ -57,6 +64,8 @@ def test_the_trace_holds_the_chosen_steps_and_no_others(run):
     assert {row["type"]: row["calls"] for row in summary["operators"]}["AdamWeightDecay"] == 2 * weights
     assert (summary["first_step"], summary["last_step"]) == (3, 4)
     assert list(output.glob("profile/rank_0/*/FRAMEWORK/*memory_record*"))
+    (metadata,) = output.glob("profile/rank_0/*_ascend_ms/profiler_metadata.json")
+    assert json.loads(metadata.read_text())["distributed_args"]["world_size"] == 1
 
 
 def test_a_profile_from_start_up_ends_with_the_run_and_prints_its_table(tmp_path, capsys):
@@ -71,12 +80,63 @@ def test_a_profile_from_start_up_ends_with_the_run_and_prints_its_table(tmp_path
         assert capsys.readouterr().err.startswith(f"error: {key}: ")
 
 
-def test_ascends_kernel_launches_are_added_up_by_type(tmp_path):
-    (table := tmp_path / "ASCEND_PROFILER_OUTPUT/kernel_details.csv").parent.mkdir()
-    rows = ["Name,Type,Start Time(us),Duration(us)", '"a,1",MatMulV2,1\t,1500', "b,Add,2\t,250.5", "c,MatMulV2,3\t,500"]
-    table.write_text("\n".join(rows))
+@pytest.mark.parametrize("name", ["lr=3e-4", "run+1", "café", "实验 1_a-b.c~"])
+def test_a_folder_that_the_profiler_would_refuse_is_refused_before_the_run(tmp_path, name):
+    job = ready_job(small_recipe(tmp_path, SAMPLES, {"profile": True, "output_dir": name}))
+    try:
+        PathManager.check_input_directory_path(str(tmp_path / name))
+    except ProfilerPathErrorException:
+        assert profile_problems(job)[0].startswith("profile_output: MindSpore's profiler cannot write to")
+    else:
+        assert not profile_problems(job)
+
+
+OP_SUMMARY_COLUMNS = (
+    "Device_id,Model ID,Task ID,Stream ID,Op Name,OP Type,OP State,Task Type,Task Start Time(us),Task Duration(us),"
+    "Task Wait Time(us),Block Dim,Mix Block Dim,HF32 Eligible,Input Shapes,Input Data Types,Input Formats,"
+    "Output Shapes,Output Data Types,Output Formats,Context ID"
+)
+LAUNCHES = [
+    ("aclnnMm_MatMulCommon_MatMulV2", "MatMulV2", "AI_CORE", 1500),
+    ("aclnnMatmul_MatMulCommon_MatMulV2", "MatMulV2", "AI_CORE", 500),
+    ("Default/network/Add-op12", "Add", "AI_VECTOR_CORE", 250.5),
+    ("Default/network/Add-op13", "Add", "AI_VECTOR_CORE", "N/A"),
+    ("hcom_allReduce__503_0_1", "hcom_allReduce_", "COMMUNICATION", 700),
+    ("AivKernel", "AivKernel", "COMMUNICATION", 690),
+    ("hcom_allReduce__503_1_1", "hcom_allReduce_", "COMMUNICATION", 300),
+    ("allreduceAicpuKernel", "allreduceAicpuKernel", "AI_CPU", 290),
+]
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_ascends_kernel_launches_are_added_up_by_type(tmp_path, request, level):
+    """MindSpore's own viewer turns a table of msprof's shape into the one that we read."""
+    with open("op_summary_1.csv", "w", newline="") as file:
+        table = csv.DictWriter(file, OP_SUMMARY_COLUMNS.split(","), restval="N/A")
+        table.writeheader()
+        for start, (name, kind, core, duration) in enumerate(LAUNCHES):
+            timed = {"Op Name": name, "Task Start Time(us)": f"{start}.000\t", "Task Duration(us)": duration}
+            table.writerow(timed | ({"OP Type": kind, "Task Type": core, "Input Shapes": '"8,4;4,2"'} if level else {}))
+    Path("op_summary_1.csv").chmod(0o640)
+    summary, headers = FileManager.read_csv_file_as_numpy("op_summary_1.csv", extern_headers=["Step ID"])
+    node = SimpleNamespace(name="Kernel::KernelLaunch::Default/network/MatMulExt-op3", ts=0)
+    kernels = {0: [SimpleNamespace(name=LAUNCHES[0][0], ts="0.000", parent=node)]}
+    trace = SimpleNamespace(hardware_op_event=kernels, get_step_id_time_dict=lambda: {"3": (0, 9)})
+    (output := tmp_path / "ASCEND_PROFILER_OUTPUT").mkdir()
+    request.addfinalizer(ProfilerLogger.destroy)
+    AscendKernelDetailsViewer(
+        ascend_profiler_output_path=str(output),
+        ascend_ms_dir=str(tmp_path),
+        is_set_schedule=True,
+        jit_level="O0",
+        profiler_level=f"Level{level}",
+        activities=["CPU", "NPU"],
+    ).save({"op_summary": summary, "op_summary_headers": headers, "trace_view_container": trace})
+    with (output / "kernel_details.csv").open("r+") as file:
+        assert f"{node.name}/aclnnMm" in file.read()
+        file.write("3,0,7,2,a line that was cut")
     totals = [(found.type, found.calls, found.milliseconds) for found in read_operators(tmp_path, on_ascend=True)]
-    assert totals == [("MatMulV2", 2, 2.0), ("Add", 1, 0.2505)]
+    assert totals == [("MatMulV2", 2, 2.0), ("hcom_allReduce_", 2, 1.0), ("Add", 1, 0.2505)]
 
 
 def torch_flops(model, length):

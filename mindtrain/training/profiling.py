@@ -1,8 +1,10 @@
 """MindSpore's profiler, switched on for the recipe's steps and no others."""
 
 import contextlib
+import csv
 import json
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,17 @@ from mindspore import profiler
 
 from mindtrain import internals
 from mindtrain.cluster.heartbeat import phase
+from mindtrain.config.sections import Recipe
 from mindtrain.report.operators import SUMMARY, Profile, read_operators
 from mindtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
+
+_REFUSED_IN_A_PATH = re.compile(r"[^./_\-\s~0-9a-zA-Z\u4e00-\u9fa5]")
+
+
+def _profile_folder(recipe: Recipe) -> Path:
+    return Path(recipe.profile_output or recipe.output_dir).expanduser() / "profile"
 
 
 def profile_problems(job: Job) -> list[str]:
@@ -23,6 +32,13 @@ def profile_problems(job: Job) -> list[str]:
         found.append(f"profile_start_step: it is {recipe.profile_start_step}, but the run has {job.total_steps} steps.")
     if recipe.profile and recipe.profile_rank_ids and min(recipe.profile_rank_ids) >= job.layout.ranks:
         found.append(f"profile_rank_ids: none of them is among the job's {job.layout.ranks} rank(s).")
+    # MindSpore would raise only at the first profiled step.
+    folder = _profile_folder(recipe).resolve()
+    if recipe.profile and not recipe.predicts and (refused := _REFUSED_IN_A_PATH.search(str(folder))):
+        found.append(
+            f"profile_output: MindSpore's profiler cannot write to {folder}, because of the '{refused[0]}'. "
+            "Name a folder whose path has only letters, digits, spaces and . _ - ~ in it."
+        )
     return found
 
 
@@ -40,7 +56,7 @@ class StepProfiler:
         stage_leads = range(0, self.layout.ranks, self.layout.stage_ranks) if recipe.profile_pipeline else ()
         chosen = {*recipe.profile_rank_ids, *stage_leads}
         self.records = bool(self.steps) and (rank in chosen or not chosen)
-        self.folder = Path(recipe.profile_output or recipe.output_dir).expanduser() / "profile" / f"rank_{rank}"
+        self.folder = _profile_folder(recipe) / f"rank_{rank}"
         self._recording: Any = None
         self._earlier = set(self.folder.glob("*_ascend_ms"))
 
@@ -121,7 +137,12 @@ class StepProfiler:
         if not self.records:
             return
         recorded = set(self.folder.glob("*_ascend_ms")) - self._earlier
-        if not (operators := [found for folder in recorded for found in read_operators(folder, self.on_ascend)]):
+        try:
+            operators = [found for folder in recorded for found in read_operators(folder, self.on_ascend)]
+        except (OSError, csv.Error, KeyError, ValueError) as error:  # the run's last save is still to come
+            logger.warning(f"profile: cannot read the operator times in {self.folder}: {error!r}.")
+            return
+        if not operators:
             logger.warning(f"profile: MindSpore's profiler left no operator times in {self.folder}.")
             return
         steps = {"first_step": self.steps.start, "last_step": self._last}
