@@ -122,6 +122,14 @@ def with_split_inputs(network: nn.Cell) -> nn.Cell:
     return _VirtualDatasetCell(network)
 
 
+def weight_reader() -> ops.Primitive:
+    """Return an operator that makes the compiler read a parameter's value, and is then optimised away.
+
+    MindSpore's own instance of it hands on the parameter unread.
+    """
+    return ops.Primitive("identity")
+
+
 def forget_accumulation() -> None:
     """Compiling a step with accumulation leaves a setting behind that breaks the next graph without it."""
     auto_parallel_context().set_grad_accumulation_step(1)

@@ -99,7 +99,9 @@ class SelfAttention(nn.Cell):
         )
         splits = [weight.spec.split for weight in self.weights()] + [mesh.hidden] * sizes.separate_queries
         result = Output(mesh.hidden, precision.compute)
-        self.run = mesh.per_rank(self.local, [mesh.hidden, ROWS, ROWS, *splits], result, writes=self.caches)
+        self.cache_index = 6 if self.norms_heads else 4
+        written = 3 + self.cache_index if self.caches else None
+        self.run = mesh.per_rank(self.local, [mesh.hidden, ROWS, ROWS, *splits], result, writes=written)
 
     def weights(self) -> tuple[Tensor, ...]:
         norms = (self.q_norm, self.k_norm) if self.norms_heads else ()
@@ -122,7 +124,7 @@ class SelfAttention(nn.Cell):
             places = ops.abs(positions) if self.paired else positions
             q, k = self.rotary(q, k, self.context.own_part(places.reshape(-1)))
         if self.caches:
-            k, v = self.remember(weights[6 if self.norms_heads else 4], k, v, positions)
+            k, v = self.remember(weights[self.cache_index], k, v, positions)
         mixed = self.kernel(self.context.exchange(q, 1, 0), self.whole_rows(k), self.whole_rows(v), positions, seeds)
         mixed = self.context.exchange(mixed, 0, 1)
         mixed = (mixed * self.heard if self.silences else mixed).reshape(x.shape[0], -1)

@@ -130,7 +130,7 @@ class CrossAttention(nn.Cell):
             self.cache = cache_tensor(setup, keys, kv_size)
             split = self.cache.spec.split
             self.run_and_remember = mesh.per_rank(
-                self.local_remembering, [inputs[0], split, *inputs[1:]], result, writes=True
+                self.local_remembering, [inputs[0], split, *inputs[1:]], result, writes=1
             )
             self.run_from_cache = mesh.per_rank(self.local_from_cache, [inputs[0], split, *inputs[3:]], result)
 

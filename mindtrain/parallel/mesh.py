@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from mindtrain import internals
 from mindtrain.parallel.group import Group
 from mindtrain.parallel.layout import Layout
 
@@ -82,12 +83,12 @@ class Mesh:
         return math.prod(sizes[name] for name in _axis_names(split))
 
     def per_rank(
-        self, function: Callable[..., Tensor], inputs: Sequence[Split], output: Output, writes: bool = False
+        self, function: Callable[..., Tensor], inputs: Sequence[Split], output: Output, writes: int | None = None
     ) -> Callable[..., Tensor]:
         """Return `function`, which is written for one rank's slices, as an operator on whole tensors.
 
         It has one result: MindSpore 2.9 confuses the results of a partitioned Morph that has several.
-        `writes` says that it changes a parameter in place.
+        `writes` is the position of an input, a parameter, that it changes in place.
         """
         if not (self.layout.partitioned and self._connect):
             return function
@@ -104,9 +105,24 @@ class Mesh:
         operator = ops.Morph(_without_varargs(function, len(inputs)), shape, dtype)
         operator.add_prim_attr("self_define_shard", True)
         # Morph assumes side effects, and ordering needless ones makes some compiler passes exponential.
-        for effect in ("side_effect_io",) if writes else ("side_effect_mem", "side_effect_io"):
+        for effect in ("side_effect_mem", "side_effect_io") if writes is None else ("side_effect_io",):
             operator.del_prim_attr(effect)
-        return operator.shard(tuple(placed[:-1]), (placed[-1],))
+        operator = operator.shard(tuple(placed[:-1]), (placed[-1],))
+        return operator if writes is None else _after_reading(operator, writes)
+
+
+def _after_reading(operator: Callable[..., Tensor], written: int) -> Callable[..., Tensor]:
+    """Return `operator` reading its other weights first, as one with no side effect would.
+
+    Cutting a pipeline starts each later stage from an untyped ordering token, which a Morph refuses.
+    Reading two or more weights together yields a typed one.
+    """
+    read = internals.weight_reader()
+
+    def call(*inputs: Tensor) -> Tensor:
+        return operator(*[value if index == written else read(value) for index, value in enumerate(inputs)])
+
+    return call
 
 
 def _without_varargs(function: Callable[..., Any], count: int) -> Callable[..., Any]:
