@@ -142,4 +142,4 @@ class Engine:
         assert self.evaluation is not None
         layout = self.job.layout
         results = [self.evaluation(*map(Tensor, call)) for call in calls_for(self.feeds[EVAL].columns(step), layout)]
-        return share_of_figures((result.asnumpy() for result in results), len(self.model.figures), layout, self.rank)
+        return share_of_figures(results, len(self.model.figures), layout, self.rank)

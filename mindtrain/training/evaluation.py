@@ -31,9 +31,9 @@ def calls_for(batch: Columns, layout: Layout) -> Iterator[Columns]:
     return zip(*(np.split(column, _passes(layout)) for column in batch))
 
 
-def share_of_figures(results: Iterable[np.ndarray], figures: int, layout: Layout, rank: int) -> np.ndarray:
+def share_of_figures(results: Iterable[Tensor], figures: int, layout: Layout, rank: int) -> np.ndarray:
     """Return what this rank adds to each of a batch's figures. The compiler may have handed it several ranks' rows."""
-    results = list(results)
+    arrays = [np.asarray(result) for result in results]
     if layout.stage_of(rank) != layout.pp - 1:
         return np.zeros(figures)
-    return np.sum([result.mean(0, np.float64) for result in results], 0)
+    return np.sum([array.mean(0, np.float64) for array in arrays], 0)
