@@ -15,7 +15,7 @@ from mindtrain.models.predicting import build_predictors, call_widths
 from mindtrain.parallel.device import declare_inputs
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
-from mindtrain.parallel.stages import weights_of_stage
+from mindtrain.parallel.stages import keeping_sends, weights_of_stage
 from mindtrain.rows import Prompts
 from mindtrain.training.compile_cache import compile_cache
 from mindtrain.training.job import Job
@@ -29,8 +29,8 @@ class _Prediction(nn.Cell):
         super().__init__(auto_prefix=False)
         self.model = model
 
-    def construct(self, *columns: Tensor) -> Tensor:
-        return self.model.predict(*columns)
+    def construct(self, *columns: Tensor) -> tuple[Tensor]:
+        return keeping_sends(self.model.predict(*columns))
 
 
 def _graph(model: Model, layout: Layout) -> nn.Cell:
@@ -44,8 +44,9 @@ def shard_of(layout: Layout, rank: int) -> slice:
     return slice(first, first + layout.micro_rows)
 
 
-def own_results(results: np.ndarray, layout: Layout, rank: int) -> np.ndarray:
+def own_results(returned: Sequence[Tensor], layout: Layout, rank: int) -> np.ndarray:
     """The compiler may have handed a rank every data shard's rows."""
+    results = np.asarray(returned[0])
     return results[shard_of(layout, rank)] if len(results) > layout.micro_rows else results
 
 
@@ -89,4 +90,4 @@ class Predictor:
 
     def __call__(self, graph: int, columns: Sequence[np.ndarray]) -> np.ndarray:
         """Take a whole batch, and return the results of `own_rows`. They mean nothing without `has_results`."""
-        return own_results(self.graphs[graph](*self._passed(columns)).asnumpy(), self.job.layout, self.rank)
+        return own_results(self.graphs[graph](*self._passed(columns)), self.job.layout, self.rank)

@@ -1,7 +1,7 @@
-"""Which pipeline stage holds which cells and weights."""
+"""Which pipeline stage holds which cells and weights, and how a forward-only graph must end."""
 
 import mindspore as ms
-from mindspore import nn
+from mindspore import Tensor, nn
 
 
 def assign_stages(first: list[nn.Cell], layers: list[nn.Cell], last: list[nn.Cell], counts: list[int]) -> None:
@@ -14,6 +14,15 @@ def assign_stages(first: list[nn.Cell], layers: list[nn.Cell], last: list[nn.Cel
             cell.pipeline_stage = stage
         for weight in cell.get_parameters():
             weight.stage = stage
+
+
+def keeping_sends(result: Tensor) -> tuple[Tensor]:
+    """Return what a forward-only graph must return in a pipeline: its result in a tuple.
+
+    Before the last stage, the result is a constant that waits for the stage's Sends. Where that is a bare tensor,
+    MindSpore's back end keeps only the first Send of the last micro-batch. It leaves a tuple's Sends alone.
+    """
+    return (result,)
 
 
 def assign_buckets(model: nn.Cell, buckets: int) -> None:

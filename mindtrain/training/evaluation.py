@@ -1,6 +1,6 @@
 """The forward pass alone, over one batch of the evaluation data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,7 @@ from mindspore import Tensor, nn
 
 from mindtrain.models.base import Model
 from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.stages import keeping_sends
 from mindtrain.training.feed import Columns
 from mindtrain.training.gradients import partitioned_network
 
@@ -18,8 +19,8 @@ class Evaluation(nn.Cell):
         in_graph = replace(layout, micro_batches=layout.micro_batches // _passes(layout))
         self.network = partitioned_network(model, in_graph) if layout.partitioned else model
 
-    def construct(self, *batch: Tensor) -> Tensor:
-        return self.network(*batch)
+    def construct(self, *batch: Tensor) -> tuple[Tensor]:
+        return keeping_sends(self.network(*batch))
 
 
 def _passes(layout: Layout) -> int:
@@ -31,9 +32,9 @@ def calls_for(batch: Columns, layout: Layout) -> Iterator[Columns]:
     return zip(*(np.split(column, _passes(layout)) for column in batch))
 
 
-def share_of_figures(results: Iterable[Tensor], figures: int, layout: Layout, rank: int) -> np.ndarray:
+def share_of_figures(results: Iterable[Sequence[Tensor]], figures: int, layout: Layout, rank: int) -> np.ndarray:
     """Return what this rank adds to each of a batch's figures. The compiler may have handed it several ranks' rows."""
-    arrays = [np.asarray(result) for result in results]
+    arrays = [np.asarray(result) for (result,) in results]
     if layout.stage_of(rank) != layout.pp - 1:
         return np.zeros(figures)
     return np.sum([array.mean(0, np.float64) for array in arrays], 0)
