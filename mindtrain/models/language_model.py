@@ -1,6 +1,6 @@
 """A stack of layers under a next-token head. Hidden states are [tokens, hidden], with rows laid end to end."""
 
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from mindtrain.layers.head import LanguageModelHead
 from mindtrain.layers.setup import Setup
@@ -38,7 +38,9 @@ class LanguageModel(Model):
     def predict(  # type: ignore[override]
         self, input_ids: Tensor, positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor
     ) -> Tensor:
-        return self.head.at_ends(self.decode(input_ids, positions, lengths, row_weights, seeds)[0], lengths)
+        hidden, figures = self.decode(input_ids, positions, lengths, row_weights, seeds)
+        # A pipeline is cut before unused work is removed, so an ignored figure would be sent and never received.
+        return ops.depend(self.head.at_ends(hidden, lengths), figures)
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         return [self.embedding], list(self.layers), [self.norm, self.head]
