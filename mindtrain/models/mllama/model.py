@@ -8,16 +8,18 @@ from mindspore import Tensor, nn
 from mindtrain.layers.embedding import Embedding
 from mindtrain.layers.gating import GatedAdd
 from mindtrain.layers.head import LanguageModelHead
-from mindtrain.layers.image_attention import CrossAttention, ImageLayout
+from mindtrain.layers.image_attention import IMAGE_STATES, CrossAttention, ImageLayout
 from mindtrain.layers.mlp import GatedMLP
 from mindtrain.layers.norm import RMSNorm
 from mindtrain.layers.patches import Projector
+from mindtrain.layers.relay import Relay
 from mindtrain.layers.setup import Setup
 from mindtrain.models.base import Figure, Model
 from mindtrain.models.decoder.model import Block
 from mindtrain.models.mllama.config import MllamaConfig
 from mindtrain.models.mllama.vision import VisionTower
 from mindtrain.models.mllama.weights import MllamaWeights
+from mindtrain.parallel.mesh import Output
 from mindtrain.registry import register
 from mindtrain.rows import RowShape
 
@@ -54,6 +56,7 @@ class MllamaForConditionalGeneration(Model):
         self.layers = nn.CellList(
             [CrossBlock(config, setup, layout) if is_cross else Block(config, setup) for is_cross in self.is_cross]
         )
+        self.relays = nn.CellList([Relay(setup, Output(IMAGE_STATES, setup.precision.compute)) for _ in self.is_cross])
         self.norm = RMSNorm(setup, config.hidden_size, config.rms_norm_eps)
         self.head = LanguageModelHead(setup, config.vocab_size, config.hidden_size, None)
 
@@ -78,6 +81,8 @@ class MllamaForConditionalGeneration(Model):
         """Return the final hidden states."""
         hidden = self.embedding(input_ids)
         for index, layer in enumerate(self.layers):
+            if states is not None:
+                states = self.relays[index](states)
             if self.is_cross[index]:
                 hidden = layer(hidden, states, mask, grids, seeds)
             else:
@@ -119,3 +124,6 @@ class MllamaForConditionalGeneration(Model):
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         return [*self.vision.in_order(), self.projector, self.embedding], list(self.layers), [self.norm, self.head]
+
+    def beside_layers(self) -> list[nn.Cell]:
+        return list(self.relays)

@@ -3,7 +3,8 @@
 from mindspore import Tensor, nn
 
 from mindtrain.layers.moe import MixtureOfExperts
-from mindtrain.layers.router import Tally
+from mindtrain.layers.relay import Relay
+from mindtrain.layers.router import BALANCE, Tally
 from mindtrain.layers.setup import Setup
 from mindtrain.models.base import Figure
 from mindtrain.models.decoder.model import Block, CausalLM
@@ -42,6 +43,8 @@ class Qwen3MoeForCausalLM(CausalLM[Qwen3MoeConfig]):
         super().__init__(config, setup)
         self.weight_table = Qwen3MoeWeights(config)
         self.is_sparse = tuple(isinstance(layer, SparseBlock) for layer in self.layers)
+        self.relays = nn.CellList([Relay(setup, BALANCE) for _ in self.is_sparse])
+        self.reports_balance = setup.generation is None
 
     def make_figures(self, config: Qwen3MoeConfig) -> tuple[Figure, ...]:
         balance = Figure("load_balancing_loss", config.balance_coefficient, reported_per=len(config.sparse_layers))
@@ -63,7 +66,11 @@ class Qwen3MoeForCausalLM(CausalLM[Qwen3MoeConfig]):
         for index, layer in enumerate(self.layers):
             if self.is_sparse[index]:
                 hidden, balance = layer(hidden, positions, seeds, lengths, row_weights, *figures)
-                figures = (balance,)
+                figures = (balance,) if self.reports_balance else ()
             else:
                 hidden = layer(hidden, positions, seeds)
+                figures = (self.relays[index](figures[0]),) if len(figures) > 0 else ()
         return self.norm(hidden), figures
+
+    def beside_layers(self) -> list[nn.Cell]:
+        return list(self.relays)
