@@ -21,7 +21,8 @@ from mindtrain.kernels.attention import (
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
 from mindtrain.rehearsal import toolkit
-from mindtrain.rehearsal.graph import RankGraph
+from mindtrain.rehearsal.graph import Operation, RankGraph, TensorType
+from mindtrain.rehearsal.pairing import Transfer, by_graph, pairing_problems
 from mindtrain.rehearsal.replay import fused
 from mindtrain.rehearsal.replay.errors import ReplayError
 from mindtrain.rows import RowShape
@@ -59,7 +60,10 @@ def test_both_stages_compile_with_fused_kernels_and_no_data():
         }
         assert kernels <= rank["fused_kernels"].keys() and rank["peak_memory_mib"] > 0
         assert {"AllGather", "ReduceScatter", "Send", "Receive"} <= rank["collectives"].keys()
-        assert rank["slow_operators"] and not rank["host_operators"]
+        assert rank["slow_operators"] and rank["host_operators"] == ["TensorToScalar", "TensorToTuple"]
+        assert rank["host_reads"]["TensorToScalar"] == 1 and rank["host_reads"]["TensorToTuple"] > 0
+        # The hidden states and the balance loss cross in each of two micro-batches, and their gradients come back.
+        assert rank["paired_transfers"] == {"train": 8, "eval": 4}
         fed = next(
             operation for operation in RankGraph(Path(rank["graph"])).operations() if operation.name == "GetNext"
         )
@@ -68,11 +72,71 @@ def test_both_stages_compile_with_fused_kernels_and_no_data():
     assert Path("out/rehearsal/strategy/strategy_rank_4.ckpt").stat().st_size
 
 
+def test_a_later_stage_can_begin_by_writing_its_cache():
+    words = ["llama/tiny", "--run_mode", "predict", "--predict_data", "Hello"]
+    code, report = rehearse(*words, "--parallel_config.data_parallel", 1, "--parallel_config.model_parallel", 1)
+    assert code == 0, report["errors"]
+    assert [rank["paired_transfers"] for rank in report["ranks"]] == [{"prefill": 1, "decode": 1}] * 2
+
+
+HIDDEN, BALANCE = TensorType("bfloat16", (160, 64)), TensorType("float32", (1, 9))
+
+
+def sends(peer, *tensors):
+    return [Transfer("Send", peer, tensor) for tensor in tensors]
+
+
+def receives(peer, *tensors):
+    return [Transfer("Receive", peer, tensor) for tensor in tensors]
+
+
+def test_transfers_pair_through_and_past_a_middle_stage_whichever_stages_were_compiled():
+    stages = {
+        0: sends(1, HIDDEN) + sends(2, BALANCE) + receives(1, HIDDEN),
+        1: receives(0, HIDDEN) + sends(2, HIDDEN) + receives(2, HIDDEN) + sends(0, HIDDEN),
+        2: receives(0, BALANCE) + receives(1, HIDDEN) + sends(1, HIDDEN),
+    }
+    for compiled in ([0, 1, 2], [0, 1], [0, 2], [1]):
+        assert pairing_problems("train", {stage: stages[stage] for stage in compiled}) == []
+
+
+@pytest.mark.parametrize(
+    ("sent", "mismatch"),
+    [
+        ([HIDDEN], "sends 1 tensor(s) to stage 1, which receives 2; Send 2 is missing, but its Receive is float32"),
+        ([HIDDEN, BALANCE, HIDDEN], "Send 3 is bfloat16 [160, 64], but its Receive is missing"),
+        ([BALANCE, HIDDEN], "Send 1 is float32 [1, 9], but its Receive is bfloat16 [160, 64]"),
+        ([HIDDEN, BALANCE._replace(dtype="int32")], "Send 2 is int32 [1, 9]"),
+        ([HIDDEN, BALANCE._replace(shape=(9, 1))], "Send 2 is float32 [9, 1]"),
+    ],
+)
+def test_a_wrong_count_order_dtype_or_shape_is_named(sent, mismatch):
+    (problem,) = pairing_problems("eval", {0: sends(1, *sent), 1: receives(0, HIDDEN, BALANCE)})
+    assert problem.startswith("The eval graph's") and "stage 0 sends" in problem and mismatch in problem
+
+
+def test_stages_that_wait_for_each_other_in_a_ring_would_hang():
+    stages = {
+        0: sends(2, BALANCE) + sends(1, HIDDEN),
+        1: receives(0, HIDDEN) + sends(2, HIDDEN),
+        2: receives(1, HIDDEN) + receives(0, BALANCE),
+    }
+    (problem,) = pairing_problems("prefill", stages)
+    assert "would hang, as stage 0 waits to send float32 [1, 9] to stage 2, while stage 1 waits to receive" in problem
+
+
+def test_launches_are_shared_out_among_the_graphs_that_made_them():
+    train = [Operation(name, {}, (), "") for name in ("Send", "MatMul", "Receive")]
+    step, evaluation = sends(1, HIDDEN) + receives(1, HIDDEN), sends(1, BALANCE)
+    assert by_graph(step + evaluation, {"train": train, "eval": train[:1]}) == {"train": step, "eval": evaluation}
+
+
 def test_recomputation_lowers_the_peak_and_a_small_cap_does_not_fit():
     words = ["llama/tiny", "--use_parallel", False, "--batch_size", 32, "--model.model_config.num_hidden_layers", 4]
     words += ["--model.model_config.use_flash_attention", False, "--context.max_device_memory", "0.01GB"]
     (code, plain), (_, recomputed) = rehearse(*words), rehearse(*words, "--recompute_config.recompute", True)
     assert (code, plain["fits"]) == (1, False) and "does not fit" in plain["errors"][0]
+    assert plain["ranks"][0]["paired_transfers"] == {}
     assert "FlashAttentionScore" not in plain["ranks"][0]["fused_kernels"]
     assert "use_flash_attention is False" in " ".join(plain["notes"])
     assert recomputed["ranks"][0]["peak_memory_mib"] < 0.8 * plain["ranks"][0]["peak_memory_mib"]

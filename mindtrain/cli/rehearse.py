@@ -33,6 +33,9 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         logger.warning(f"{absent} Using the shapes that the recipe implies: rows of {job.rows.seq_length} tokens.")
     if recipe.predicts:
         logger.warning(f"Compiling for the longest texts that the recipe allows: {job.rows.seq_length} tokens.")
+    if options.stages and (skipped := sorted(set(range(job.layout.pp)) - set(options.stages))):
+        names = ", ".join(map(str, skipped))
+        logger.warning(f"Sends to and Receives from stage(s) {names} were not paired, as --stages leaves them out.")
     cap = memory_cap_mib(recipe, options.chip)
     report |= {"chip": options.chip, "layout": str(job.layout), "memory_cap_mib": cap}
     report["ranks"] = ranks = rehearse(job, options.chip, options.stages)
@@ -56,6 +59,8 @@ def _describe(report: Report) -> Iterator[str]:
         traffic = [
             f"{name} x{each['calls']} ({each['output_mib']:,.1f} MiB)" for name, each in rank["collectives"].items()
         ]
+        reads = rank["host_reads"]
+        on_host = [f"{name} x{reads[name]}" if name in reads else name for name in rank["host_operators"]]
         yield f"Stage {rank['stage']} (rank {rank['rank']})"
         yield f"  planned peak   {rank['peak_memory_mib'] or 0:,} MiB of {report['memory_cap_mib']:,.0f}"
         yield f"  operators      {rank['operators']:,} a step"
@@ -65,9 +70,11 @@ def _describe(report: Report) -> Iterator[str]:
             "fused kernels": fused,
             "collectives": traffic,
             "slow path": rank["slow_operators"],
-            "on the host": rank["host_operators"],
+            "on the host": on_host,
         }
         yield from (f"  {label:<14} {', '.join(items) or 'none'}" for label, items in lists.items())
+        if paired := ", ".join(f"{count} in {graph}" for graph, count in rank["paired_transfers"].items()):
+            yield f"  paired         Sends and Receives: {paired}"
         yield f"  graph          {rank['graph']}"
     if report["fits"]:
         yield "It fits. The peak leaves out operator workspace, and about 200 MB for each communication group."

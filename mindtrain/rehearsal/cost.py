@@ -15,6 +15,7 @@ _NO_WORK = {"Load", "Reshape", "Shape", "StopGradient", "ExpandDims", "Squeeze",
 # Tuple bookkeeping always runs on the host, and a view only rewrites strides.
 _NO_DATA = re.compile(r"Real(MakeTuple|TupleGetItem|MakeList)|.*View|Reshape|Shape")
 _PRODUCT = re.compile(r"Mat[Mm]ul|Dense")
+_HOST_READS = ("TensorToList", "TensorToScalar", "TensorToTuple")
 MIB = 2**20
 
 
@@ -56,6 +57,12 @@ def count_graph(graph: RankGraph) -> dict[str, Any]:
             if calls[name]
         },
     }
+
+
+def count_host_reads(graph: RankGraph) -> dict[str, int]:
+    """Count the operators that turn a tensor into host values. Each runs on the CPU, after waiting for the card."""
+    calls = Counter(operation.name for operation in graph.operations())
+    return {name: calls[name] for name in _HOST_READS if calls[name]}
 
 
 def read_compiler_log(text: str) -> dict[str, Any]:

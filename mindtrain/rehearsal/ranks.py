@@ -19,6 +19,7 @@ from mindtrain.rehearsal.toolkit import compiler_environment
 from mindtrain.rows import RowShape
 
 _KERNEL_SELECTION_LOG = "13000"
+_FALL_BACK_LOG = "{DEVICE:1}"  # an operator's fall-back to the CPU is logged only at INFO
 _MAX_PROCESSES = 4
 
 
@@ -44,6 +45,8 @@ class CompiledRank(BaseModel):
     log: Path
     evaluation_graph: Path | None = None
     decode_graph: Path | None = None
+    launches: Path | None = None
+    """The dry run's record of the communication that it launched, if there was any."""
     notes: list[str] = []
     refusals: list[str] = []
     tensors: dict[str, HeldTensor] = {}
@@ -64,11 +67,20 @@ def compile_ranks(request: Request, ranks: Sequence[int], folder: Path) -> list[
         "VLOG_v": _KERNEL_SELECTION_LOG,
         "MS_OM_PATH": str(folder),
     }
+    if request.plans_memory:
+        environment["MS_SUBMODULE_LOG_v"] = _FALL_BACK_LOG
+    # The dry run puts its record of launches wherever graphs would be saved.
+    saved_graphs = folder / environment.setdefault("MS_DEV_SAVE_GRAPHS_PATH", str(folder))
+    if request.recipe.context.save_graphs:
+        saved_graphs = folder / request.recipe.context.save_graphs_path
     folder.mkdir(parents=True, exist_ok=True)
 
     def compile_rank(rank: int) -> CompiledRank:
         result, log = folder / f"rank_{rank}.json", folder / f"rank_{rank}.log"
+        launches = saved_graphs / f"rank_{rank}" / "execute_order" / "comm_execute_order.csv"
         result.unlink(missing_ok=True)
+        if request.plans_memory:
+            launches.unlink(missing_ok=True)
         with log.open("wb") as output:
             finished = subprocess.run(
                 [sys.executable, "-m", "mindtrain.rehearsal.worker", str(result)],
@@ -82,6 +94,8 @@ def compile_ranks(request: Request, ranks: Sequence[int], folder: Path) -> list[
         compiled = CompiledRank.model_validate_json(result.read_bytes())
         if compiled.refusals:
             raise InputError(*compiled.refusals)
+        if request.plans_memory and launches.exists():
+            compiled.launches = launches
         return compiled
 
     with ThreadPoolExecutor(min(usable_cores(), _MAX_PROCESSES)) as pool:

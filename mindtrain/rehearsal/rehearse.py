@@ -6,10 +6,12 @@ from typing import Any
 
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
+from mindtrain.errors import MindtrainError
 from mindtrain.parallel.device import missing_speed_up_file
-from mindtrain.rehearsal.cost import count_graph, read_compiler_log
+from mindtrain.rehearsal.cost import count_graph, count_host_reads, read_compiler_log
 from mindtrain.rehearsal.graph import RankGraph
-from mindtrain.rehearsal.ranks import Request, compile_ranks
+from mindtrain.rehearsal.pairing import Transfer, by_graph, pairing_problems, read_transfers
+from mindtrain.rehearsal.ranks import CompiledRank, Request, compile_ranks
 from mindtrain.rehearsal.toolkit import real_toolkit
 from mindtrain.training.job import Job
 from mindtrain.training.run_folder import make_output_dir
@@ -46,6 +48,40 @@ def for_dry_run(recipe: Recipe, folder: Path) -> Recipe:
     return with_overrides(recipe, changes)
 
 
+def _graph_files(compiled: CompiledRank, recipe: Recipe) -> dict[str, Path]:
+    """Return a rank's graphs by name, in the order in which the dry run calls them."""
+    if recipe.predicts:
+        files = {"prefill" if compiled.decode_graph else "predict": compiled.graph, "decode": compiled.decode_graph}
+    else:
+        files = {"train": compiled.graph if recipe.trains else None, "eval": compiled.evaluation_graph}
+    return {name: path for name, path in files.items() if path}
+
+
+def _pair_transfers(job: Job, planned: list[CompiledRank]) -> dict[int, dict[str, int]]:
+    """Raise unless the stages' Sends and Receives pair up. Return how many were paired, by stage and graph."""
+    layout = job.layout
+    if len(planned) < 2:
+        return {}
+    stages: dict[int, dict[str, list[Transfer]]] = {}
+    for compiled in planned:
+        if not compiled.launches:
+            logger.warning(f"Sends and Receives were not paired: rank {compiled.rank} left no record of launching any.")
+            return {}
+        graphs = {name: RankGraph(path).operations() for name, path in _graph_files(compiled, job.recipe).items()}
+        stages[layout.stage_of(compiled.rank)] = by_graph(read_transfers(compiled.launches, layout.stage_ranks), graphs)
+    problems = [
+        problem
+        for name in _graph_files(planned[0], job.recipe)
+        for problem in pairing_problems(name, {stage: transfers[name] for stage, transfers in stages.items()})
+    ]
+    if problems:
+        raise MindtrainError(*problems)
+    return {
+        stage: {name: sum(each.peer in stages for each in transfers) for name, transfers in own.items()}
+        for stage, own in stages.items()
+    }
+
+
 def rehearse(job: Job, chip: str, stages: list[int] | None = None) -> list[dict[str, Any]]:
     """Return the figures of each stage's first rank."""
     layout = job.layout
@@ -58,6 +94,8 @@ def rehearse(job: Job, chip: str, stages: list[int] | None = None) -> list[dict[
     has_varying_sizes = layout.ep > 1
     planning = request.model_copy(update={"plans_memory": True})
     planned = compile_ranks(planning, ranks, folder / "balanced" if has_varying_sizes else folder)
+    # Only this compile goes through the back end. Experts' loads do not change what crosses between stages.
+    paired = _pair_transfers(job, planned)
     if has_varying_sizes:
         logger.warning(
             "With expert_parallel, memory and traffic are those of evenly loaded ranks; a busy one needs more."
@@ -66,12 +104,18 @@ def rehearse(job: Job, chip: str, stages: list[int] | None = None) -> list[dict[
     for compiled, real in zip(planned, compile_ranks(request, ranks, folder) if has_varying_sizes else planned):
         for note in compiled.notes:
             logger.warning(note)
+        logged = read_compiler_log(compiled.log.read_text(errors="replace"))
+        # With evenly loaded experts there are no sizes to read back, so this is counted in the real graph.
+        host_reads = count_host_reads(RankGraph(real.graph))
         figures.append(
             {
                 "rank": compiled.rank,
                 "stage": layout.stage_of(compiled.rank),
-                **read_compiler_log(compiled.log.read_text(errors="replace")),
+                **logged,
                 **count_graph(RankGraph(compiled.graph)),
+                "host_operators": sorted({*logged["host_operators"], *host_reads}),
+                "host_reads": host_reads,
+                "paired_transfers": paired.get(layout.stage_of(compiled.rank), {}),
                 "graph": str(real.graph),
             }
         )
