@@ -46,6 +46,11 @@ def _noise(salt: int, axis: int, count: int) -> np.ndarray:
     return np.random.RandomState([salt, axis]).randint(-(2**31), 2**31, count, np.int32)
 
 
+def _high_part(z: Tensor, power_of_two: int) -> Tensor:
+    """Return z // power_of_two. A 910B may divide integers in float32, which is exact once the low bits are clear."""
+    return ops.BitwiseAnd()(z, Tensor(-power_of_two, ms.int32)) // power_of_two
+
+
 class HashedDropout(nn.Cell):
     """For x of [rows x lines, columns], where `lines` is this rank's run of all of a row's lines.
 
@@ -78,8 +83,8 @@ class HashedDropout(nn.Cell):
         keys = ops.BitwiseXor()(self.line_noise, seeds) * _MULTIPLIER
         middles = ops.broadcast_to(ops.cast(seeds != 0, ms.int32) * _PATTERNS + _PATTERNS // 2, keys.shape)
         z = self.of_own_lines(keys) + self.column_noise
-        z = ops.BitwiseXor()(z, z // 65536) * _MULTIPLIER
-        return ops.stop_gradient(z // (2**32 // _PATTERNS) + self.of_own_lines(middles))
+        z = ops.BitwiseXor()(z, _high_part(z, 2**16)) * _MULTIPLIER
+        return ops.stop_gradient(_high_part(z, 2**32 // _PATTERNS) + self.of_own_lines(middles))
 
     def of_own_lines(self, per_line: Tensor) -> Tensor:
         column = per_line.reshape(-1, 1)
