@@ -9,5 +9,5 @@ setup(
     packages=[*find_packages(include=["mindtrain*"]), "mindtrain.configs", *recipe_folders],
     scripts=[*launchers, "scripts/modelarts_boot.py"],
     package_dir={"mindtrain.configs": "configs"},
-    package_data={"": ["*.html"]} | dict.fromkeys(["mindtrain.configs", *recipe_folders], ["*.*"]),
+    package_data={"": ["*.html", "driver/*"]} | dict.fromkeys(["mindtrain.configs", *recipe_folders], ["*.*"]),
 )

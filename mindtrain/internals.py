@@ -15,17 +15,18 @@ import numpy as np
 from mindspore import nn, ops
 from mindspore._c_expression import MSContext
 from mindspore.common.initializer import initializer
-from mindspore.communication import GlobalComm, get_group_size, get_rank
-from mindspore.communication._comm_helper import _ExistingGroup
+from mindspore.communication import get_group_size, get_rank
 from mindspore.graph import api as graph_api
 from mindspore.graph.api import _cell_graph_executor
 from mindspore.nn.wrap.cell_wrapper import _VirtualDatasetCell
+from mindspore.ops._grad_experimental.grad_base import bprop_getters
 from mindspore.ops.auto_generate import (
     AdamW,
     FlashAttentionScore,
     FlashAttentionScoreGrad,
     GeluExt,
     GroupedMatmul,
+    InplaceAddExt,
     LayerNormExt,
     MoeTokenPermute,
     MoeTokenUnpermute,
@@ -34,7 +35,6 @@ from mindspore.ops.auto_generate import (
     Swiglu,
 )
 from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
-from mindspore.ops.primitive import _run_op
 from mindspore.parallel._auto_parallel_context import auto_parallel_context
 from mindspore.profiler import _ExperimentalConfig as ProfilerOptions
 from mindspore.train.dataset_helper import _DataWrapper
@@ -49,6 +49,7 @@ __all__ = [
     "FlashAttentionScoreGrad",
     "GeluExt",
     "GroupedMatmul",
+    "InplaceAddExt",
     "LayerNormExt",
     "ModelProto",
     "MoeTokenPermute",
@@ -202,33 +203,19 @@ def fed_by_queue(
     return graph, functools.partial(queue.send, 1)
 
 
-def known_groups() -> dict[str, list[int]]:
-    """Return the members of the communication groups that were made from Python."""
-    world = {GlobalComm.WORLD_COMM_GROUP: list(range(get_group_size()))} if GlobalComm.INITED else {}
-    return world | {name: list(members) for name, members in _ExistingGroup.ITEMS.items()}
+def wrap_gradient_rule(name: str, wrap: Callable[[ops.Primitive, Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, differentiate the operators called `name` by the rule that `wrap` makes of MindSpore's own."""
+    stock = bprop_getters[name]
+
+    def rule_for(operator: ops.Primitive) -> Callable[..., Any]:
+        return wrap(operator, stock(operator))
+
+    bprop_getters.update({key: rule_for for key, getter in bprop_getters.items() if getter is stock})
 
 
-def run_on_cpu(name: str, attributes: dict[str, Any], arguments: Sequence[Any], written: int = 0) -> Any:
-    """Run an operator as a graph node calls it. With `written`, return that many of its arguments, as it left them."""
-
-    def to_mindspore(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(map(to_mindspore, value))
-        return ms.Tensor(value.copy()) if isinstance(value, np.ndarray) else value
-
-    def to_numpy(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(map(to_numpy, value))
-        return value.asnumpy() if isinstance(value, ms.Tensor) else value
-
-    primitive = ops.Primitive(name)
-    for key, value in attributes.items():
-        if isinstance(value, bool | int | float | str):
-            primitive.add_prim_attr(key, value)
-    inputs = to_mindspore(arguments)
-    inputs = (*map(ms.Parameter, inputs[:written]), *inputs[written:])
-    result = to_numpy(_run_op(primitive, name, inputs))
-    return to_numpy(inputs[:written]) if written else result
+def gathers_a_weight(gather: ops.Primitive) -> bool:
+    """Say whether the compiler made this AllGather, for a weight that the optimiser shards."""
+    return "parallel_optimizer" in getattr(gather, "instance_name", "")
 
 
 def float32_twin(weight: ms.Parameter, prefix: str) -> ms.Parameter:

@@ -14,7 +14,7 @@ _COMMANDS = {
     "run": "train, fine-tune, evaluate or predict, as the recipe's run_mode says",
     "check": "check a recipe in seconds: keys, paths, layout, memory and sample rows",
     "rehearse": "compile a job for Ascend with no NPU: peak memory, kernels and communication",
-    "verify": "replay every rank's compiled graph on the CPU, and compare with one device",
+    "verify": "run every rank of a small job on virtual cards, and compare with one device",
     "plan": "rank the parallel layouts that fit a cluster, and write the best as a recipe",
     "launch": "start a job's workers with msrun, wait, and say how it ended",
     "modelarts": "start this node's part of a ModelArts training job",

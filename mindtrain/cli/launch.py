@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from mindtrain.cli.common import add_recipe_arguments, positive, read_recipe
+from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.cluster.launcher import launch
 from mindtrain.cluster.mirror import Mirror
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
         add("--join", type=str.capitalize, choices=["True", "False"], help="accepted; the launcher always waits"),
         *(add(f"--{name}", help="passed on to msrun") for name in _FOR_MSRUN),
         *(add(f"--{name}", help=argparse.SUPPRESS) for name in ("sim_level", "sim_rank_id")),
+        *add_card_arguments(parser),
     ]
     return [name for action in added for name in action.option_strings]
 
@@ -53,11 +55,20 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     elif script:
         if not Path(script[0]).is_file():
             raise InputError(f"There is no script '{script[0]}'.")
-        return launch(_plan(options, command, Path("output")), None, lambda _: None)
+        plan = _plan(options, command, Path("output"))
+        if needs_cards(options):
+            return again_on_cards(["launch", *words], options, options.workers)
+        return launch(plan, None, lambda _: None)
     recipe_parser = argparse.ArgumentParser(parser.prog, parser.usage, allow_abbrev=False)
+    add_card_arguments(recipe_parser)
+    options, rest = recipe_parser.parse_known_args(rest, options)  # These may stand after run.py too.
     add_recipe_arguments(recipe_parser)
-    recipe = with_local_inputs(read_recipe(*recipe_parser.parse_known_args(rest)), downloads=False)
+    recipe_options, overrides = recipe_parser.parse_known_args(rest)
+    refuse_cpu(options, overrides)
+    recipe = with_local_inputs(read_recipe(recipe_options, overrides), downloads=False)
     plan = _plan(options, command or [sys.executable, "-m", "mindtrain", "run", *rest], recipe.output_path)
+    if needs_cards(options):
+        return again_on_cards(["launch", *words], options, options.workers)
     check = [sys.executable, "-m", "mindtrain.cli.preflight", str(plan.workers), *rest]
     return launch(plan, check, partial(_upload_logs, recipe))
 
@@ -66,7 +77,7 @@ def _split(words: list[str], own_names: list[str]) -> tuple[list[str], list[str]
     """As for msrun, a script is the first word that is not one of the launcher's options."""
     index = 0
     while index < len(words) and words[index].split("=")[0] in own_names:
-        index += 1 if "=" in words[index] else 2
+        index += 1 if "=" in words[index] or words[index] == "--virtual" else 2
     if index >= len(words) or words[index].startswith("-"):
         return words, []
     names_python = words[index] in ("python", "python3") and index + 1 < len(words)
@@ -79,6 +90,7 @@ def _plan(options: argparse.Namespace, command: list[str], output_dir: Path) -> 
     problems = {
         f"--local_worker_num: {local} does not divide the job's {workers} workers.": workers % local != 0,
         f"--node_rank: should be from 0 to {nodes - 1}.": nodes > 1 and options.node_rank not in range(nodes),
+        "--virtual: the cards are all on this machine, so the job has one node.": options.virtual and nodes > 1,
         "--master_port: should be from 1024 to 65535.": options.master_port not in (None, *range(1024, 65536)),
         "--max_restarts: should be 0 or more.": options.max_restarts < 0,
         "--cluster_time_out: should be a number of seconds, or -1 for no limit.": options.cluster_time_out == 0,

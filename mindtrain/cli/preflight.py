@@ -7,6 +7,7 @@ import sys
 from mindtrain.cli.common import add_recipe_arguments, log_to, read_recipe
 from mindtrain.cluster.heartbeat import beating, phase
 from mindtrain.errors import MindtrainError
+from mindtrain.parallel.cards import on_virtual_cards
 
 
 def main() -> int:
@@ -19,9 +20,10 @@ def main() -> int:
         with beating("The check"), phase("checking the recipe"):
             recipe = read_recipe(*parser.parse_known_args(words))
 
+            from mindtrain.rehearsal.virtual import for_virtual_cards
             from mindtrain.training.running import prepare
 
-            prepare(recipe, int(workers))
+            prepare(for_virtual_cards(recipe, int(workers)) if on_virtual_cards() else recipe, int(workers))
     except MindtrainError as error:
         print(*(f"error: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
         return error.exit_code

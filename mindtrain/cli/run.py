@@ -6,21 +6,32 @@ import os
 import sys
 
 from mindtrain.cli.common import add_recipe_arguments, log_to, own_log_handlers, read_recipe
+from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
+from mindtrain.parallel.cards import on_virtual_cards
+from mindtrain.parallel.layout import launched_ranks
 
 _LOG_FORMAT = "%(asctime)s - %(name)s[%(filename)s:%(lineno)d] - %(levelname)s - %(message)s"
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_recipe_arguments(parser)
-    recipe = read_recipe(*parser.parse_known_args(words))
+    add_card_arguments(parser)
+    options, overrides = parser.parse_known_args(words)
+    recipe, ranks = read_recipe(options, overrides), launched_ranks() or 1
+    refuse_cpu(options, overrides)
+    if needs_cards(options):
+        return again_on_cards(["run", *words], options, ranks)
 
     from mindtrain.generation.running import predict
+    from mindtrain.rehearsal.virtual import for_virtual_cards
     from mindtrain.training.running import run, serve_as_scheduler
 
-    if os.environ.get("MS_ROLE") == "MS_SCHED":
-        serve_as_scheduler(recipe)
-        return 0
     with own_log_handlers():
         log_to(logging.StreamHandler(sys.stdout), _LOG_FORMAT)
-        run(recipe, predict if recipe.predicts else None)
+        if on_virtual_cards():
+            recipe = for_virtual_cards(recipe, ranks)
+        if os.environ.get("MS_ROLE") == "MS_SCHED":
+            serve_as_scheduler(recipe)
+        else:
+            run(recipe, predict if recipe.predicts else None)
     return 0

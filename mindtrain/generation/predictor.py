@@ -1,4 +1,4 @@
-"""One rank's compiled prediction graphs. A run, a rehearsal and a replay all use the ones built here."""
+"""One rank's compiled prediction graphs. A run, `rehearse` and `verify` all use the ones built here."""
 
 from collections.abc import Sequence
 
@@ -46,7 +46,7 @@ def shard_of(layout: Layout, rank: int) -> slice:
 
 def own_results(returned: Sequence[Tensor], layout: Layout, rank: int) -> np.ndarray:
     """The compiler may have handed a rank every data shard's rows."""
-    results = np.asarray(returned[0])
+    results = returned[0].asnumpy()
     return results[shard_of(layout, rank)] if len(results) > layout.micro_rows else results
 
 

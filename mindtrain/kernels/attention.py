@@ -29,7 +29,7 @@ def _causal_tile() -> Tensor:
 
 
 def _settings(shape: AttentionShape, layout: str, sparse_mode: int) -> dict[str, Any]:
-    # Sources differ on whether the kernel scales the bias along with the scores. At a scale of 1 they agree.
+    # CANN adds the bias before it scales the scores, so with ALiBi the queries are scaled beforehand instead.
     scale = 1.0 if shape.slopes else shape.head_dim**-0.5
     # All are stated, because the gradient operator has other defaults than the forward one.
     window = {
@@ -183,7 +183,7 @@ def attention(
         "use_flash_attention is False": not choice.flash_attention,
         f"its dropout needs a seq_length that 8 divides, not {shape.keys}": dropout is not None and shape.keys % 8 > 0,
         "compute_dtype is float32, and the kernel takes float16 or bfloat16": (
-            dtype == ms.float32 and not choice.replayed
+            dtype == ms.float32 and not choice.verifies
         ),
         f"head size {shape.head_dim} is above 512": shape.head_dim > 512,
         f"{shape.heads} heads a rank are more than 256": shape.heads > 256,

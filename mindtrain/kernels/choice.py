@@ -1,6 +1,7 @@
 """What the hardware offers, and a record of each place where a fused kernel was passed over."""
 
 import logging
+import os
 import re
 from dataclasses import dataclass, field
 
@@ -29,8 +30,8 @@ class KernelChoice:
     chip: str | None = None
     """The Ascend chip's name, or None on a CPU."""
     flash_attention: bool = True
-    replayed: bool = False
-    """Whether the graph is for replay: all in float32, with the fused kernels whatever their dtype limits."""
+    verifies: bool = False
+    """Whether the graph is for `verify`: all in float32, with the fused kernels whatever their dtype limits."""
     assumes_balance: bool = False
     """Exchange equal shares between expert ranks. Only for planning memory: the dry run refuses sizes that vary."""
     is_quiet: bool = False
@@ -41,6 +42,12 @@ class KernelChoice:
         """Whether this is an original 910, which has neither the fused kernels nor bfloat16."""
         # A card reports its family, and "ascend910b" is the second generation's.
         return self.chip != "ascend910b" and bool(re.fullmatch(_FAMILIES["ascend910"], self.chip or "", re.IGNORECASE))
+
+    @property
+    def saturates(self) -> bool:
+        """Whether an overflow gives the largest number and raises a flag. MindSpore can ask that of a 910B too."""
+        is_asked_for = os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE"
+        return self.first_generation or (self.chip is not None and is_asked_for)
 
     def note(self, message: str) -> None:
         if message not in self.notes:

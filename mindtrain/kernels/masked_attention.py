@@ -101,7 +101,7 @@ def masked_attention(
     """`name` is what the log calls this attention."""
     limits = {
         "use_flash_attention is False": not choice.flash_attention,
-        "compute_dtype is float32": dtype == ms.float32 and not choice.replayed,
+        "compute_dtype is float32": dtype == ms.float32 and not choice.verifies,
         "it has over 256 heads a rank, or a head size above 512": shape.heads > 256 or shape.head_dim > 512,
         "it has over 2,000 sequences a micro-batch, or one above 512k": (
             shape.rows > 2000 or max(shape.queries, shape.keys) > 512 * 1024

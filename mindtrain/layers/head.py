@@ -87,8 +87,8 @@ class LanguageModelHead(nn.Cell):
         )
         self.table_is_whole = self.weight.spec.split[0] is None
         wide_logits = setup.activation_bytes(vocab_size / mesh.layout.mp, ms.float32)
-        # A replayed job is small, but takes the path of a large one, so that this is checked too.
-        is_large = wide_logits > _CHUNKED_ABOVE_BYTES or (setup.kernels.replayed and setup.kernels.chip is not None)
+        # A verified job is small, but takes the path of a large one, so that this is checked too.
+        is_large = wide_logits > _CHUNKED_ABOVE_BYTES or (setup.kernels.verifies and setup.kernels.chip is not None)
         is_chunked = is_large and setup.tokens % _CHUNKS == 0
         self.summary = _ChunkedLogitSummary(setup.tokens) if is_chunked else _LogitSummary()
         self.kept_bytes = setup.activation_bytes(hidden_size + vocab_size / mesh.layout.mp)

@@ -49,7 +49,7 @@ class ModelConfig(GenerationKeys):
         """Say what stops this model from running on `layout` with these rows."""
         return []
 
-    def changes_for_replay(self, layout: Layout) -> dict[str, Any]:
+    def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         """Return the settings that `verify` must change, for the fused job and one device to compute the same."""
         return {}
 

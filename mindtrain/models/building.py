@@ -41,7 +41,7 @@ def build_model(
     problems.raise_any()
 
     precision = Precision()
-    if kernels.chip is not None and not kernels.replayed:
+    if kernels.chip is not None and not kernels.verifies:
         precision = Precision(**{role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()})
     setup = Setup(mesh, kernels, precision, rows, config.initializer_range, generation=generation)
     model = _named(choice.model_class(config, setup))

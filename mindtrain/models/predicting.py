@@ -49,7 +49,7 @@ def build_predictors(
     recipe: Recipe, choice: ModelChoice, mesh: Mesh, kernels: KernelChoice, rows: RowShape
 ) -> list[Model]:
     recipe = recipe.model_copy(update={"recompute_config": Recompute()})
-    changes = choice.config.changes_for_replay(mesh.layout) | choice.config.changes_for_prediction()
+    changes = choice.config.changes_for_verifying(mesh.layout) | choice.config.changes_for_prediction()
     choice = replace(choice, config=choice.config.model_copy(update=changes))
     shared = Generation(rows.seq_length * uses_cache(choice), [])
     return [

@@ -34,7 +34,7 @@ def device_problems(context: Context) -> list[str]:
     if not has_ascend():
         return [
             "context.device_target: this machine has no Ascend NPU. Train here with --device_target CPU, "
-            "or compile the job for Ascend with `mindtrain rehearse`."
+            "run a small job on virtual cards with --virtual, or compile one of any size with `mindtrain rehearse`."
         ]
     missing = missing_speed_up_file(context)
     return [f"context.ascend_config.parallel_speed_up_json_path: there is no file '{missing}'."] if missing else []

@@ -1,1 +1,1 @@
-"""Proving an Ascend job without an NPU: compile it with the real compiler, count it, and replay it."""
+"""Proving an Ascend job without an NPU: compile it with the real compiler, count it, and run it on virtual cards."""

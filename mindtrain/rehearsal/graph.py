@@ -1,4 +1,4 @@
-"""Reading a rank's exported MindIR, and walking it in order with its calls inlined."""
+"""Reading a rank's exported MindIR, and listing its operations in order, with its calls inlined."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -33,8 +33,6 @@ class Operation:
     name: str
     attributes: dict[str, Any]
     results: tuple[TensorType, ...]
-    scope: str
-    """Which cell it came from."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class _Closure:
     bound: tuple[Any, ...] = ()
 
 
-Walk = Generator[tuple[Operation, list[Any]], Any, Any]
+Calls = Generator[tuple[Operation, list[Any]], None, Any]
 
 
 def _tensor_type(tensor: Any) -> TensorType:
@@ -57,15 +55,8 @@ def _tensor_types(attribute: Any) -> Iterator[TensorType]:
         yield from _tensor_types(item)
 
 
-def _array(tensor: Any) -> np.ndarray:
-    dtype, shape = _tensor_type(tensor)
-    if dtype == "bfloat16":
-        return (np.frombuffer(tensor.raw_data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
-    return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
-
-
 def _value(attribute: Any) -> Any:
-    """Return an attribute as a Python value. Types, which hold none, become None."""
+    """Return a constant as a Python value, or a tensor as its type. Types themselves become None."""
     kind = AttributeProto.AttributeType.Name(attribute.type)
     if "MONAD" in kind:
         return _ORDER
@@ -73,7 +64,7 @@ def _value(attribute: Any) -> Any:
         return (tuple if kind == "TUPLE" else list)(map(_value, attribute.values))
     if attribute.tensors:
         tensor = attribute.tensors[0]
-        return _array(tensor) if tensor.raw_data or 0 in tensor.dims else None
+        return _tensor_type(tensor) if tensor.raw_data or 0 in tensor.dims else None
     for field in ("ints", "floats", "doubles", "strings"):
         if values := getattr(attribute, field):
             break
@@ -96,62 +87,38 @@ class RankGraph:
         for function in (model.graph, *model.functions):
             constants = (node for node in function.node if node.op_type == "Constant")
             self._globals |= {node.output[0]: _value(node.attribute[0]) for node in constants}
-        self._parameter_ids = {entry.name.split(":", 1)[-1]: entry.name for entry in model.graph.parameter}
-        self.parameters = {entry.name.split(":", 1)[-1]: _tensor_type(entry) for entry in model.graph.parameter}
-        self.input_count = len(model.graph.input)
-
-    def walk(self, inputs: list[Any], parameters: dict[str, Any], takes_first: Callable[[Any], bool | None]) -> Walk:
-        """Yield each operation with its arguments, and be sent its result. Tuples and calls are handled here.
-
-        `takes_first` decides a branch from its condition; None picks the branch with more in it.
-        """
-        known = self._globals | {self._parameter_ids[name]: value for name, value in parameters.items()}
-
-        def call(closure: _Closure, arguments: list[Any]) -> Walk:
-            values = dict(zip((entry.name for entry in closure.function.input), [*closure.bound, *arguments]))
-
-            def find(reference: str) -> Any:
-                name = reference.removeprefix("REF::")
-                return values[name] if name in values else known[name]
-
-            for node in closure.function.node:
-                if node.op_type == "Constant":
-                    continue
-                given = [find(reference) for reference in node.input]
-                primitive = self._primitives.get(node.op_type.removeprefix("REF::"))
-                if primitive is None:
-                    result = yield from call(find(node.op_type), given)
-                elif primitive[0] == "Switch":
-                    first = takes_first(given[0])
-                    result = max(given[1:], key=_size) if first is None else given[1 if first else 2]
-                elif primitive[0] in _STRUCTURE:
-                    result = _STRUCTURE[primitive[0]](*given)
-                else:
-                    types = [kind for item in node.attribute if item.name == "shape" for kind in _tensor_types(item)]
-                    result = yield (
-                        Operation(*primitive, tuple(types), node.domain),
-                        [x for x in given if x is not _ORDER],
-                    )
-                values[node.output[0]] = result
-            return find(closure.function.output[0].name)
-
-        return call(_Closure(self._main), inputs)
+        self._globals |= {entry.name: _tensor_type(entry) for entry in model.graph.parameter}
 
     def operations(self) -> Iterator[Operation]:
-        """Yield what one step does, computing nothing."""
+        """Yield what one step does. Of a branch, that is the side with more in it."""
         return (operation for operation, _ in self.typed_operations())
 
     def typed_operations(self) -> Iterator[tuple[Operation, list[Any]]]:
         """Yield each operation with its arguments, in which types stand for tensors."""
-        walk = self.walk([None] * self.input_count, self.parameters, lambda _: None)
-        result: Any = None
-        while True:
-            try:
-                operation, arguments = walk.send(result)
-            except StopIteration:
-                return
-            yield operation, arguments
-            result = operation.results[0] if len(operation.results) == 1 else list(operation.results) or None
+        return self._call(_Closure(self._main), [None] * len(self._main.input))
+
+    def _call(self, closure: _Closure, arguments: list[Any]) -> Calls:
+        values = dict(zip((entry.name for entry in closure.function.input), [*closure.bound, *arguments]))
+
+        def find(reference: str) -> Any:
+            name = reference.removeprefix("REF::")
+            return values[name] if name in values else self._globals[name]
+
+        for node in closure.function.node:
+            if node.op_type == "Constant":
+                continue
+            given = [find(reference) for reference in node.input]
+            name, attributes = self._primitives.get(node.op_type.removeprefix("REF::"), (None, {}))
+            if name is None:
+                result = yield from self._call(find(node.op_type), given)
+            elif name in _STRUCTURE:
+                result = _STRUCTURE[name](*given)
+            else:
+                types = [kind for item in node.attribute if item.name == "shape" for kind in _tensor_types(item)]
+                yield Operation(name, attributes, tuple(types)), [each for each in given if each is not _ORDER]
+                result = types[0] if len(types) == 1 else types or None
+            values[node.output[0]] = result
+        return find(closure.function.output[0].name)
 
 
 def _size(branch: Any) -> int:
@@ -171,5 +138,6 @@ _STRUCTURE: dict[str, Callable[..., Any]] = {
     "make_list": lambda *items: list(items),
     "TupleGetItem": _item,
     "list_getitem": _item,
+    "Switch": lambda _, *branches: max(branches, key=_size),
     "Partial": lambda closure, *bound: _Closure(closure.function, (*closure.bound, *bound)),
 }

@@ -1,6 +1,5 @@
 """Compiling ranks of a job, each in a child process under MindSpore's dry run."""
 
-import os
 import re
 import subprocess
 import sys
@@ -10,12 +9,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-import mindtrain
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.parallel.device import usable_cores
-from mindtrain.parallel.slices import Placement
-from mindtrain.rehearsal.toolkit import compiler_environment
+from mindtrain.rehearsal.card.toolkit import compiler_environment
 from mindtrain.rows import RowShape
 
 _KERNEL_SELECTION_LOG = "13000"
@@ -31,12 +28,6 @@ class Request(BaseModel):
     rates: list[float]
     plans_memory: bool = False
     """Also select kernels and go through a step's allocations, rather than stop after partitioning."""
-    replayed: bool = False
-
-
-class HeldTensor(BaseModel):
-    parameters: list[str]
-    placement: Placement
 
 
 class CompiledRank(BaseModel):
@@ -49,17 +40,11 @@ class CompiledRank(BaseModel):
     """The dry run's record of the communication that it launched, if there was any."""
     notes: list[str] = []
     refusals: list[str] = []
-    tensors: dict[str, HeldTensor] = {}
-    groups: dict[str, list[int]] = {}
-    constants: dict[str, float | list[float]] = {}
-    """The values of the parameters that are not weights, such as the rate table."""
 
 
 def compile_ranks(request: Request, ranks: Sequence[int], folder: Path) -> list[CompiledRank]:
     environment = {name: value for name, value in compiler_environment().items() if not _is_launcher_variable(name)}
-    package_parent = str(Path(mindtrain.__file__).parent.parent)
     environment |= {
-        "PYTHONPATH": os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), package_parent])),
         "MS_SIMULATION_LEVEL": "1" if request.plans_memory else "0",
         "RANK_SIZE": str(request.devices),
         "GLOG_v": "2",  # the peak is printed as a warning

@@ -8,11 +8,11 @@ from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import MindtrainError
 from mindtrain.parallel.device import missing_speed_up_file
+from mindtrain.rehearsal.card.toolkit import real_toolkit
 from mindtrain.rehearsal.cost import count_graph, count_host_reads, read_compiler_log
 from mindtrain.rehearsal.graph import RankGraph
 from mindtrain.rehearsal.pairing import Transfer, by_graph, pairing_problems, read_transfers
 from mindtrain.rehearsal.ranks import CompiledRank, Request, compile_ranks
-from mindtrain.rehearsal.toolkit import real_toolkit
 from mindtrain.training.job import Job
 from mindtrain.training.run_folder import make_output_dir
 

@@ -12,11 +12,10 @@ from mindtrain.errors import InputError
 from mindtrain.generation.predictor import Predictor
 from mindtrain.kernels.choice import chip_family
 from mindtrain.parallel.device import start_device
-from mindtrain.rehearsal.ranks import CompiledRank, HeldTensor, Request
-from mindtrain.rehearsal.toolkit import LIBRARY_VARIABLE
+from mindtrain.rehearsal.card.toolkit import LIBRARY_VARIABLE
+from mindtrain.rehearsal.ranks import CompiledRank, Request
 from mindtrain.training.engine import Engine
 from mindtrain.training.job import prepare_job
-from mindtrain.training.state import State
 
 
 def play_rank(request: Request, result: CompiledRank) -> None:
@@ -28,26 +27,17 @@ def play_rank(request: Request, result: CompiledRank) -> None:
     start_device(recipe, job.layout)
     if standin := os.environ.get(LIBRARY_VARIABLE):
         internals.name_simulated_chip(standin, request.chip, chip_family(request.chip))
-    kernels = job.kernels(request.chip, request.replayed)
+    kernels = job.kernels(request.chip)
     kernels.assumes_balance = request.plans_memory
     if recipe.predicts:
         _play_predictor(Predictor(job, result.rank, kernels), request, result)
     else:
         _play_engine(Engine(job, result.rank, kernels, np.array(request.rates)), request, result)
     result.notes = kernels.notes
-    if request.replayed:
-        result.groups = internals.known_groups()
-
-
-def _record_tensors(state: State, result: CompiledRank) -> None:
-    result.tensors = {
-        name: HeldTensor(parameters=[parameter.name for parameter in held.parameters], placement=held.placement)
-        for name, held in state.tensors.items()
-    }
 
 
 def _play_predictor(predictor: Predictor, request: Request, result: CompiledRank) -> None:
-    _record_tensors(predictor.compile(), result)
+    predictor.compile()
     result.graph.write_bytes(internals.compiled_graph(predictor.graphs[0]))
     for decode in predictor.graphs[1:]:
         result.decode_graph = result.graph.with_suffix(".decode.mindir")
@@ -58,13 +48,11 @@ def _play_predictor(predictor: Predictor, request: Request, result: CompiledRank
 
 def _play_engine(engine: Engine, request: Request, result: CompiledRank) -> None:
     recipe = request.recipe
-    _record_tensors(engine.compile(range(1)), result)
+    engine.compile(range(1))
     result.graph.write_bytes(internals.compiled_graph(engine.graph))
     if recipe.evaluates:
         result.evaluation_graph = result.graph.with_suffix(".eval.mindir")
         result.evaluation_graph.write_bytes(internals.compiled_graph(engine.evaluation))
-    if request.replayed:
-        result.constants = {p.name: p.asnumpy().tolist() for p in engine.step.update.small_parameters()}
     if not request.plans_memory:
         return
     # The dry run allocates as a real step would, and computes nothing.

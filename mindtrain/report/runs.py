@@ -47,6 +47,8 @@ def read_run(place: Path) -> Run:
             _read_profiles(folder, run)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}.") from None
+    if any([run.series.pop("virtual", None), run.evaluation.pop("virtual", None)]):
+        run.notes.append("It ran on virtual cards, so its times are the host's, and say nothing of an NPU's.")
     if not (run.series or run.evaluation):
         raise InputError(f"{metrics} has no steps yet.")
     return run

@@ -69,7 +69,7 @@ def fingerprint(job: Job, kernels: KernelChoice) -> str:
         recipe.model_dump(exclude=_NOT_IN_THE_GRAPH),
         job.choice.config.model_dump(),
         [job.choice.model_class, job.layout, job.rows, job.total_steps],
-        [kernels.chip, ascend_name(), kernels.replayed, kernels.assumes_balance, ms.__version__],
+        [kernels.chip, ascend_name(), kernels.verifies, kernels.assumes_balance, kernels.saturates, ms.__version__],
         {name: value for name, value in os.environ.items() if name.startswith(_COMPILER_VARIABLES)},
     ]
     digest = hashlib.sha256(json.dumps(facts, default=repr, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""One rank's model and compiled steps. Training, rehearsal and replay all run the graphs built here."""
+"""One rank's model and compiled steps. Training, `rehearse` and `verify` all run the graphs built here."""
 
 import atexit
 from collections.abc import Callable, Iterator
@@ -10,9 +10,11 @@ from mindspore import Tensor, nn
 
 from mindtrain import internals, registry
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.layers.setup import stored_name
 from mindtrain.models.building import build_model
 from mindtrain.parallel.device import declare_inputs
+from mindtrain.parallel.gradient_sums import sum_gradients_in_float32
 from mindtrain.parallel.layer_graphs import share_layer_graphs
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.stages import weights_of_stage
@@ -38,6 +40,7 @@ class Engine:
         }
         if layout.partitioned:
             internals.forget_accumulation()
+            sum_gradients_in_float32()
             blank = next(iter(self.feeds.values())).columns(None)
             declare_inputs([column.ndim for column in blank], layout)
         self.is_compiled_whole = kernels.chip is not None and recipe.context.mode == ms.GRAPH_MODE
@@ -56,6 +59,7 @@ class Engine:
         self.evaluation = Evaluation(self.model, layout) if recipe.evaluates else None
         self._start_sending: Callable[[], None] | None = None
         self._is_sending = False
+        self._overflow_flag = OverflowFlag() if kernels.saturates else None
         self._tuned_batches: Iterator[list[Tensor]] | None = None
 
     def compile(self, steps: range) -> State:
@@ -111,6 +115,8 @@ class Engine:
     def train(self, step: int | None) -> Tensor:
         """Start a step, and return its report without waiting for it. Steps must come in order; None is a blank one."""
         feed = self.feeds[TRAIN]
+        if self._overflow_flag is not None:
+            self._overflow_flag.clear()
         if self.sinks:
             if self._start_sending and not self._is_sending and step is not None:
                 configure_tuning(self.job.recipe)

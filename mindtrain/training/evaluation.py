@@ -34,7 +34,7 @@ def calls_for(batch: Columns, layout: Layout) -> Iterator[Columns]:
 
 def share_of_figures(results: Iterable[Sequence[Tensor]], figures: int, layout: Layout, rank: int) -> np.ndarray:
     """Return what this rank adds to each of a batch's figures. The compiler may have handed it several ranks' rows."""
-    arrays = [np.asarray(result) for (result,) in results]
+    arrays = [result.asnumpy() for (result,) in results]
     if layout.stage_of(rank) != layout.pp - 1:
         return np.zeros(figures)
     return np.sum([array.mean(0, np.float64) for array in arrays], 0)

@@ -77,8 +77,8 @@ class Job:
         self.problems.add(*self.missing_weights, *self.unfetched_weights, *self.missing_data)
         self.problems.raise_any()
 
-    def kernels(self, chip: str | None, replayed: bool = False) -> KernelChoice:
-        return KernelChoice(chip, self.choice.config.use_flash_attention, replayed)
+    def kernels(self, chip: str | None, verifies: bool = False) -> KernelChoice:
+        return KernelChoice(chip, self.choice.config.use_flash_attention, verifies)
 
 
 def prepare_job(

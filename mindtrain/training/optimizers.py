@@ -22,17 +22,17 @@ class Optimizer(nn.Cell):
     def __init__(self, weights: list[ms.Parameter], kernels: KernelChoice) -> None:
         super().__init__(auto_prefix=False)
         self.working = ms.ParameterTuple(weights)
-        # A replayed graph is all float32, but keeps the copies so that their handling is checked too.
+        # A verified graph is all float32, but keeps the copies so that their handling is checked too.
         self.weights = ms.ParameterTuple(
             internals.float32_twin(weight, "master")
-            if weight.dtype != ms.float32 or (kernels.replayed and weight.ndim > 1)
+            if weight.dtype != ms.float32 or (kernels.verifies and weight.ndim > 1)
             else weight
             for weight in weights
         )
         self.copies = ms.ParameterTuple(copy for copy, own in zip(weights, self.weights) if copy is not own)
         self.originals = ms.ParameterTuple(own for copy, own in zip(weights, self.weights) if copy is not own)
         self.state: dict[str, ms.ParameterTuple] = {}
-        self.last_grads = self.zeros("gradient") if kernels.replayed else ()
+        self.last_grads = self.zeros("gradient") if kernels.verifies else ()
 
     def zeros(self, prefix: str) -> ms.ParameterTuple:
         """Return one float32 tensor for each weight, sliced like it and saved in checkpoints."""

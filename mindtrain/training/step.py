@@ -11,10 +11,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindtrain import internals
 from mindtrain.config.schema import Positive
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.each import as_float32, copy_into, each, sum_of_squares, times
+from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.models.base import Model
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.registry import register
@@ -24,6 +24,8 @@ from mindtrain.training.optimizers import Optimizer
 
 REPORT = ("grad_norm", "lr", "loss_scale")
 """A step returns the model's figures, and then these."""
+_SATURATED = 3e38
+"""The sum over ranks comes after the flag is read, so an overflow there shows only as float32's largest number."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Update(nn.Cell):
         elsewhere = [weight for weight in parts.model.trainable_params() if weight.stage != parts.mesh.stage]
         self.sums_of_other_stages = running_sums(elsewhere, layout)
         self.world = parts.mesh.group(layout.ranks)
-        self.saturates = parts.kernels.first_generation
-        self.no_flags, self.infinity = Tensor(np.zeros(8, np.int32)), Tensor([np.inf], ms.float32)
+        self.saturates, self.overflow_flag = parts.kernels.saturates, OverflowFlag()
+        self.infinity = Tensor(np.inf, ms.float32)
         self.clears_in_place = parts.kernels.fuses("Clearing")
         self.rates = ms.Parameter(Tensor(parts.rates, ms.float32), name="rates", requires_grad=False)
         self.count = ms.Parameter(Tensor(0, ms.int32), name="update_count", requires_grad=False)
@@ -72,16 +74,14 @@ class Update(nn.Cell):
             grads = each(_call, self.all_reduces, grads)
         for index in self.shared:
             grads = grads[:index] + (self.pipeline_ends.sum(grads[index]),) + grads[index + 1 :]
-        totals = self.world.sum(ops.concat((figures.reshape(-1), self.squared_norm(grads))))
         scale = self.scale.value * 1.0
-        norm = ops.sqrt(totals[-1]) / scale
+        figures, norm, finite = self.over_all_ranks(figures.reshape(-1), grads, scale)
         rate = ops.gather(self.rates, ops.minimum(self.count, self.rates.shape[0] - 1), 0)
-        report = ops.concat((totals[:-1], ops.stack((norm, rate, scale))))
+        report = ops.concat((figures, ops.stack((norm, rate, scale))))
 
         factor = 1 / scale
         if self.max_norm is not None:
             factor = factor * ops.minimum(self.max_norm / (norm + 1e-6), 1.0)
-        finite = ops.isfinite(norm)
         if finite:
             updated = self.optimizer(each(ops.partial(times, factor), grads), rate, self.count * 1)
             ops.assign(self.count, updated + 1)
@@ -93,30 +93,29 @@ class Update(nn.Cell):
             each(copy_into, self.sums_of_other_stages, self.sums_of_other_stages)
         return done
 
+    def over_all_ranks(self, figures: Tensor, grads: Tensors, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the step's figures, its gradient norm, and whether nothing overflowed."""
+        squares = ops.ReduceSum(True)(ops.stack(each(sum_of_squares, grads)) * self.norm_shares, 0)
+        own = ops.concat((figures, squares))
+        if not self.saturates:
+            totals = self.world.sum(own)
+            norm = ops.sqrt(totals[-1]) / scale
+            return totals[:-1], norm, ops.isfinite(norm)
+        # The flag travels as a count of its own, because saturating arithmetic turns an infinity into a number.
+        totals = self.world.sum(ops.concat((own, self.overflow_flag(own))))
+        norm = ops.sqrt(totals[-2]) / scale
+        finite = ops.logical_and(totals[-1] == 0, totals[-2] < _SATURATED)
+        return totals[:-2], ops.select(finite, norm, self.infinity), finite
+
     def clear(self, after: Tensor, running_sum: Tensor) -> Tensor:
         if self.clears_in_place:
             return ops.Depend()(running_sum, after).zero_()
         # Zeros that the compiler cannot fold into a weight-sized constant. Times 0 would keep a NaN.
         return copy_into(running_sum, ops.Less()(ops.Depend()(running_sum, after), running_sum))
 
-    def small_parameters(self) -> list[ms.Parameter]:
-        """Return the parameters that are not shaped like a weight."""
-        return [self.count, self.rates, self.norm_shares, *self.scale.get_parameters()]
-
     def scalars(self) -> list[ms.Parameter]:
         """Return what a checkpoint must hold of this cell."""
         return [self.count, *(self.scale.get_parameters() if self.scale.is_dynamic else ())]
-
-    def squared_norm(self, grads: Tensors) -> Tensor:
-        squares = ops.stack(each(sum_of_squares, grads))
-        total = ops.ReduceSum(True)(squares * self.norm_shares, 0)
-        if self.saturates:
-            # First-generation cards clamp instead of producing infinities, and only raise a flag.
-            flags = internals.NPUGetFloatStatusV2()(ops.depend(self.no_flags, total))
-            cleared = internals.NPUClearFloatStatusV2()(ops.depend(self.no_flags, flags))
-            is_clean = ops.ReduceAll(True)(ops.depend(flags, cleared) == self.no_flags)
-            total = ops.select(is_clean, total, self.infinity)
-        return total
 
 
 @register("wrapper", "MFTrainOneStepCell", "MFPipelineWithLossScaleCell")

@@ -15,6 +15,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain.layers.moe import MixtureOfExperts
+from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import ascend_name
 from mindtrain.training.job import Job
 
@@ -86,7 +87,10 @@ def _measured_cpu_peak() -> float:
 class Throughput:
     def __init__(self, job: Job, on_ascend: bool) -> None:
         self.flops, self.devices = model_flops(job.outline, job.rows.seq_length), job.layout.ranks
-        self.peak = job.recipe.peak_tflops
+        self.peak, self.is_virtual = job.recipe.peak_tflops, on_ascend and on_virtual_cards()
+        if self.is_virtual:
+            logger.info("The cards are virtual, so the metrics give no rate and no utilisation.")
+            return
         if self.peak is None:
             self.peak = quoted_peak(ascend_name()) if on_ascend else _measured_cpu_peak()
         if self.peak is None:
@@ -95,6 +99,8 @@ class Throughput:
             logger.info(f"A token takes {self.flops.per_token:.3g} FLOPs; mfu is of {self.peak:.3g} TFLOP/s a device.")
 
     def figures(self, tokens: int, rows: int, seconds: float) -> dict[str, float]:
+        if self.is_virtual:
+            return {"step_seconds": seconds, "virtual": True}
         tflops = (tokens * self.flops.per_token + rows * self.flops.per_row) / seconds / self.devices / 1e12
         figures = {"step_seconds": seconds, "tokens_per_second": tokens / seconds, "tflops_per_device": tflops}
         return figures | ({"mfu": tflops / self.peak} if self.peak else {})

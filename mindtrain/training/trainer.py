@@ -17,6 +17,7 @@ from mindtrain.cluster.heartbeat import phase
 from mindtrain.cluster.mirror import Mirror
 from mindtrain.errors import MindtrainError
 from mindtrain.parallel.agreement import Agreement
+from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import start_device
 from mindtrain.training import resume
 from mindtrain.training.callbacks import Callback, CheckpointMonitor, MFLossMonitor, ObsMonitor
@@ -96,7 +97,8 @@ class Trainer:
         figures = self.evaluate()
         self.profiler.summarise(self.folder.last_run or "")
         if self.rank == 0:
-            (self.output_dir / "eval.json").write_text(as_json(figures) + "\n")
+            marks = {"virtual": True} if self.engine.kernels.chip and on_virtual_cards() else {}
+            (self.output_dir / "eval.json").write_text(as_json(figures | marks) + "\n")
 
     def _find_checkpoint(self) -> Checkpoint | None:
         job = self.job

@@ -75,7 +75,7 @@ class DecoderConfig(ModelConfig):
     def sparse_layers(self) -> list[int]:
         return []
 
-    def changes_for_replay(self, layout: Layout) -> dict[str, Any]:
+    def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         return {"attention_dropout": 0.0} if self.attention_dropout else {}
 
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:

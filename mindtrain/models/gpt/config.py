@@ -48,7 +48,7 @@ class GptConfig(ModelConfig):
         heads = self.num_attention_heads
         return AttentionSizes(self.hidden_size, heads, heads, self.hidden_size // heads, bias=True, **particulars)
 
-    def changes_for_replay(self, layout: Layout) -> dict[str, Any]:
+    def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         return {key: 0.0 for key in self.dropout_keys if getattr(self, key)}
 
     def changes_from(self, pretrained: ModelConfig) -> list[str]:

@@ -68,10 +68,10 @@ class Qwen3MoeConfig(Qwen3Config):
             balance_over_batch=balancing == "gbs_aux_loss",
         )
 
-    def changes_for_replay(self, layout: Layout) -> dict[str, Any]:
+    def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         # One device takes the data shards' rows in turn, so it cannot count their assignments together.
         pools_shards = self.moe_router_load_balancing_type == "gbs_aux_loss" and layout.dp > 1
-        return super().changes_for_replay(layout) | (
+        return super().changes_for_verifying(layout) | (
             {"moe_router_load_balancing_type": "seq_aux_loss"} if pools_shards else {}
         )
 

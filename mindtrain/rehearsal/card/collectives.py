@@ -142,3 +142,10 @@ def run_collective(kind: str, members: Sequence[Member]) -> None:
     if kind not in _COLLECTIVES:
         raise CardError(f"the virtual card has no such collective: {kind}")
     _COLLECTIVES[kind](_Group(members))
+
+
+def describe_collective(call: dict[str, Any]) -> str:
+    """The count is that of one member's part."""
+    dtype = dict(enumerate(_TYPE_NAMES)).get(call.get("type", -1))
+    data = f"{dtype}[{call.get('count', '')}], " if dtype else ""
+    return f"({data}in a group of {call['size']})"

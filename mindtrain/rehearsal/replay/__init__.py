@@ -1,1 +1,0 @@
-"""Computing on the CPU what every rank's compiled Ascend graph would compute on its card."""
