@@ -112,9 +112,9 @@ def step_with_mindformers(recipe: str, graph: Path) -> None:
 
 
 def measure(side: str, recipe: Path, rank: int) -> dict[str, float]:
+    from mindtrain.rehearsal.card.toolkit import compiler_environment
     from mindtrain.rehearsal.cost import count_graph, read_compiler_log
     from mindtrain.rehearsal.graph import RankGraph
-    from mindtrain.rehearsal.toolkit import compiler_environment
 
     folder = recipe.parent
     graph = folder / f"{side}_{rank}.mindir"

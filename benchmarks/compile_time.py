@@ -58,7 +58,7 @@ def start(case: str, layers: int) -> None:
 
 
 def measure(case: str, layers: int, folder: str) -> dict[str, float]:
-    from mindtrain.rehearsal.toolkit import compiler_environment
+    from mindtrain.rehearsal.card.toolkit import compiler_environment
 
     environment = compiler_environment() | {"MS_SIMULATION_LEVEL": "1", "RANK_SIZE": "8", "RANK_ID": "0"}
     command = [sys.executable, os.path.abspath(__file__), case, str(layers)]

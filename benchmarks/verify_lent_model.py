@@ -1,4 +1,4 @@
-"""Replays a model that is built as MindFormers' Trainer builds it, on four ranks, and compares it with one CPU.
+"""Runs a model that is built as MindFormers' Trainer builds it on four virtual cards, and compares it with one CPU.
 
     python benchmarks/verify_lent_model.py
 
@@ -20,10 +20,6 @@ import mindtrain
 from mindtrain import internals
 from mindtrain.compat.importing import mindformers_module
 from mindtrain.parallel.slices import as_index
-from mindtrain.rehearsal.graph import RankGraph
-from mindtrain.rehearsal.replay.cluster import ReplayedRank, replay_step
-from mindtrain.rehearsal.replay.operators import Variable
-from mindtrain.rehearsal.toolkit import compiler_environment
 
 SCRIPT = Path(__file__).resolve()
 RANKS, ROWS, LENGTH, TOLERANCE = 4, 4, 16, 1e-4
@@ -64,51 +60,46 @@ def build(degrees: dict) -> nn.Cell:
     return networks.build_network(model, {"parallel_config": parallel, "batch_size": rows})
 
 
-def compile_rank(stem: Path) -> None:
+def run_rank() -> None:
     ms.set_context(mode=ms.GRAPH_MODE)
     ms.set_device("Ascend")
     communication.init()
+    if os.environ["MS_ROLE"] == "MS_SCHED":
+        return
     ms.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=RANKS, full_batch=True)
     step = LossAndGradients(internals.with_split_inputs(build(DEGREES))).set_train()
-    shapes = {weight.name: weight.shape for weight in step.weights}
     step.compile(*map(ms.Tensor, batch()))
-    stem.with_suffix(".mindir").write_bytes(internals.compiled_graph(step))
-    splits, rank = internals.compiled_splits(step), communication.get_rank()
-    regions = {name: splits[name].placement(shape, rank).region for name, shape in shapes.items()}
-    stem.with_suffix(".json").write_text(json.dumps({"regions": regions, "groups": internals.known_groups()}))
+    step.init_parameters_data()
+    splits, rank, expected = internals.compiled_splits(step), communication.get_rank(), np.load("expected.npz")
+    parts = [as_index(splits[w.name].placement(expected[w.name].shape, rank).region) for w in step.weights]
+    for weight, part in zip(step.weights, parts):
+        internals.overwrite(weight, expected[weight.name][part])
+    loss, gradients = step(*map(ms.Tensor, batch()))
+    errors = [abs(float(loss) / float(expected["loss"]) - 1)]
+    for weight, part, gradient in zip(step.weights, parts, gradients):
+        own = expected[f"gradient/{weight.name}"][part]
+        errors.append(float(np.linalg.norm(gradient.asnumpy() - own) / np.linalg.norm(own)))
+    Path(f"errors_{rank}.json").write_text(json.dumps(errors))
 
 
 def compare() -> None:
-    for rank in range(RANKS):
-        dry_run = {"MS_SIMULATION_LEVEL": "0", "RANK_SIZE": str(RANKS), "RANK_ID": str(rank), "GLOG_v": "3"}
-        subprocess.run([sys.executable, SCRIPT, f"rank_{rank}"], env=compiler_environment() | dry_run, check=True)
     ms.set_context(mode=ms.GRAPH_MODE)
     ms.set_device("CPU")
     reference = LossAndGradients(build({}))
-    weights = {weight.name: weight.asnumpy() for weight in reference.weights}
+    expected = {weight.name: weight.asnumpy() for weight in reference.weights}
     loss, gradients = reference(*map(ms.Tensor, batch()))
-    found = [json.loads(Path(f"rank_{rank}.json").read_text()) for rank in range(RANKS)]
-    ranks = [
-        ReplayedRank(
-            RankGraph(Path(f"rank_{rank}.mindir")),
-            {name: Variable(weights[name][as_index(region)]) for name, region in own["regions"].items()},
-        )
-        for rank, own in enumerate(found)
-    ]
-    groups = {name: members for own in found for name, members in own["groups"].items()}
-    errors = []
-    for own, (their_loss, theirs) in zip(found, replay_step(ranks, [batch()] * RANKS, groups)):
-        errors.append(abs(float(their_loss) / float(loss) - 1))
-        for region, replayed, gradient in zip(own["regions"].values(), theirs, gradients):
-            expected = gradient.asnumpy()[as_index(region)]
-            errors.append(np.linalg.norm(replayed - expected) / np.linalg.norm(expected))
-    print(f"The largest relative error of {len(errors)} is {max(errors):.1e}.")
-    sys.exit(not max(errors) < TOLERANCE)
+    expected |= {f"gradient/{weight.name}": own.asnumpy() for weight, own in zip(reference.weights, gradients)}
+    np.savez("expected.npz", loss=loss.asnumpy(), **expected)
+    launcher = [sys.executable, "-m", "mindtrain", "launch", "--virtual", f"--workers={RANKS}"]
+    subprocess.run([*launcher, SCRIPT], stdout=subprocess.DEVNULL, check=True)
+    errors = [error for rank in range(RANKS) for error in json.loads(Path(f"errors_{rank}.json").read_text())]
+    print(f"The largest relative error of {len(errors)} is {np.max(errors):.1e}.")
+    sys.exit(not np.max(errors) < TOLERANCE)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        compile_rank(Path(sys.argv[1]))
+    if "MS_ROLE" in os.environ:
+        run_rank()
     else:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)

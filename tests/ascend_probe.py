@@ -1,16 +1,17 @@
-"""Runs one kernel's fused and portable forms on an NPU, and prints their relative differences.
+"""Runs each kernel's fused and portable forms on an Ascend card, and writes their relative differences to a file.
 
 It is a script, because a process can use only one device type and the other tests have taken the CPU.
 """
 
 import json
 import sys
+from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindtrain.kernels import adamw, attention, grouped_matmul, rms_norm, rope, swiglu, token_permutation
+from mindtrain.kernels import adamw, attention, dropout, grouped_matmul, rms_norm, rope, swiglu, token_permutation
 from mindtrain.rows import RowShape
 
 RNG = np.random.default_rng(0)
@@ -42,7 +43,7 @@ class OneUpdate(nn.Cell):
 
 def attention_case(head_dim, lengths):
     shape = attention.AttentionShape(8, head_dim, 2, RowShape(256, len(lengths) + 2 if len(lengths) > 1 else 1))
-    fused = attention.PackedFlashAttention(shape) if len(lengths) > 1 else attention.FlashAttention(shape)
+    fused = attention.PackedFlashAttention(shape) if len(lengths) > 1 else attention.FlashAttention(shape, None)
     positions = Tensor(np.tile(np.concatenate([np.arange(n) for n in lengths]), (2, 1)), ms.int32)
     inputs = normal(512, 8, head_dim), normal(512, 2, head_dim), normal(512, 2, head_dim)
     return fused, attention.PortableAttention(shape, ms.float32, None), inputs, (positions, ops.zeros((2, 1), ms.int32))
@@ -66,6 +67,24 @@ def adamw_case():
     return OneUpdate(adamw.FusedAdamW(settings)), OneUpdate(adamw.PortableAdamW(settings)), (), inputs
 
 
+class ExactDropout:
+    """The hash in NumPy's exact integers. A card that divides integers in float32 must still make the same mask."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __call__(self, x, seeds):
+        lines, columns = self.kernel.line_noise.asnumpy(), self.kernel.column_noise.asnumpy()
+        z = ((lines ^ seeds.asnumpy()) * np.int32(73244475)).reshape(-1, 1) + columns
+        entries = ((z ^ (z >> 16)) * np.int32(73244475) >> 18) + 3 * 2**13
+        return Tensor(x.asnumpy() * self.kernel.factors.asnumpy()[entries].reshape(x.shape))
+
+
+def dropout_case():
+    kernel = dropout.HashedDropout(0.5, 0, range(512), 512, ms.float32)
+    return kernel, ExactDropout(kernel), (), (normal(1024, 512, dtype=ms.float32), Tensor([[5], [77]], ms.int32))
+
+
 # Name -> (fused, portable, inputs that have gradients, other inputs)
 CASES = {
     "attention": lambda: attention_case(64, [256]),
@@ -81,6 +100,7 @@ CASES = {
     "swiglu": lambda: (swiglu.FusedSwiglu(), swiglu.PortableSwiglu(), (normal(256, 128),), ()),
     "experts": mixture_case,
     "adamw": adamw_case,
+    "dropout": dropout_case,
 }
 
 
@@ -94,7 +114,9 @@ def results(cell, varying, fixed):
 if __name__ == "__main__":
     ms.set_device("Ascend")
     ms.set_context(mode=ms.GRAPH_MODE)
-    for name in sys.argv[1:]:
-        fused, portable, *inputs = CASES[name]()
+    errors = {}
+    for name, case in CASES.items():
+        fused, portable, *inputs = case()
         pairs = zip(results(fused, *inputs), results(portable, *inputs))
-        print(json.dumps([float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs]))
+        errors[name] = [float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs]
+    Path(sys.argv[1]).write_text(json.dumps(errors))

@@ -1,6 +1,7 @@
 """Tiny models from transformers, small recipes, and ways to run them."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,10 @@ import torch
 import transformers
 import yaml
 
+from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.config.recipe import load_recipe, parse_recipe, with_overrides
 from mindtrain.parallel.device import start_device
+from mindtrain.parallel.slices import whole
 from mindtrain.training.engine import Engine
 from mindtrain.training.job import prepare_job
 
@@ -132,7 +135,7 @@ def cpu_engine(recipe):
     """An engine that also keeps each step's gradients, as `state.optimizer['gradient/NAME']`."""
     job = ready_job(recipe)
     start_device(recipe, job.layout)
-    engine = Engine(job, 0, job.kernels(None, replayed=True))
+    engine = Engine(job, 0, job.kernels(None, verifies=True))
     state = engine.compile(range(job.total_steps))
     state.load_weights(job.weights)
     return engine, state
@@ -165,6 +168,20 @@ def command(*words, env=None):
     return subprocess.run(
         [sys.executable, "-m", "mindtrain", *map(str, words)], capture_output=True, text=True, env=env, timeout=900
     )
+
+
+def on_virtual_cards(*words, options=(), env=None):
+    """Run Python with these arguments. `options` are the cards'."""
+    cards = [sys.executable, "-m", "mindtrain.rehearsal.card", *map(str, options)]
+    # Each rank would spend seconds importing PyTorch along with transformers.
+    environment = os.environ | {"USE_TORCH": "0"} | (env or {})
+    python = [sys.executable, *map(str, words)]
+    return subprocess.run([*cards, *python], capture_output=True, text=True, env=environment, timeout=900)
+
+
+def stored_tensors(folder):
+    checkpoint = Checkpoint(Path(folder))
+    return {name: checkpoint.read(name, whole(shape)) for name, shape in checkpoint.shapes.items()}
 
 
 def run_workers(workers, recipe, output):

@@ -1,4 +1,4 @@
-"""The Ascend graphs of the reward task and of generation, replayed. benchmarks/verify_layouts.py has more layouts."""
+"""The Ascend graphs of the reward task and of generation, on virtual cards. benchmarks/sweep.py has more layouts."""
 
 import json
 
@@ -6,8 +6,9 @@ from helpers import ready_job, torch_model
 
 from mindtrain.cli import main
 from mindtrain.data.tokenizers import ByteTokenizer
-from mindtrain.kernels.choice import DEFAULT_CHIP
-from mindtrain.rehearsal.verify import TOLERANCE, verify
+from mindtrain.rehearsal.card.host import Cards
+from mindtrain.rehearsal.verify import TOLERANCE
+from mindtrain.rehearsal.verify.training import verify_training
 
 
 def test_bloom_reward_agrees_under_sequence_parallelism_with_its_dropout_on(tmp_path):
@@ -18,11 +19,11 @@ def test_bloom_reward_agrees_under_sequence_parallelism_with_its_dropout_on(tmp_
     }
     job = ready_job("bloom/tiny", changes)
     assert job.choice.config.attention_dropout_rate > 0 and job.layout.sequence_parallel
-    assert max(difference.error for difference in verify(job, DEFAULT_CHIP, tmp_path / "graphs")) < TOLERANCE
+    assert max(difference.error for difference in verify_training(job, Cards(), tmp_path / "logs")) < TOLERANCE
 
 
 def test_prefill_and_decode_agree_under_tensor_and_pipeline_parallelism(capsys):
-    torch_model("bloom", "model", n_layer=3)
+    torch_model("llama", "model", num_hidden_layers=3)
     ByteTokenizer().load().save_pretrained("model")
     recipe = {
         "run_mode": "predict",

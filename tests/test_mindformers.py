@@ -18,7 +18,7 @@ from mindtrain.compat.importing import mindformers_module
 from mindtrain.config.schema import Component
 from mindtrain.data.mindrecord_writing import write_mindrecords
 from mindtrain.parallel.device import start_device
-from mindtrain.rehearsal.toolkit import compiler_environment
+from mindtrain.rehearsal.card.toolkit import compiler_environment
 
 
 def test_a_run_uses_a_schedule_that_only_mindformers_has(tmp_path):

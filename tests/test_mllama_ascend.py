@@ -1,19 +1,17 @@
-"""Mllama through the Ascend compiler. benchmarks/verify_mllama.py runs more layouts."""
+"""Mllama through the Ascend compiler and on virtual cards. benchmarks/sweep.py runs more layouts."""
 
 import json
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from helpers import command, metrics, ready_job, save_recipe
+from helpers import command, metrics, on_virtual_cards, ready_job, save_recipe
 from vision_helpers import TEXT, VISION, picture, talk, vision_recipe
 
-from mindtrain.kernels.choice import DEFAULT_CHIP
-from mindtrain.rehearsal import toolkit
+from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.graph import RankGraph
-from mindtrain.rehearsal.replay.job import ReplayedJob
-from mindtrain.rehearsal.verify import RATES, TOLERANCE, Reference, compare
+from mindtrain.rehearsal.verify import TOLERANCE
+from mindtrain.rehearsal.verify.training import verify_training
+from mindtrain.training.feed import Feed
 
 ONE_LAYER_OF_EACH_KIND = {f"{VISION}.num_hidden_layers": 1, f"{VISION}.intermediate_layers_indices": [0, 1]}
 FROZEN = {"model.model_config.stage": 1, "model.model_config.freeze_vision": True}
@@ -26,10 +24,10 @@ def test_four_ranks_with_sequence_parallelism_agree_with_one_device(tmp_path):
     job.weights.specs |= {
         name: replace(spec, mean=0.6) for name, spec in job.weights.specs.items() if spec.shape == (1,)
     }
-    replayed = ReplayedJob(job, DEFAULT_CHIP, RATES, tmp_path)
-    images_in_rows = [(feed.columns(0).aspect_ratio_ids > 0).sum(1).tolist() for feed in replayed.feeds[::2]]
+    feeds = [Feed(job.datasets["train_dataset"], job.samplers["train_dataset"], job.layout, rank) for rank in (0, 2)]
+    images_in_rows = [(feed.columns(0).aspect_ratio_ids > 0).sum(1).tolist() for feed in feeds]
     assert images_in_rows == [[1, 2], [1, 0]]
-    assert [each for each in compare(job, replayed, Reference(job)) if each.error > TOLERANCE] == []
+    assert [each for each in verify_training(job, Cards(), tmp_path) if each.error > TOLERANCE] == []
 
 
 def test_all_three_attentions_are_fused_and_frozen_weights_get_no_gradient_work():
@@ -46,16 +44,13 @@ def test_all_three_attentions_are_fused_and_frozen_weights_get_no_gradient_work(
 
 
 def test_with_data_sinking_an_image_that_goes_bad_ends_the_run_at_its_step():
-    """`mindtrain run` refuses the dry run, so this goes round it, to take the loop's Ascend branches."""
     records = [talk("Q", "A", image=picture(f"{number}.png", 8, 8)) for number in range(8)]
     recipe = vision_recipe(".", records, ONE_LAYER_OF_EACH_KIND | FROZEN | {"context.device_target": "Ascend"})
     script = (
-        "import os, mindspore; from mindtrain.config.recipe import load_recipe\n"
+        "import os; from mindtrain.config.recipe import load_recipe\n"
         "from mindtrain.training.job import prepare_job; from mindtrain.training.trainer import Trainer\n"
-        f"mindspore.runtime.dispatch_threads_num(2); job = prepare_job(load_recipe({save_recipe(recipe)!r}), 1)\n"
+        f"job = prepare_job(load_recipe({save_recipe(recipe)!r}), 1)\n"
         "os.remove('5.png'); Trainer(job).run()"
     )
-    environment = toolkit.compiler_environment() | {"MS_SIMULATION_LEVEL": "1", "RANK_ID": "0", "RANK_SIZE": "1"}
-    finished = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, timeout=200)
-    assert b"record 6: there is no image file '5.png'" in finished.stderr
+    assert "record 6: there is no image file '5.png'" in on_virtual_cards("-c", script).stderr
     assert len(metrics("output")) == 5

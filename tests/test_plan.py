@@ -91,7 +91,7 @@ def test_a_plan_is_confirmed_by_the_compiler_and_its_recipe_runs(capsys):
 )
 def test_matmul_work_is_two_operations_for_each_multiplication(name, left, right, result, billions):
     given = [TensorType("bfloat16", shape) for shape in (left, right)]
-    operation = Operation(name, {}, (TensorType("bfloat16", result),), "")
+    operation = Operation(name, {}, (TensorType("bfloat16", result),))
     graph = SimpleNamespace(
         typed_operations=lambda: [(operation, [[each] for each in given] if "Grouped" in name else given)]
     )

@@ -20,11 +20,9 @@ from mindtrain.kernels.attention import (
 )
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
-from mindtrain.rehearsal import toolkit
+from mindtrain.rehearsal.card import toolkit
 from mindtrain.rehearsal.graph import Operation, RankGraph, TensorType
 from mindtrain.rehearsal.pairing import Transfer, by_graph, pairing_problems
-from mindtrain.rehearsal.replay import fused
-from mindtrain.rehearsal.replay.errors import ReplayError
 from mindtrain.rows import RowShape
 
 
@@ -126,7 +124,7 @@ def test_stages_that_wait_for_each_other_in_a_ring_would_hang():
 
 
 def test_launches_are_shared_out_among_the_graphs_that_made_them():
-    train = [Operation(name, {}, (), "") for name in ("Send", "MatMul", "Receive")]
+    train = [Operation(name, {}, ()) for name in ("Send", "MatMul", "Receive")]
     step, evaluation = sends(1, HIDDEN) + receives(1, HIDDEN), sends(1, BALANCE)
     assert by_graph(step + evaluation, {"train": train, "eval": train[:1]}) == {"train": step, "eval": evaluation}
 
@@ -198,7 +196,8 @@ def test_the_stand_in_steps_aside_for_a_real_toolkit(tmp_path, monkeypatch, capl
     (tmp_path / "lib64").mkdir()
     (tmp_path / "lib64" / "libascendcl.so").touch()
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
-    assert toolkit.compiler_environment() == dict(os.environ) and "untested" in caplog.text
+    assert toolkit.compiler_environment() | {"PYTHONPATH": ""} == os.environ | {"PYTHONPATH": ""}
+    assert "untested" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -215,14 +214,6 @@ def test_attention_pads_or_falls_back_with_a_reason(head_dim, documents, dtype, 
     choice = KernelChoice("Ascend910B1")
     assert type(attention(choice, AttentionShape(4, head_dim, 2, RowShape(2048, documents)), dtype, ms.float32)) is form
     assert note in "".join(choice.notes) and bool(choice.notes) == bool(note)
-
-
-def test_the_replay_refuses_arguments_outside_documented_limits():
-    rows, weights = np.ones((4, 2), "f"), np.ones((2, 2, 2), "f")
-    with pytest.raises(ReplayError, match="group_list ends at the number of rows"):
-        fused.grouped_matmul([rows], [weights], *[None] * 5, np.array([2, 2]), 3, 0, False, False)
-    with pytest.raises(ReplayError, match="B and N are below 1000"):
-        fused.rotary(np.ones((1, 2, 1000, 4), "f"), *[np.ones((1, 2, 1, 4), "f")] * 2, 0)
 
 
 def test_dropout_keeps_its_rate_whatever_the_split_and_is_off_for_seed_0():

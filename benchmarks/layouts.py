@@ -1,0 +1,130 @@
+"""The cases of the sweep. A case is a family's tiny twin and some features, as in "qwen3_moe ep pp 910a"."""
+
+import math
+from typing import Any
+
+TEXT, VISION = (f"model.model_config.{part}_model.model_config" for part in ("text", "vision"))
+_SETTLED_SCALE = {"runner_wrapper.scale_sense.loss_scale_value": 1024}  # from 2^32, the first steps are all skipped
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen3": {},
+    "qwen3_moe": {},
+    "bloom": _SETTLED_SCALE,
+    "pangu_alpha": _SETTLED_SCALE,
+    "mllama": {f"{VISION}.num_hidden_layers": 1, f"{VISION}.intermediate_layers_indices": [0, 1]},
+}
+PLAIN = {
+    "parallel_config.data_parallel": 1,
+    "parallel_config.model_parallel": 1,
+    "parallel_config.pipeline_stage": 1,
+    "parallel_config.micro_batch_num": 2,
+    "parallel_config.use_seq_parallel": False,
+    "parallel.enable_parallel_optimizer": False,
+    "recompute_config.recompute": False,
+    "runner_config.gradient_accumulation_steps": 1,
+    "runner_wrapper.max_grad_norm": 0.1,  # far below the real norm, so that clipping always bites
+}
+FEATURES: dict[str, dict[str, Any]] = {
+    "dp": {"parallel_config.data_parallel": 2},
+    "mp": {"parallel_config.model_parallel": 2},
+    "sp": {"parallel_config.model_parallel": 2, "parallel_config.use_seq_parallel": True},
+    "pp": {"parallel_config.pipeline_stage": 2},
+    "pp4": {
+        "parallel_config.pipeline_stage": 4,
+        "parallel_config.micro_batch_num": 4,
+    },
+    "cp": {"parallel_config.context_parallel": 2},
+    "cp4": {"parallel_config.context_parallel": 4},
+    "ep": {"parallel_config.data_parallel": 2, "parallel_config.expert_parallel": 2},
+    "ep4": {"parallel_config.expert_parallel": 4},
+    "shard": {"parallel_config.data_parallel": 2, "parallel.enable_parallel_optimizer": True},
+    "in_pairs": {
+        "parallel_config.data_parallel": 4,
+        "parallel.parallel_optimizer_config.optimizer_weight_shard_size": 2,
+    },
+    "shard_sums": {"parallel.parallel_optimizer_config.gradient_accumulation_shard": True},
+    "accumulate": {"runner_config.gradient_accumulation_steps": 2},
+    "interleave": {"micro_batch_interleave_num": 2},
+    "recompute": {"recompute_config.recompute": True},
+    "select": {"recompute_config.select_recompute": True},
+    "keep_comm": {"recompute_config.mp_comm_recompute": False, "recompute_config.recompute_slice_activation": True},
+    "regather": {"recompute_config.parallel_optimizer_comm_recompute": True},
+    "tied": {"model.model_config.tie_word_embeddings": True},
+    "uneven": {"model.model_config.num_hidden_layers": 3, "model.model_config.offset": [0, 1]},
+    "whole_embedding": {"parallel_config.vocab_emb_dp": True},
+    "full_batch": {"parallel.full_batch": True, "runner_config.sink_mode": False},
+    "no_sink": {"runner_config.sink_mode": False},
+    "mode0": {"parallel.parallel_mode": 0},
+    "mode2": {"parallel.parallel_mode": 2},
+    "no_flash": {"model.model_config.use_flash_attention": False},
+    "deep": {"model.model_config.num_hidden_layers": 5},
+    "one_graph": {"context.share_layer_graphs": True},
+    "masked": {"model.model_config.mask_layerWithHead_config": "{0: [1], 2: [2]}"},
+    "no_cache": {"model.model_config.use_past": False},
+    "frozen": {"model.model_config.freeze_vision": True, "model.model_config.stage": 1},
+    "deep_text": {f"{TEXT}.num_layers": 4, f"{TEXT}.cross_attention_layers": [1, 3]},
+    "one_kv_head": {f"{TEXT}.n_kv_heads": 1},
+    "cross_dropout": {f"{TEXT}.attention_dropout": 0.2},
+    "910a": {},
+}
+
+_CHIPS = ("", "910a")
+_EVERY_WAY = [
+    *(f"{family} {layout} {chip}" for chip in _CHIPS for layout in ("pp", "sp", "shard", "") for family in FAMILIES),
+    "qwen3_moe pp4 deep tied",
+    "mllama pp4 deep_text",
+    "llama mp pp",
+    "pangu_alpha dp pp no_cache masked",
+]
+# Prediction sets these features aside, or takes their ranks for data ranks, so it would repeat one of the cases above.
+_TRAINING_ONLY = [
+    *(f"{family} cp {chip}" for chip in _CHIPS for family in FAMILIES),
+    "qwen3_moe ep",
+    "qwen3 dp accumulate full_batch",
+    "qwen3 dp mode0 accumulate",
+    "qwen3 shard mode0 no_sink",
+    "qwen3 mp mode2 interleave no_flash",
+    "qwen3 shard in_pairs",
+    "qwen3 shard shard_sums accumulate",
+    "qwen3 shard deep recompute regather one_graph",
+    "llama shard pp tied uneven interleave recompute regather",
+    "qwen3_moe mp recompute keep_comm whole_embedding",
+    "qwen3_moe shard sp ep4",
+    "qwen3_moe ep pp recompute",
+    "qwen3_moe cp4 select",
+    "bloom mp recompute one_graph",
+    "mllama cp one_kv_head cross_dropout",
+    "mllama shard recompute frozen",
+]
+CASES = {" ".join(case.split()): case in _EVERY_WAY for case in (*_EVERY_WAY, *_TRAINING_ONLY)}
+"""Each with whether it predicts too."""
+ROWS = 8
+"""The global batch of every case."""
+
+
+def settings_of(case: str) -> dict[str, Any]:
+    family, *features = case.split()
+    settings = PLAIN | FAMILIES[family] | {key: value for name in features for key, value in FEATURES[name].items()}
+    if "910a" in features and "runner_wrapper.scale_sense.loss_scale_value" not in settings:
+        settings |= {f"model.model_config.{key}": "float16" for key in ("compute_dtype", "rotary_dtype")}
+        settings["runner_wrapper.scale_sense"] = 1024.0
+    is_pipeline = settings["parallel_config.pipeline_stage"] > 1
+    repeats = settings[
+        "parallel_config.micro_batch_num" if is_pipeline else "runner_config.gradient_accumulation_steps"
+    ]
+    shares = settings["parallel_config.data_parallel"] * repeats * settings.get("micro_batch_interleave_num", 1)
+    return settings | {"runner_config.batch_size": ROWS // shares}
+
+
+def ranks_of(case: str) -> int:
+    settings = settings_of(case)
+    degrees = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
+    return math.prod(settings.get(f"parallel_config.{degree}", 1) for degree in degrees)
+
+
+def chip_of(case: str) -> str:
+    return "Ascend910A" if "910a" in case.split() else "Ascend910B1"
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{key}={value}" for key, value in settings.items()]

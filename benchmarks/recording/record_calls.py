@@ -1,0 +1,21 @@
+"""Imported through `register_path`: keeps each prediction call's tokens and results, in OUTPUT_DIR/calls."""
+
+import itertools
+
+import numpy as np
+
+from mindtrain.generation.predictor import Predictor
+
+_call, _numbers = Predictor.__call__, itertools.count()
+
+
+def _recorded(self: Predictor, graph: int, columns: list[np.ndarray]) -> np.ndarray:
+    results, number = _call(self, graph, columns), next(_numbers)
+    if self.has_results:
+        (folder := self.job.recipe.output_path / "calls").mkdir(exist_ok=True)
+        for row, (tokens, own) in enumerate(zip(columns[0][self.own_rows], results), self.own_rows.start):
+            np.savez(folder / f"row_{row}_call_{number:02}.npz", tokens=tokens, results=own)
+    return results
+
+
+Predictor.__call__ = _recorded

@@ -1,0 +1,9 @@
+"""A spread of benchmarks/sweep.py: real 16-bit jobs on virtual cards train, evaluate and predict as the CPU does."""
+
+import pytest
+import sweep
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe pp", "mllama pp 910a"])
+def test_a_pipeline_that_several_tensors_cross(case, tmp_path):
+    assert sweep.beyond_limits(sweep.train(case, tmp_path) | sweep.predict(case, tmp_path)) == {}
