@@ -6,7 +6,7 @@ import sys
 
 from mindtrain.config.overrides import parse_overrides
 from mindtrain.errors import InputError
-from mindtrain.kernels.choice import DEFAULT_CHIP
+from mindtrain.kernels.choice import DEFAULT_CHIP, chip_family
 from mindtrain.parallel.cards import on_virtual_cards
 
 
@@ -29,6 +29,7 @@ def needs_cards(options: argparse.Namespace) -> bool:
     for name in ("chip", "order"):
         if getattr(options, name) is not None and not options.virtual:
             raise InputError(f"--{name}: it describes virtual cards. Add --virtual, or leave it out.")
+    chip_family(options.chip or DEFAULT_CHIP)  # Under msrun, a worker would wait for cards that never start.
     return options.virtual and not on_virtual_cards()
 
 

@@ -6,18 +6,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from mindtrain.rehearsal.card.device import require
-from mindtrain.rehearsal.card.kernels.registry import (
-    Alike,
-    AlikeOut,
-    Floats,
-    Out,
-    Stored,
-    aclnn,
-    aclop,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-)
+from mindtrain.rehearsal.card.kernels.registry import Alike, AlikeOut, Floats, Out, Stored, aclnn, aclop
+from mindtrain.rehearsal.card.tensors import Array
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 _FAST_GELU_SCALE = 1.702

@@ -21,10 +21,7 @@ from mindtrain.rehearsal.card.kernels.registry import (
     Stored,
     aclnn,
 )
-from mindtrain.rehearsal.card.tensors import (
-    FLOAT32,
-    Array,
-)
+from mindtrain.rehearsal.card.tensors import FLOAT32, Array
 
 _Mask = Annotated[Array, Parameter(dtypes=(np.dtype(np.bool_), np.dtype(np.uint8)))]
 _DropMask = Annotated[Array, Parameter(dtypes=(np.dtype(np.uint8),))]

@@ -9,12 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mindtrain.rehearsal.card.device import CardError, require
-from mindtrain.rehearsal.card.kernels.registry import (
-    Ints,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-)
+from mindtrain.rehearsal.card.kernels.registry import Ints
+from mindtrain.rehearsal.card.tensors import Array
 
 _LAYOUTS = ("BSND", "BNSD", "BSH", "SBH", "TND")
 _BANDED_MASK, _WHOLE_MASK, _TOP_LEFT_CAUSAL, _BOTTOM_RIGHT_CAUSAL, _BAND = range(5)

@@ -20,10 +20,7 @@ from mindtrain.rehearsal.card.kernels.registry import (
     aclnn,
     aclop,
 )
-from mindtrain.rehearsal.card.tensors import (
-    FLOAT32,
-    Array,
-)
+from mindtrain.rehearsal.card.tensors import FLOAT32, Array
 
 _Function = Callable[..., Any]
 

@@ -16,13 +16,7 @@ from mindtrain.rehearsal.card.kernels.registry import (
     Parameter,
     aclnn,
 )
-from mindtrain.rehearsal.card.tensors import (
-    FLOATS,
-    INT32,
-    INT64,
-    Array,
-    widened,
-)
+from mindtrain.rehearsal.card.tensors import FLOATS, INT32, INT64, Array, widened
 
 _MatrixList = Annotated[list[Array], Parameter(is_widened=False, is_alike=True, dtypes=FLOATS)]
 _Rows = Annotated[Array, Parameter(is_widened=False, is_alike=True, dtypes=FLOATS)]

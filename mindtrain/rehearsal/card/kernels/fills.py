@@ -3,20 +3,8 @@
 import numpy as np
 
 from mindtrain.rehearsal.card.device import require
-from mindtrain.rehearsal.card.kernels.registry import (
-    Alike,
-    Indices,
-    Moved,
-    Out,
-    Scalar,
-    Stored,
-    aclnn,
-    aclop,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-    narrowed,
-)
+from mindtrain.rehearsal.card.kernels.registry import Alike, Indices, Moved, Out, Scalar, Stored, aclnn, aclop
+from mindtrain.rehearsal.card.tensors import Array, narrowed
 
 
 @aclnn("InplaceFillScalar", "InplaceFillTensor", only_moves=True)

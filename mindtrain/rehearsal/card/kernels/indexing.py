@@ -3,21 +3,8 @@
 import numpy as np
 
 from mindtrain.rehearsal.card.device import CardError, Device, require
-from mindtrain.rehearsal.card.kernels.registry import (
-    AlikeOut,
-    Floats,
-    Indices,
-    Ints,
-    Moved,
-    aclnn,
-    aclop,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-    narrowed,
-    saturated,
-    widened,
-)
+from mindtrain.rehearsal.card.kernels.registry import AlikeOut, Floats, Indices, Ints, Moved, aclnn, aclop
+from mindtrain.rehearsal.card.tensors import Array, narrowed, saturated, widened
 
 _SCATTER_REDUCTIONS = ("none", "add", "mul")
 """In the order of their numbers in aclnn."""

@@ -16,11 +16,7 @@ from mindtrain.rehearsal.card.kernels.registry import (
     aclnn,
     aclop,
 )
-from mindtrain.rehearsal.card.tensors import (
-    FLOAT32,
-    Array,
-    widened,
-)
+from mindtrain.rehearsal.card.tensors import FLOAT32, Array, widened
 
 _MAX_AXES = 8
 _OLDER_GRAD_EPSILON = 1e-12

@@ -6,20 +6,8 @@ from typing import Annotated
 import numpy as np
 
 from mindtrain.rehearsal.card.device import CardError, require
-from mindtrain.rehearsal.card.kernels.registry import (
-    Float32,
-    Floats,
-    FloatsInOut,
-    Parameter,
-    Stored,
-    aclnn,
-    aclop,
-)
-from mindtrain.rehearsal.card.tensors import (
-    FLOAT32,
-    INT64,
-    Array,
-)
+from mindtrain.rehearsal.card.kernels.registry import Float32, Floats, FloatsInOut, Parameter, Stored, aclnn, aclop
+from mindtrain.rehearsal.card.tensors import FLOAT32, INT64, Array
 
 _Step = Annotated[Array, Parameter(dtypes=(INT64, FLOAT32))]
 

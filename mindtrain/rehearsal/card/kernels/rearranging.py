@@ -19,11 +19,7 @@ from mindtrain.rehearsal.card.kernels.registry import (
     aclnn,
     aclop,
 )
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-    narrowed,
-    saturated,
-)
+from mindtrain.rehearsal.card.tensors import Array, narrowed, saturated
 
 
 @aclop("TensorMove", "Identity", only_moves=True)

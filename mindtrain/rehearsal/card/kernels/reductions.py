@@ -6,19 +6,8 @@ from typing import Any
 import numpy as np
 
 from mindtrain.rehearsal.card.device import require
-from mindtrain.rehearsal.card.kernels.registry import (
-    Alike,
-    AlikeOut,
-    Indices,
-    Int32,
-    Ints,
-    Out,
-    aclnn,
-    aclop,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-)
+from mindtrain.rehearsal.card.kernels.registry import Alike, AlikeOut, Indices, Int32, Ints, Out, aclnn, aclop
+from mindtrain.rehearsal.card.tensors import Array
 
 _Reduction = Callable[..., Any]
 

@@ -3,15 +3,8 @@
 import numpy as np
 
 from mindtrain.rehearsal.card.device import require
-from mindtrain.rehearsal.card.kernels.registry import (
-    AlikeOut,
-    Floats,
-    Out,
-    aclnn,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-)
+from mindtrain.rehearsal.card.kernels.registry import AlikeOut, Floats, Out, aclnn
+from mindtrain.rehearsal.card.tensors import Array
 
 _HALVES, _INTERLEAVED = 0, 1
 _LAYOUTS = ("BSN", "BNS", "SBN")

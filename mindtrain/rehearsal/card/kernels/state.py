@@ -3,17 +3,8 @@
 import numpy as np
 
 from mindtrain.rehearsal.card.device import Device, require
-from mindtrain.rehearsal.card.kernels.registry import (
-    Alike,
-    AlikeInOut,
-    AlikeOut,
-    Moved,
-    Stored,
-    aclop,
-)
-from mindtrain.rehearsal.card.tensors import (
-    Array,
-)
+from mindtrain.rehearsal.card.kernels.registry import Alike, AlikeInOut, AlikeOut, Moved, Stored, aclop
+from mindtrain.rehearsal.card.tensors import Array
 
 _STATUS_WORDS = 8
 
