@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -30,6 +31,12 @@ def _is_running(pid: int) -> bool:
         return False
 
 
+def _end_with(launcher: int) -> None:
+    while _is_running(launcher):
+        time.sleep(0.25)
+    os.killpg(0, signal.SIGKILL)  # this group: a worker and its helpers, or the scheduler and msrun
+
+
 def main(folder: str, launcher: str, node: str, *command: str) -> int:
     name = SCHEDULER if os.environ.get("MS_ROLE") == "MS_SCHED" else os.environ["RANK_ID"]
     if name == SCHEDULER and int(node) > 0:
@@ -37,10 +44,8 @@ def main(folder: str, launcher: str, node: str, *command: str) -> int:
     child = subprocess.Popen(command)
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     _record(Path(folder, f".{name}.started"), f"{os.getpid()} {child.pid}")
-    while child.poll() is None:
-        if not _is_running(int(launcher)):
-            os.killpg(0, signal.SIGKILL)  # this group: a worker and its helpers, or the scheduler and msrun
-        time.sleep(0.02)
+    threading.Thread(target=_end_with, args=(int(launcher),), daemon=True).start()
+    child.wait()
     _record(Path(folder, f".{name}.ended"), f"{child.returncode} {time.time()}")
     return int(child.returncode != 0)
 
