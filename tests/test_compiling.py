@@ -4,16 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ready_job
+from helpers import metrics, on_virtual_cards, ready_job, stored_tensors
+from layouts import as_flags
 from mindspore import Tensor
 
-from mindtrain.config.recipe import with_overrides
 from mindtrain.kernels.choice import DEFAULT_CHIP
 from mindtrain.parallel.layer_graphs import kinds_of
-from mindtrain.rehearsal.graph import RankGraph
-from mindtrain.rehearsal.ranks import Request, compile_ranks
-from mindtrain.rehearsal.rehearse import for_dry_run
-from mindtrain.rehearsal.verify import TOLERANCE, verify
+from mindtrain.rehearsal.card.host import Cards
+from mindtrain.rehearsal.verify import TOLERANCE
+from mindtrain.rehearsal.verify.training import verify_training
 from mindtrain.training.compile_cache import fingerprint
 
 SETTINGS = "model.model_config"
@@ -63,7 +62,7 @@ def test_a_shared_graph_agrees_with_one_device_under_dropout_and_recomputation(t
     changes = {"context.share_layer_graphs": True, "recompute_config.recompute": True, "do_eval": False}
     job = ready_job("pangu_alpha/tiny", TWO_RANKS | changes)
     assert job.choice.config.dropout_rate > 0 and kinds(job.outline) == [[0, 1], [2]]
-    assert max(difference.error for difference in verify(job, DEFAULT_CHIP, tmp_path / "graphs")) < TOLERANCE
+    assert max(difference.error for difference in verify_training(job, Cards(), tmp_path / "logs")) < TOLERANCE
 
 
 def test_the_cache_is_named_after_what_shapes_the_graph():
@@ -77,32 +76,20 @@ def test_the_cache_is_named_after_what_shapes_the_graph():
     assert len({plain, *(named({key: value}) for key, value in edits.items())}) == 1 + len(edits)
 
 
-def test_a_second_start_runs_the_saved_graphs_unless_saving_them_was_cut_short(tmp_path):
-    Path("spy").mkdir()
-    Path("spy/queue_name.py").write_text(
-        "from mindspore.graph.api import _cell_graph_executor as executor\nopen_queue = executor.init_dataset\n"
-        "executor.init_dataset = lambda name, *a, **k: print('Filling', name, flush=True) or open_queue(name, *a, **k)"
-    )
-    job = ready_job("qwen3/tiny", TWO_RANKS | {f"{SETTINGS}.num_hidden_layers": 1, "do_eval": True})
-    changes = {"context.enable_compile_cache": True, "register_path": str(tmp_path / "spy")}
-    recipe = with_overrides(for_dry_run(job.recipe, tmp_path), changes)
-    request = Request(
-        recipe=recipe, devices=2, chip=DEFAULT_CHIP, rows=job.rows, rates=job.rates().tolist(), plans_memory=True
-    )
+def test_a_second_start_runs_the_saved_graphs_unless_saving_them_was_cut_short():
+    keys = TWO_RANKS | {f"{SETTINGS}.num_hidden_layers": 1, "do_eval": True, "num_samples": 4, "tensorboard": False}
+    keys |= {"context.enable_compile_cache": True, "context.compile_cache_path": "cache"}
 
-    def start():
-        (rank,) = compile_ranks(request, [1], tmp_path)
-        graphs = [
-            sorted(repr((operation.name, operation.results)) for operation in RankGraph(path).operations())
-            for path in (rank.graph, rank.evaluation_graph)
-        ]
-        log = rank.log.read_text()
-        (reads,) = (operation for operation in RankGraph(rank.graph).operations() if operation.name == "GetNext")
-        assert f"Filling {reads.attributes['shared_name']}\n" in log, "the graph would wait on another queue"
-        return "Use the compilation cache" in log, graphs, rank.tensors
+    def start(output):
+        words = ["launch", "--workers=2", "--config=qwen3/tiny", *as_flags(keys | {"output_dir": output})]
+        finished = on_virtual_cards("-m", "mindtrain", *words, env={"GLOG_v": "2"})
+        assert finished.returncode == 0, finished.stderr[-3000:]
+        logs = [Path(output, f"msrun_log/worker_{rank}.log").read_text() for rank in range(2)]
+        tensors = stored_tensors(max(Path(output, "checkpoint").iterdir()))
+        results = {name: tensor.tobytes() for name, tensor in tensors.items()}, metrics(output)[-1]["eval_loss"]
+        return ["Use the compilation cache" in log for log in logs], results
 
-    (was_loaded, *compiled), (is_loaded, *loaded) = start(), start()
-    assert (was_loaded, is_loaded) == (False, True) and loaded == compiled
-    (marker,) = Path("compile_cache").rglob("complete")
-    marker.unlink()
-    assert start() == (False, *compiled)
+    were_loaded, compiled = start("first")
+    next(Path("cache").glob("*/rank_0/complete")).unlink()
+    are_loaded, loaded = start("second")
+    assert (were_loaded, are_loaded) == ([False, False], [False, True]) and loaded == compiled
