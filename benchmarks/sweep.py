@@ -29,6 +29,7 @@ from mindtrain.parallel.slices import whole
 
 LIMITS = {"loss": 0.01, "eval_loss": 0.02, "grad_norm": 0.03, "gradient": 0.15, "prediction": 0.03, "verify": 1e-4}
 """Relative differences. A router's gradient is the least exact, because rounding sends a few tokens elsewhere."""
+_RANK = str(Path(__file__).resolve().with_name("sweep_rank.py"))
 _PROMPTS = 2
 _TRAINING = {
     "train_dataset.data_loader.num_samples": 2 * ROWS,
@@ -53,7 +54,7 @@ class Failure(Exception):
     pass
 
 
-def mindtrain(words: list[str], case: str, settings: dict[str, Any], folder: Path) -> str:
+def python(words: list[str], case: str, settings: dict[str, Any], folder: Path) -> str:
     """Run a command in `folder`, which is its output_dir too, and return what it printed on stdout."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -62,8 +63,8 @@ def mindtrain(words: list[str], case: str, settings: dict[str, Any], folder: Pat
         (pictures / "pictures.json").write_text(json.dumps(json.loads((pictures / "eval.json").read_text())[:_PROMPTS]))
     recipe = ["--config", f"{case.split()[0]}/tiny", *as_flags(settings | {"output_dir": folder})]
     # Each rank would otherwise spend seconds importing PyTorch along with transformers.
-    environment = os.environ | {"USE_TORCH": "0"}
-    command = [sys.executable, "-m", "mindtrain", *words, *recipe]
+    environment = os.environ | {"USE_TORCH": "0", "GLOG_v": "3"}
+    command = [sys.executable, *words, *recipe]
     finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     (folder / "log.txt").write_text(finished.stdout + finished.stderr)
     if finished.returncode:
@@ -72,8 +73,10 @@ def mindtrain(words: list[str], case: str, settings: dict[str, Any], folder: Pat
 
 
 def on_cards(case: str, settings: dict[str, Any], folder: Path) -> Path:
-    start = ["launch", f"--workers={ranks_of(case)}"] if ranks_of(case) > 1 else ["run"]
-    mindtrain([*start, "--virtual", f"--chip={chip_of(case)}"], case, settings, folder)
+    ranks, chip = ranks_of(case), f"--chip={chip_of(case)}"
+    alone = ["mindtrain.rehearsal.card", chip, sys.executable]
+    start = alone if ranks == 1 else ["mindtrain", "launch", "--virtual", chip, f"--workers={ranks}"]
+    python(["-m", *start, _RANK], case, settings, folder)
     return folder
 
 
@@ -85,7 +88,7 @@ def on_cpu(case: str, settings: dict[str, Any], root: Path) -> Path:
     folder = root / f"cpu_{family}_{hashlib.sha256(str(sorted(own.items())).encode()).hexdigest()[:8]}"
     with FileLock(f"{folder}.lock"):
         if not (folder / "complete").exists():
-            mindtrain(["run"], case, own, folder)
+            python([_RANK], case, own, folder)
             (folder / "complete").touch()
     return folder
 
@@ -134,7 +137,7 @@ def train(case: str, root: Path) -> dict[str, float]:
 
 def predict(case: str, root: Path) -> dict[str, float]:
     """Compare each call's logits or scores, until rounding makes a row choose another token."""
-    settings = prediction_settings(case, root) | {"register_path": Path(__file__).resolve().with_name("recording")}
+    settings = prediction_settings(case, root)
     ours, theirs = on_cards(case, settings, root / case.replace(" ", "_") / "predict"), on_cpu(case, settings, root)
     differences = []
     for row in range(_PROMPTS):
@@ -149,7 +152,9 @@ def predict(case: str, root: Path) -> dict[str, float]:
 def verify(case: str, root: Path, predicts: bool = False) -> dict[str, float]:
     settings = prediction_settings(case, root) if predicts else training_settings(case)
     folder = root / case.replace(" ", "_") / f"verify{'_prediction' * predicts}"
-    report = json.loads(mindtrain(["verify", "--json", f"--chip={chip_of(case)}"], case, settings, folder))
+    report = json.loads(
+        python(["-m", "mindtrain", "verify", "--json", f"--chip={chip_of(case)}"], case, settings, folder)
+    )
     return {"verify": report["max_relative_error"]}
 
 

@@ -1,9 +1,11 @@
-"""Imported through `register_path`: keeps each prediction call's tokens and results, in OUTPUT_DIR/calls."""
+"""What each process of the sweep runs: `mindtrain run`, keeping prediction's logits in OUTPUT_DIR/calls."""
 
 import itertools
+import sys
 
 import numpy as np
 
+from mindtrain.cli import main
 from mindtrain.generation.predictor import Predictor
 
 _call, _numbers = Predictor.__call__, itertools.count()
@@ -18,4 +20,6 @@ def _recorded(self: Predictor, graph: int, columns: list[np.ndarray]) -> np.ndar
     return results
 
 
-Predictor.__call__ = _recorded
+if __name__ == "__main__":
+    Predictor.__call__ = _recorded
+    sys.exit(main(["run", *sys.argv[1:]]))
