@@ -7,6 +7,12 @@ RECIPE_VALUES = 100_000
 RECIPE_FILES = 100
 """A recipe and its `base_config` files, each counted as often as it is named."""
 
+SEQ_LENGTH = 2**24
+LAYERS = 1024
+VOCABULARY = 2**24
+STEPS = 10**7
+"""The step holds the learning rate of each as a table."""
+
 RECORD_CHARACTERS = 2**24
 
 IMAGE_BYTES = 2**28

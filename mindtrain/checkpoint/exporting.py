@@ -40,13 +40,13 @@ def export(
     """Export the newest checkpoint at `source`, and return it. `target` appears only once it is whole."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists and is not empty. Export to a new folder.")
-    if not (found := store.checkpoints_at(source)):
+    if (folder := store.result_at(source)) is None:
         raise InputError(f"{source} is not a complete checkpoint, nor a folder that holds one.")
-    checkpoint = Checkpoint(found[0])
+    checkpoint = Checkpoint(folder)
     record = checkpoint.manifest.model
-    config_class = registry.lookup("config", record.config_type, f"{found[0]} (try --register_path)")
-    config: ModelConfig = parse(config_class, record.settings, str(found[0]))
-    model = unsplit_outline(registry.lookup("model", record.architecture, f"{found[0]} (try --register_path)"), config)
+    config_class = registry.lookup("config", record.config_type, f"{folder} (try --register_path)")
+    config: ModelConfig = parse(config_class, record.settings, str(folder))
+    model = unsplit_outline(registry.lookup("model", record.architecture, f"{folder} (try --register_path)"), config)
     checkpoint.fitted_to(model)
     plan, dtype = model.weight_table.export(), dtype or config.params_dtype
     rename = getattr(model.weight_table, "upstream_name", None) if upstream_names else str
@@ -65,7 +65,7 @@ def export(
             draft.replace(target.resolve())
     except OSError as error:
         raise MindtrainError(f"Cannot write {target}: {error.strerror}.") from None
-    return found[0]
+    return folder
 
 
 def _settings(record: ModelRecord, plan: Export, dtype: str) -> dict[str, Any]:

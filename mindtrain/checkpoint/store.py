@@ -73,6 +73,11 @@ def checkpoints_at(path: Path, run: str | None = None) -> list[Path]:
     return [folder for folder, manifest in reversed(manifests.items()) if manifest is None or manifest.run == run]
 
 
+def result_at(path: Path) -> Path | None:
+    """Return the checkpoint that stands for a checkpoint, a folder of them or an output_dir."""
+    return next(iter(checkpoints_at(path)), None)
+
+
 def prefix_for(root: Path, wanted: str, run: str) -> str:
     """Number the prefix if another run has used it, so that no run ever touches another's files."""
     for prefix in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(1))):
