@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import metrics, random_samples, save_recipe, small_recipe
 from kill_and_resume import kill_and_resume
+from mindtrain.training.stopping import DivergenceWatch
 
 from mindtrain import registry
 from mindtrain.checkpoint import saving, store
@@ -20,7 +21,6 @@ from mindtrain.errors import MindtrainError
 from mindtrain.training.callbacks import Callback
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import RunFolder
-from mindtrain.training.stopping import DivergenceWatch
 from mindtrain.training.throughput import TIMED
 
 

@@ -9,8 +9,10 @@ from mindtrain.checkpoint.importing import ImportedWeights, open_file, tensors_i
 from mindtrain.checkpoint.lent_weights import PREFIX, LentWeights
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.overlays import ArrayFiles, Overlaid
+from mindtrain.checkpoint.results import result_at
 from mindtrain.checkpoint.sources import RandomWeights, WeightSource, require_shapes, specs_of
 from mindtrain.checkpoint.tensor_file import StoredTensor
+from mindtrain.config.files import read_recipe
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
@@ -53,6 +55,8 @@ def _named_weights(recipe: Recipe, config: ModelConfig, model: Model, fetch: boo
                 f"load_checkpoint: run_mode {recipe.run_mode} needs weights. To start at random, use train."
             )
         return RandomWeights(model, recipe.seed)
+    if not recipe.trains:
+        _require_clear_choice(recipe, key, named[key])
     path = Path(named[key]).expanduser()
     if not path.exists():
         if not fetch and hub.is_hub_name(named[key]):
@@ -94,12 +98,34 @@ class NotFetched(MissingInput):
 def _is_only_for_resuming(recipe: Recipe) -> bool:
     """Whether load_checkpoint names where this run's own checkpoints will be, before there is one."""
     path = Path(recipe.load_checkpoint).expanduser()
-    if not (recipe.resume_training and recipe.trains and recipe.load_checkpoint) or path.is_file():
+    resumes = recipe.resume_training and recipe.trains and recipe.load_checkpoint
+    return bool(resumes) and store.is_within(path, recipe.output_path) and not holds_other_weights(path)
+
+
+def holds_other_weights(path: Path) -> bool:
+    """Whether this is a model's file or folder. Its own weights win over any checkpoint that was saved inside it."""
+    if store.is_complete(path) or store.is_unfinished(path) or store.lacks_manifest(path):
         return False
-    if not path.exists():
-        is_weights = path.suffix in (".ckpt", ".safetensors") or hub.is_hub_name(recipe.load_checkpoint)
-        return not is_weights or store.is_within(path, recipe.output_path)
-    return not any(file for pattern in ("*.safetensors", "*.ckpt", "*.bin", "rank_*") for file in path.glob(pattern))
+    patterns = ("*.safetensors", "*.ckpt", "pytorch_model*.bin", "rank_*")
+    return path.is_file() or any(file for pattern in patterns for file in path.glob(pattern))
+
+
+def _require_clear_choice(recipe: Recipe, key: str, name: str) -> None:
+    """A training recipe names the weights that it starts from, but whoever tests it may well mean its result."""
+    output = recipe.output_path
+    if not (trained := store.checkpoints_at(output)) or not (output / store.RECIPE).is_file():
+        return
+    path, started_from = Path(name).expanduser(), read_recipe(output / store.RECIPE)
+    for part in key.split("."):
+        started_from = started_from.get(part, {})
+    is_the_result = store.is_within(path, output) and not holds_other_weights(path)
+    if started_from and path.resolve() == Path(str(started_from)).expanduser().resolve() and not is_the_result:
+        as_before = "another --output_dir" if key == "load_checkpoint" else f"--load_checkpoint {name}"
+        raise InputError(
+            f"load_checkpoint: which weights are meant? {key} names those that training started from, and "
+            f"{trained[0]} is its result. Give --load_checkpoint {trained[0].parent} for the result, "
+            f"or {as_before} for the starting weights."
+        )
 
 
 def _weights_in(model: Model, tensors: dict[str, StoredTensor], where: Path) -> WeightSource:
@@ -110,10 +136,12 @@ def _weights_in(model: Model, tensors: dict[str, StoredTensor], where: Path) -> 
 def _open(path: Path, recipe: Recipe, model: Model, fetch: bool) -> WeightSource | None:
     if path.is_file():
         return _weights_in(model, open_file(path), path)
-    if found := store.checkpoints_at(path):
-        return _StartingCheckpoint(found[0], model)
-    if store.is_unfinished(path):
-        raise InputError(f"{path} is a checkpoint that was never completed: it has no manifest.")
+    if not holds_other_weights(path) and (folder := result_at(path)):
+        return _StartingCheckpoint(folder, model)
+    if store.is_unfinished(path) or store.lacks_manifest(path):
+        raise InputError(
+            f"{path} is a checkpoint that was never completed, or copied only in part: it has no manifest."
+        )
     if not (files := rank_folders.rank_files(path)):
         return _weights_in(model, tensors, path) if (tensors := tensors_in(path)) else None
     if recipe.src_strategy_path_or_dir:

@@ -1,15 +1,17 @@
 """The checkpoint format, which docs/checkpoints.md describes: shards, and a manifest that completes them."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, Literal
 
+import xxhash
 from pydantic import BaseModel, ValidationError
 
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import Region
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -19,11 +21,36 @@ class Piece(BaseModel):
     region: Region
     bytes: int
     xxh3_64: str
+    largest: float = 0
+    """Of a trained weight, the largest magnitude here. A NaN counts as float32's largest number."""
 
 
 class Entry(BaseModel):
     shape: tuple[int, ...]
     pieces: list[Piece]
+
+
+class Pace(BaseModel):
+    """After the global batch has changed, the schedule goes on counting steps of the first one."""
+
+    first_batch: int
+    step_offset: int = 0
+    update_offset: int = 0
+    """After N steps, or N updates, the run has been through offset + N x global batch rows."""
+
+
+class Health(BaseModel):
+    """What the losses so far say of the run."""
+
+    losses_seen: int = 0
+    first_loss: float = 0
+    level: float = 0
+    best_level: float = 0
+    """A running mean of the loss, and its lowest value."""
+    raised_since: int | None = None
+    """From this step on, the loss has been well above the best level."""
+    diverged_since: int | None = None
+    """From this step on, the loss has not been finite, or has been far worse than guessing."""
 
 
 class Progress(BaseModel):
@@ -39,6 +66,8 @@ class Progress(BaseModel):
     """A fingerprint of the training rows."""
     scalars: dict[str, float]
     """The update count and the loss scale's state."""
+    pace: Pace | None = None
+    health: Health = Health()
 
 
 class ModelRecord(BaseModel):
@@ -60,23 +89,42 @@ class Manifest(BaseModel):
     run: str
     """Names the run, and stays the same when that is resumed."""
     saved_at: float
+    is_interim: bool = False
+    """No monitor asked for this step, so the checkpoint is kept only until there is a newer one."""
     progress: Progress
     model: ModelRecord
+    optimizer: dict[str, Any] = {}
     tensors: dict[str, Entry]
 
 
 class _Versioned(BaseModel):
     format: Literal["mindtrain-checkpoint"]
     version: int
+    checksum: str | None = None
+
+
+def _checksum(text: str | bytes) -> str:
+    """Of the values, so that a tool which only reformats the JSON does no damage."""
+    values = json.loads(text, parse_int=float)
+    values.pop("checksum", None)
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True))
+
+
+def save_manifest(path: Path, manifest: Manifest) -> None:
+    text = manifest.model_dump_json()
+    write_atomically(path, f'{text.removesuffix("}")},"checksum":"{_checksum(text)}"}}')
 
 
 def read_manifest(path: Path) -> Manifest:
     try:
         text = path.read_bytes()
-        if (version := _Versioned.model_validate_json(text).version) > VERSION:
+        header = _Versioned.model_validate_json(text)
+        if (version := header.version) > VERSION:
             raise NewerFormat(
                 f"{path} is in checkpoint format {version}, and this release reads up to {VERSION}. Upgrade mindtrain."
             )
+        if (version > 1 or header.checksum) and header.checksum != _checksum(text):
+            raise InputError(f"{path} is damaged: it does not match its checksum.")
         return Manifest.model_validate_json(text)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None

@@ -15,21 +15,17 @@ from mindtrain.cluster.heartbeat import beating, phase
 from mindtrain.cluster.peers import Peers
 from mindtrain.cluster.plan import Ending, Plan
 from mindtrain.errors import InputError, MindtrainError
+from mindtrain.stop_signals import handling_stop_signals
 
 _POLL_SECONDS = 0.1
 
 
 @contextlib.contextmanager
 def _noting_signals() -> Iterator[list[str]]:
-    """Yield the names of the requests to stop that have come. A signal that nohup has switched off stays off."""
+    """Yield the names of the requests to stop that have come."""
     received: list[str] = []
-    numbers = (signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN))
-    previous = [signal.signal(number, lambda n, _: received.append(signal.Signals(n).name)) for number in numbers]
-    try:
+    with handling_stop_signals(lambda number: received.append(number.name)):
         yield received
-    finally:
-        for number, handler in zip(numbers, previous):
-            signal.signal(number, handler)
 
 
 def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], None]) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -125,13 +125,13 @@ class Mirror:
             paths = (Path(parent, name) for name in files if not name.startswith("."))
             yield from (path for path in paths if path.is_file() and not path.is_symlink())
 
-    def prune(self, prefix: str, keep: int) -> None:
-        """Keep the newest `keep` complete checkpoints, and drop older uploads that were never finished."""
+    def prune(self, prefix: str, superseded: Collection[str]) -> None:
+        """Drop these checkpoints, and the uploads under their prefix that a later one overtook before they finished."""
         found = self.checkpoints()
         steps = {name: parsed[1] for name in found if (parsed := store.parse_name(name)) and parsed[0] == prefix}
-        kept = sorted((name for name in steps if MANIFEST in found[name]), key=steps.__getitem__)[-keep:]
+        newest = max((step for name, step in steps.items() if MANIFEST in found[name]), default=0)
         for name, step in steps.items():
-            is_set_aside = _SET_ASIDE in found[name] and MANIFEST not in found[name]
-            if kept and name not in kept and step < steps[kept[-1]] and not is_set_aside:
+            is_unfinished = not found[name].keys() & {MANIFEST, _SET_ASIDE}
+            if name in superseded or (is_unfinished and step < newest):
                 for file in sorted(found[name], key=lambda file: file != MANIFEST):
                     self.bucket.delete(f"{store.FOLDER}/{name}/{file}")

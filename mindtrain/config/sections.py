@@ -11,6 +11,7 @@ from mindtrain.config.schema import Component, Count, Index, Integer, NonNegativ
 
 DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "data_parallel", "semi_auto_parallel", "auto_parallel"
 _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALLEL, "3": "hybrid_parallel"}
+_DATA_PATHS = ("dataset_dir", "data_files", "annotation_file")
 _EXECUTION_MODES = {"0": 0, "1": 1, "GRAPH_MODE": 0, "PYNATIVE_MODE": 1}
 
 
@@ -164,6 +165,12 @@ class Dataset(Section):
     prefetch_size: Count = 1
     numa_enable: bool = False
 
+    @property
+    def is_placeholder(self) -> bool:
+        """MindFormers' recipes carry sections whose path is left empty for the user to fill in."""
+        paths = [value for key, value in self.data_loader.options.items() if key in _DATA_PATHS]
+        return bool(paths) and not any(paths)
+
 
 class Recipe(OperationKeys):
     run_mode: Literal["train", "finetune", "eval", "predict"] = "train"
@@ -173,6 +180,7 @@ class Recipe(OperationKeys):
     load_checkpoint: str = ""
     src_strategy_path_or_dir: str = ""
     resume_training: Annotated[bool | str, Field(union_mode="left_to_right")] = False
+    accept_changes: list[str] = []
     trust_remote_code: bool = False
     register_path: str = ""
 
@@ -183,7 +191,7 @@ class Recipe(OperationKeys):
     train_dataset_task: Component = Component(type="CausalLanguageModelDataset")
     eval_dataset: Dataset | None = None
     eval_dataset_task: Component = Component(type="CausalLanguageModelDataset")
-    do_eval: bool = False
+    do_eval: bool | None = None
     eval_step_interval: Integer = 100
     eval_epoch_interval: Integer = -1
     auto_tune: bool = False
@@ -215,10 +223,10 @@ class Recipe(OperationKeys):
     def _of_text(cls, keys: Any) -> Any:
         return {"type": "TextProcessor"} | keys if isinstance(keys, dict) else keys
 
-    @field_validator("predict_data", mode="before")
+    @field_validator("predict_data", "accept_changes", mode="before")
     @classmethod
-    def _as_list(cls, prompts: Any) -> Any:
-        return prompts if isinstance(prompts, list | tuple) else [prompts] * (prompts != "")
+    def _as_list(cls, values: Any) -> Any:
+        return values if isinstance(values, list | tuple) else [values] * (values != "")
 
     @property
     def output_path(self) -> Path:
@@ -230,7 +238,8 @@ class Recipe(OperationKeys):
 
     @property
     def evaluates(self) -> bool:
-        return self.run_mode == "eval" or (self.do_eval and self.trains)
+        has_data = self.eval_dataset is not None and not self.eval_dataset.is_placeholder
+        return self.run_mode == "eval" or (self.trains and (has_data if self.do_eval is None else self.do_eval))
 
     @property
     def predicts(self) -> bool:

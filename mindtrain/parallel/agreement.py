@@ -1,9 +1,11 @@
 """The few things that the ranks' hosts must agree on. Every rank has to make the same calls in the same order."""
 
+import contextlib
 import json
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, NoReturn
 
 import mindspore as ms
 import numpy as np
@@ -49,6 +51,23 @@ class Agreement:
         rows = ops.AllGather()(_as_words(data, longest)).asnumpy().reshape(self.ranks, -1)
         return [json.loads(zlib.decompressobj().decompress(row.tobytes())) for row in rows]
 
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Run a block that has no collective. If it fails on any rank, it fails on all, and so they stay in step."""
+        error = None
+        try:
+            yield
+        except Exception as caught:
+            if self.ranks == 1:
+                raise
+            error = caught if isinstance(caught, MindtrainError) else MindtrainError(f"Rank {self.rank}: {caught!r}.")
+        if self.any(error is not None):
+            self._raise_everywhere(error)
+
+    def _raise_everywhere(self, error: BaseException | None) -> NoReturn:
+        first = next(text for text in self.gather(error and str(error)) if text is not None)
+        raise error or MindtrainError(first)
+
     def all_done(self, work: Future[Any], block: bool) -> bool:
         """Say whether every rank's background work has ended. If any failed, every rank raises its error.
 
@@ -61,7 +80,6 @@ class Agreement:
             error = work.exception() if is_done else None
             running, failed = self.sum([float(not is_done), float(error is not None)])
             if failed:
-                first = next(text for text in self.gather(error and str(error)) if text is not None)
-                raise error or MindtrainError(first)
+                self._raise_everywhere(error)
             if not (running and block):
                 return not running

@@ -135,6 +135,11 @@ class Engine:
         # Run the step's own loop in Python: each part compiles once, however many micro-batches there are.
         return self.step.construct(*batch)
 
+    def read_ahead(self, step: int) -> None:
+        """Raise whatever would keep the next step from getting its rows."""
+        feed = self.feeds[TRAIN]
+        (feed.wait_for if self.sinks or self._tuned_batches else feed.read_ahead)(step)
+
     def _compile_evaluation(self) -> nn.Cell:
         assert self.evaluation is not None
         if self.is_compiled_whole:
@@ -147,5 +152,5 @@ class Engine:
         """Return this rank's share of the model's figures on one batch of the evaluation data."""
         assert self.evaluation is not None
         layout = self.job.layout
-        results = [self.evaluation(*map(Tensor, call)) for call in calls_for(self.feeds[EVAL].columns(step), layout)]
+        results = [self.evaluation(*map(Tensor, call)) for call in calls_for(self.feeds[EVAL].take(step), layout)]
         return share_of_figures(results, len(self.model.figures), layout, self.rank)

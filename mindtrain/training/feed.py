@@ -23,10 +23,11 @@ class Feed:
         self.trains = trains
         self.shard = layout.data_shard_of(rank)
         # Such a dataset reads files as the run goes: it is told what comes next, and may fail at any step.
-        self._reads_files = hasattr(dataset, "expect")
+        self.reads_files = hasattr(dataset, "expect")
         self._progress = threading.Condition()
         self._last_prepared = -1
         self._failure: Exception | None = None
+        self._read_ahead: dict[int | None, Columns] = {}
 
     def _own_slots(self, step_rows: np.ndarray) -> np.ndarray:
         slots = np.full((self.layout.dp, self.layout.shard_rows), FILLER)
@@ -39,13 +40,20 @@ class Feed:
         step_rows = np.zeros(0, int)
         if step is not None and self.sampler is not None:
             step_rows = self.sampler.indices(step)
-            if self._reads_files:
+            if self.reads_files:
                 coming = range(step, step + 1 + self.dataset.source.section.prefetch_size)
                 self.dataset.expect([row for each in coming for row in self._own_slots(self.sampler.indices(each))])
         return self.dataset.batch(self._own_slots(step_rows), step_rows, step if self.trains else None)
 
     def passed(self, step: int | None) -> list[Tensor]:
-        return [Tensor(column) for column in self.columns(step)]
+        return [Tensor(column) for column in self.take(step)]
+
+    def read_ahead(self, step: int) -> None:
+        """Read a step's rows now, so that a fault in them shows before any rank has begun that step."""
+        self._read_ahead = {step: self.columns(step)}
+
+    def take(self, step: int | None) -> Columns:
+        return self._read_ahead.pop(step, None) or self.columns(step)
 
     def pipeline(self, steps: range) -> ms.dataset.Dataset:
         section = self.dataset.source.section
@@ -58,8 +66,6 @@ class Feed:
                 try:
                     columns = tuple(self.columns(step))
                 except Exception as error:
-                    if not self._reads_files:
-                        raise
                     self._report(step - 1, error)
                     return
                 self._report(step, None)
@@ -75,6 +81,6 @@ class Feed:
     def wait_for(self, step: int) -> None:
         """Raise what kept a step's rows out of the pipeline. The device would wait for them until it timed out."""
         with self._progress:
-            self._progress.wait_for(lambda: not self._reads_files or self._last_prepared >= step or self._failure)
+            self._progress.wait_for(lambda: self._last_prepared >= step or self._failure)
             if self._failure and self._last_prepared < step:
                 raise self._failure

@@ -1,6 +1,7 @@
 """Everything about a run that can be worked out, and refused, before a device is touched."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from mindtrain import registry
 from mindtrain.checkpoint.choosing import NotFetched, starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER
+from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Pace
 from mindtrain.checkpoint.sources import WeightSource
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.schema import Component
@@ -28,7 +29,9 @@ from mindtrain.parallel.device import usable_cores
 from mindtrain.parallel.layout import Layout, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
+from mindtrain.training.hooks import require_known_hooks
 from mindtrain.training.resume import resume_candidates
+from mindtrain.training.run_folder import output_dir_problems
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +58,9 @@ class Job:
     weights: WeightSource = None  # type: ignore[assignment]
     datasets: dict[str, Any] = field(default_factory=dict)
     samplers: dict[str, Sampler] = field(default_factory=dict)
+    pace: Pace | None = None
+    accepted_changes: list[str] = field(default_factory=list)
+    """Resuming sets these two."""
 
     @property
     def total_steps(self) -> int:
@@ -70,8 +76,13 @@ class Job:
 
     def rates(self) -> np.ndarray:
         assert self.recipe.lr_schedule
-        schedule = registry.build("schedule", self.recipe.lr_schedule, "lr_schedule", run_steps=self.total_steps)
-        return np.broadcast_to(schedule(np.arange(self.total_steps)), self.total_steps).astype(np.float32)
+        run_steps, updates = self.total_steps, np.arange(self.total_steps)
+        if pace := self.pace:
+            batch = self.layout.global_batch
+            run_steps = math.ceil((pace.step_offset + run_steps * batch) / pace.first_batch)
+            updates = np.clip((pace.update_offset + updates * batch) // pace.first_batch, 0, run_steps - 1)
+        schedule = registry.build("schedule", self.recipe.lr_schedule, "lr_schedule", run_steps=run_steps)
+        return np.broadcast_to(schedule(updates), self.total_steps).astype(np.float32)
 
     def require_everything(self) -> None:
         self.problems.add(*self.missing_weights, *self.unfetched_weights, *self.missing_data)
@@ -152,10 +163,9 @@ def _check_components(job: Job) -> None:
     for kind, component, key, provided in components:
         with job.problems.collect():
             registry.options(kind, component, key, provided)
-    if not next(
-        path for path in (recipe.output_path, *recipe.output_path.absolute().parents) if path.exists()
-    ).is_dir():
-        job.problems.add(f"output_dir: '{recipe.output_dir}' cannot be a folder, because a file is in the way.")
+            if kind == "callback":
+                require_known_hooks(registry.lookup(kind, component.type, key), key)
+    job.problems.add(*output_dir_problems(recipe))
     if recipe.lr_schedule:
         with job.problems.collect():
             job.rates()

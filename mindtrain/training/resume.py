@@ -4,15 +4,15 @@ import contextlib
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
+from mindtrain import hub
 from mindtrain.checkpoint import store
+from mindtrain.checkpoint.choosing import holds_other_weights
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, NewerFormat, Progress, read_manifest
+from mindtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, NewerFormat, read_manifest
 from mindtrain.cluster import RESUME_VARIABLE
 from mindtrain.config.sections import Recipe
-from mindtrain.data.sampler import Position, Sampler
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import Region
 from mindtrain.training.disks import Disks, one_of
@@ -38,20 +38,54 @@ def resume_candidates(recipe: Recipe) -> list[Path]:
             raise InputError(f"resume_training: there is no complete checkpoint {folders[0]}.")
         return exact[:1]
     last_run = RunFolder(recipe).last_run
-    own, found = store.checkpoints_at(output, last_run), store.checkpoints_at(named) if recipe.load_checkpoint else []
+    own, found = store.checkpoints_at(output, last_run), _at_load_checkpoint(recipe)
     if not (own or found):
-        places = " or ".join(filter(None, [recipe.load_checkpoint, recipe.output_dir]))
-        logger.warning(f"resume_training: there is no checkpoint to resume from in {places}, so the run starts afresh.")
-        if older := store.checkpoints_at(output):
-            logger.warning(f"{older[0]} is from a run before the last. To go on from it, name it in load_checkpoint.")
+        _require_nothing_to_resume(output)
+        logger.info(f"resume_training: there is no checkpoint in {recipe.output_dir} yet, so the run starts afresh.")
     if not found or (own and named.resolve() in (output.resolve(), (output / store.FOLDER).resolve())):
-        return own
+        return _healthy(own)
     # A run that began from load_checkpoint and was restarted has got further in output_dir.
     try:
         is_same_run = read_manifest(found[0] / MANIFEST).run == last_run
     except InputError:
-        return found
-    return own * is_same_run + found
+        is_same_run = False
+    return store.before_divergence(own) * is_same_run + (found if store.is_complete(named) else _healthy(found))
+
+
+def _at_load_checkpoint(recipe: Recipe) -> list[Path]:
+    """A path inside output_dir may be one that the run has yet to write. Any other must hold something."""
+    named = Path(recipe.load_checkpoint).expanduser()
+    if not recipe.load_checkpoint or holds_other_weights(named):
+        return []
+    found = store.checkpoints_at(named)
+    is_on_hub = not named.exists() and hub.is_hub_name(recipe.load_checkpoint)
+    if not (found or is_on_hub or store.is_within(named, recipe.output_path)):
+        raise InputError(
+            f"load_checkpoint: there is no checkpoint, and there are no weights, at '{recipe.load_checkpoint}'. "
+            "Correct it, or leave it empty to resume from output_dir."
+        )
+    return found
+
+
+def _require_nothing_to_resume(output: Path) -> None:
+    afresh = "To start afresh, set resume_training to False."
+    if older := store.checkpoints_at(output):
+        raise InputError(
+            f"resume_training: the last run in {output} saved nothing, and {older[0]} is an earlier run's. "
+            f"To go on from that, name it in load_checkpoint. {afresh}"
+        )
+    for folder in filter(store.lacks_manifest, store.folders(output / store.FOLDER)):
+        raise InputError(f"resume_training: {folder} has no manifest. If it is being copied, wait for that. {afresh}")
+
+
+def _healthy(checkpoints: list[Path]) -> list[Path]:
+    healthy = store.before_divergence(checkpoints)
+    if checkpoints and not healthy:
+        raise InputError(
+            f"resume_training: the run had diverged by {checkpoints[-1]}, its oldest checkpoint. To start afresh, "
+            "set it to False; to go on from a checkpoint all the same, set it to that one's name."
+        )
+    return healthy
 
 
 def _saved_before_a_restart(recipe: Recipe) -> list[Path]:
@@ -61,7 +95,7 @@ def _saved_before_a_restart(recipe: Recipe) -> list[Path]:
     own = store.checkpoints_at(recipe.output_path, RunFolder(recipe).last_run)
     for folder in own:
         with contextlib.suppress(InputError):
-            return own if read_manifest(folder / MANIFEST).saved_at >= float(since) else []
+            return _healthy(own) if read_manifest(folder / MANIFEST).saved_at >= float(since) else []
     return own if float(since) == 0 else []
 
 
@@ -144,19 +178,3 @@ def fetch_shards(checkpoint: Checkpoint, regions: Mapping[str, Region], disks: D
         if disks.mirror and disks.agreement.rank == 0:  # an export from this folder needs the tokenizer
             names += disks.mirror.bucket.listing(f"{under}{TOKENIZER_FOLDER}/")
         disks.fetch(names, under)
-
-
-def continued(sampler: Sampler, saved: Progress, fingerprint: str) -> Sampler:
-    """Return the sampler placed where the checkpoint stopped, and report what keeps the run from being exact."""
-    changes = [
-        (
-            saved.global_batch != sampler.global_batch,
-            f"the global batch was {saved.global_batch}, and is now {sampler.global_batch}",
-        ),
-        (saved.dataset != fingerprint, "the dataset has changed"),
-        (saved.seed != sampler.seed, f"the seed was {saved.seed}, and is now {sampler.seed}"),
-    ]
-    for has_changed, change in changes:
-        if has_changed:
-            logger.warning(f"Since the checkpoint, {change}. Going on from row {saved.row} of pass {saved.passes + 1}.")
-    return replace(sampler, start=Position(saved.step, saved.passes, saved.row))

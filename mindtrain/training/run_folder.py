@@ -6,12 +6,17 @@ import itertools
 import json
 import logging
 import math
+import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import SoftFileLock, Timeout
+
 from mindtrain.checkpoint import store
 from mindtrain.checkpoint.manifest import write_atomically
+from mindtrain.checkpoint.results import step_of
 from mindtrain.config.recipe import dump_recipe
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
@@ -27,6 +32,20 @@ def make_output_dir(recipe: Recipe) -> Path:
     return recipe.output_path
 
 
+def output_dir_problems(recipe: Recipe) -> list[str]:
+    """Find out by trying, as permission bits do not tell of a read-only mount. Nothing is left behind."""
+    output = recipe.output_path.absolute()
+    for folder in [output, output / store.FOLDER][: 1 + recipe.trains]:
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            return [f"output_dir: '{recipe.output_dir}' cannot be a folder, because a file is in the way."]
+        try:
+            tempfile.TemporaryFile(dir=nearest, prefix=".").close()
+        except OSError as error:
+            return [f"output_dir: cannot write to {nearest}: {error.strerror}."]
+    return []
+
+
 def as_json(values: dict[str, Any]) -> str:
     """JSON has no NaN or infinity, so those are written as null."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()})
@@ -37,28 +56,39 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.path = recipe, recipe.output_path
-        self.metrics, self._recipe_file = self.path / "metrics.jsonl", self.path / "resolved_recipe.yaml"
+        self.metrics, self._recipe_file = self.path / store.METRICS, self.path / store.RECIPE
         self._run_file, self._lock_file = self.path / store.RUN_ID, self.path / ".lock"
 
     @contextlib.contextmanager
     def locked(self, only_looking: bool = False) -> Iterator[None]:
         """Hold the folder. The system releases the lock however the process ends, so none is ever stale."""
+        if problems := output_dir_problems(self.recipe):
+            raise InputError(*problems)
         make_output_dir(self.recipe)
-        with self._lock_file.open("a+") as file:
+        with self._lock_file.open("a+") as file, contextlib.ExitStack() as held:
             try:
                 fcntl.flock(file, (fcntl.LOCK_SH if only_looking else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"output_dir: another run is using '{self.path}' right now.") from None
             except OSError:
-                logger.warning(
-                    f"The file system of {self.path} has no locks, so a second run there would go unnoticed."
-                )
+                if not only_looking:
+                    held.enter_context(self._claim())
             yield
+
+    def _claim(self) -> contextlib.AbstractContextManager[object]:
+        """On a file system with no locks, a file names its owner. Only that host can tell that the owner has died."""
+        claim = self.path / ".claim"
+        try:
+            return SoftFileLock(claim).acquire(timeout=1)
+        except Timeout:
+            raise InputError(
+                f"output_dir: another run is using '{self.path}'. If that one has ended, on another node, delete {claim}."
+            ) from None
 
     @property
     def last_run(self) -> str | None:
         """The id of the run that the metrics here belong to."""
-        return self._run_file.read_text().strip() if self._run_file.is_file() else None
+        return store.last_run(self.path)
 
     def begin(self, run: str, step: int) -> None:
         """Leave the metrics of `run` up to `step` and no others. Another run's are kept under a number."""
@@ -69,7 +99,7 @@ class RunFolder:
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
             logger.info(f"An earlier run's metrics are kept as {self.metrics.with_suffix(f'.{number}.jsonl')}.")
             lines = []
-        write_atomically(self.metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))
+        write_atomically(self.metrics, "".join(f"{line}\n" for line in lines if step_of(line) <= step))
         self.name_run(run)
         write_atomically(self._recipe_file, dump_recipe(self.recipe))
 
@@ -79,10 +109,3 @@ class RunFolder:
     def append(self, values: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(as_json(values) + "\n")
-
-
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):
-        return math.inf  # a crash can cut the last line short

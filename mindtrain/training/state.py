@@ -71,8 +71,9 @@ class State:
 
     def slices_to_save(self) -> dict[str, Slice]:
         """Of the ranks that hold the same slice, only the first writes it."""
+        trained = {name for name, held in self.weights.items() if held.parameters[-1].requires_grad}
         return {
-            name: Slice(held.placement.shape, held.placement.region, held.value)
+            name: Slice(held.placement.shape, held.placement.region, held.value, name in trained)
             for name, held in self.tensors.items()
             if held.placement.is_first_copy
         }

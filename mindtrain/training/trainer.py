@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import signal
 import time
 import uuid
 from typing import Any
@@ -13,23 +14,28 @@ from mindtrain import registry
 from mindtrain.checkpoint import store
 from mindtrain.checkpoint.choosing import starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
+from mindtrain.checkpoint.manifest import Health
 from mindtrain.cluster.heartbeat import phase
 from mindtrain.cluster.mirror import Mirror
 from mindtrain.errors import MindtrainError
 from mindtrain.parallel.agreement import Agreement
 from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import start_device
+from mindtrain.stop_signals import handling_stop_signals
 from mindtrain.training import resume
-from mindtrain.training.callbacks import Callback, CheckpointMonitor, MFLossMonitor, ObsMonitor
+from mindtrain.training.callbacks import Callback, MFLossMonitor, ObsMonitor
+from mindtrain.training.callbacks.checkpoint_series import CheckpointSeries, with_series
 from mindtrain.training.callbacks.tensorboard import TensorBoardWriter
 from mindtrain.training.disks import Disks
+from mindtrain.training.divergence import DivergenceWatch
 from mindtrain.training.engine import Engine
+from mindtrain.training.failures import HeldFailure
 from mindtrain.training.figures import named_figures
 from mindtrain.training.job import EVAL, TRAIN, Job
 from mindtrain.training.profiling import StepProfiler
 from mindtrain.training.run_folder import RunFolder, as_json, make_output_dir
+from mindtrain.training.same_run import go_on_from
 from mindtrain.training.step import REPORT
-from mindtrain.training.stopping import DivergenceWatch, noting_sigterm
 from mindtrain.training.throughput import Throughput
 
 logger = logging.getLogger(__name__)
@@ -52,6 +58,8 @@ class Trainer:
         ]
         if not self._has(MFLossMonitor):
             self.callbacks.insert(0, MFLossMonitor())
+        self.callbacks = with_series(self.callbacks)
+        self.series = [callback for callback in self.callbacks if isinstance(callback, CheckpointSeries)]
         self.mirror = Mirror.of(self.recipe)
         if self.mirror and not self._has(ObsMonitor):
             self.callbacks.append(ObsMonitor())
@@ -108,10 +116,11 @@ class Trainer:
             if not job.resume_candidates:
                 return None
             checkpoint = resume.newest_that_verifies(job.resume_candidates, self.disks)
+        go_on_from(job, checkpoint.folder, checkpoint.manifest)
         checkpoint.require_weights_of(job.outline)
-        progress = checkpoint.manifest.progress
-        job.samplers[TRAIN] = resume.continued(job.samplers[TRAIN], progress, job.datasets[TRAIN].fingerprint())
-        self.step = progress.step
+        self.step = checkpoint.manifest.progress.step
+        for change in job.accepted_changes:
+            logger.info(f"As accept_changes allows, {change}")
         logger.info(f"Resuming from {checkpoint.folder}, after step {self.step} of {job.total_steps}.")
         return checkpoint
 
@@ -129,6 +138,9 @@ class Trainer:
 
     def _begin(self, resumed: Checkpoint | None) -> None:
         self._load(resumed)
+        health = resumed.manifest.progress.health if resumed else Health()
+        limit = self.recipe.runner_config.max_non_finite_steps
+        self.watch = DivergenceWatch(limit, self.job.choice.config.vocab_size, health)
         with phase("waiting for the other ranks to load their weights"):
             self.run_id = resumed.manifest.run if resumed else self.agreement.first_ranks(uuid.uuid4().bytes).hex()
             self.agreement.wait_for_all()  # nothing is moved while a rank may still be reading it
@@ -144,23 +156,32 @@ class Trainer:
 
     def train(self) -> None:
         self._add(*[TensorBoardWriter()] * (self.rank == 0 and self.recipe.tensorboard.enabled))
-        watch = DivergenceWatch(self.recipe.runner_config.max_non_finite_steps)
-        with noting_sigterm() as stop_requested, contextlib.ExitStack() as held:
+        self.failure = HeldFailure(self.agreement)
+        self._signals: list[signal.Signals] = []
+        with handling_stop_signals(self._note_signal), contextlib.ExitStack() as held:
             for callback in self.callbacks:
                 held.callback(callback.close)
                 callback.on_train_begin(self)
-            self._first_step = self.step
-            while self.step < self.job.total_steps:
+            self._first_step, is_asked_to_stop, has_failed = self.step, False, False
+            while self.step < self.job.total_steps and not (is_asked_to_stop or has_failed or self.watch.is_hopeless):
                 with phase(self._doing()):
-                    for metrics in self._run_steps(range(self.step, self._next_pause())):
-                        if self.rank == 0:
-                            self.folder.append(metrics)
-                        watch.see(metrics)
-                        for callback in self.callbacks:
-                            callback.on_step_end(self, metrics)
-                    if self.step < self.job.total_steps and self.agreement.any(stop_requested.is_set()):
-                        self._stop_early()
-            self._end()
+                    self._report(self._run_steps(range(self.step, self._next_pause())))
+                    flags = bool(self._signals), self.failure.error is not None, self._is_time_to_save()
+                    is_asked_to_stop, has_failed, is_time_to_save = self.agreement.sum(np.array(flags, float)) > 0
+                    if is_time_to_save and not (is_asked_to_stop or has_failed) and self.step < self.job.total_steps:
+                        with self.failure.holding():
+                            self.series[0].save(self, is_interim=True)
+            with phase("finishing"):
+                self._end(has_failed)
+
+    def _note_signal(self, number: signal.Signals) -> None:
+        if number == signal.SIGINT and number in self._signals:
+            raise KeyboardInterrupt
+        self._signals.append(number)
+
+    def _is_time_to_save(self) -> bool:
+        since_last = time.monotonic() - max(series.saved_at for series in self.series)
+        return since_last >= min(series.seconds for series in self.series)
 
     def _doing(self) -> str:
         is_compiling = self.step == self._first_step and not self.engine.is_compiled_whole
@@ -170,33 +191,60 @@ class Trainer:
         with self.profiler.around(steps.stop):
             started = time.perf_counter()
             queued = [self.engine.train(step) for step in steps]
+            if steps.stop < self.job.total_steps:
+                with self.failure.holding():
+                    self.engine.read_ahead(steps.stop)
             reports = [report.asnumpy() for report in queued]
             seconds = (time.perf_counter() - started) / len(steps)
         results = [self._metrics(step, report, seconds) for step, report in zip(steps, reports)]
         self.step = steps.stop
         if self._evaluates_at(self.step):
-            results[-1] |= self.evaluate()
+            # After any other error, the other ranks may be waiting inside a collective.
+            with self.failure.holding(MindtrainError if self.job.layout.ranks > 1 else None):
+                results[-1] |= self.evaluate()
         return results
 
-    def _end(self) -> None:
-        with phase("finishing"):
-            self.profiler.summarise(self.run_id)
+    def _report(self, results: list[dict[str, Any]]) -> None:
+        for metrics in results:
+            self.watch.see(metrics)
+            if self.rank == 0:
+                with self.failure.holding():
+                    self.folder.append(metrics)
             for callback in self.callbacks:
-                callback.on_train_end(self)
+                with self.failure.holding():
+                    callback.on_step_end(self, metrics)
 
-    def _stop_early(self) -> None:
-        if not self._has(CheckpointMonitor):
-            self._add(monitor := CheckpointMonitor())
-            monitor.on_train_begin(self)
-        self._end()
-        self.agreement.wait_for_all()  # a launcher kills the other ranks as soon as one has exited with an error
-        raise MindtrainError(
-            f"Stopped by SIGTERM, and saved after step {self.step}. Go on with --resume_training True."
-        )
+    def _end(self, has_failed: bool) -> None:
+        """However the loop ended, save and upload. The other callbacks hear only of an end without an error."""
+        if not has_failed:
+            with self.failure.holding():
+                self.profiler.summarise(self.run_id)
+        for callback in self.callbacks:
+            if isinstance(callback, CheckpointSeries | ObsMonitor) or not (has_failed or self.watch.has_diverged):
+                with self.failure.holding():
+                    callback.on_train_end(self)
+        is_cut_short = self.step < self.job.total_steps
+        if has_failed or self.watch.has_diverged or is_cut_short:
+            self.failure.raise_on_every_rank()
+        if self.failure.error:
+            raise self.failure.error
+        if self.watch.has_diverged:
+            raise MindtrainError(
+                f"The run has diverged by step {self.step}: {self.watch.cause}. "
+                f"{store.last_good(self.output_dir, self.run_id)} "
+                "Lower the learning rate, or look at the data and the loss scale."
+            )
+        if is_cut_short:
+            cause = self._signals[0].name if self._signals else "a signal to another rank"
+            raise MindtrainError(
+                f"Stopped by {cause}, and saved after step {self.step}. Go on with --resume_training True."
+            )
 
     def _next_pause(self) -> int:
         """With data sinking, up to `sink_size` steps are queued before the host waits for their results."""
-        sink_size = self.recipe.runner_config.sink_size if self.engine.sinks else 1
+        # Where any step's files may be bad, the ranks must be able to stop together before each.
+        queues_steps = self.engine.sinks and not self.engine.feeds[TRAIN].reads_files
+        sink_size = self.recipe.runner_config.sink_size if queues_steps else 1
         stride = self.job.samplers[TRAIN].steps_per_epoch if sink_size == -1 else sink_size
         last = min(self.step + stride, self.job.total_steps)
         for step in range(self.step + 1, last):
@@ -208,7 +256,7 @@ class Trainer:
     def _evaluates_at(self, step: int) -> bool:
         recipe, epoch = self.recipe, self.job.samplers[TRAIN].steps_per_epoch
         intervals = (recipe.eval_step_interval, recipe.eval_epoch_interval * epoch, self.job.total_steps)
-        return recipe.do_eval and any(interval > 0 and step % interval == 0 for interval in intervals)
+        return recipe.evaluates and any(interval > 0 and step % interval == 0 for interval in intervals)
 
     def _metrics(self, step: int, report: np.ndarray, seconds: float) -> dict[str, Any]:
         figures, sampler = self.engine.model.figures, self.job.samplers[TRAIN]
@@ -229,6 +277,8 @@ class Trainer:
     def _evaluate_batch(self, step: int, steps: int) -> np.ndarray:
         profiled = contextlib.nullcontext() if self.recipe.trains else self.profiler.around(step + 1)
         with phase(f"evaluating batch {step + 1} of {steps}"), profiled:
+            with self.agreement.together():
+                self.engine.feeds[EVAL].read_ahead(step)
             return self.engine.evaluate(step)
 
     def evaluate(self) -> dict[str, float]:

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -19,6 +18,7 @@ from mindtrain.parallel.cards import CARDS_VARIABLE, CHIP_VARIABLE, free_mib, fu
 from mindtrain.rehearsal.card.scheduler import Scheduler
 from mindtrain.rehearsal.card.server import Server
 from mindtrain.rehearsal.card.toolkit import standin_environment
+from mindtrain.stop_signals import handling_stop_signals
 
 _CARDS_A_SERVER = 8
 # All ranks share a few cores, so they arrive much further apart than a cluster's do.
@@ -54,24 +54,13 @@ def run_on_cards(command: Sequence[str], cards: Cards, log: TextIO | None = None
         # In a session of its own, the command gets Ctrl+C once, from here, rather than twice.
         child = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         held.callback(child.kill)
-        with _passing_signals_to(child):
+        # A job that is asked to stop still needs its cards, to save.
+        with handling_stop_signals(child.send_signal):
             server.serve(lambda: child.poll() is None)
         # Under msrun the command is the scheduler, which ends a moment before the workers do.
         deadline = time.monotonic() + _LINGER_SECONDS * (child.returncode == 0)
         server.serve(lambda: bool(server.scheduler.cards) and time.monotonic() < deadline)
     return 128 - child.returncode if child.returncode < 0 else child.returncode or int(server.has_failed)
-
-
-@contextlib.contextmanager
-def _passing_signals_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """A job that is asked to stop still needs its cards, to save."""
-    numbers = [n for n in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    previous = [signal.signal(number, lambda received, _: child.send_signal(received)) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, previous):
-            signal.signal(number, handler)
 
 
 def environment_of_schedulers_cards() -> dict[str, str]:

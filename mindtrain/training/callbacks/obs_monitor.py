@@ -12,14 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mindtrain.checkpoint import store
 from mindtrain.checkpoint.manifest import MANIFEST
-from mindtrain.checkpoint.store import is_complete
+from mindtrain.checkpoint.retention import Standing
 from mindtrain.cluster.heartbeat import phase
 from mindtrain.config.schema import Integer
 from mindtrain.errors import MindtrainError
 from mindtrain.registry import register
 from mindtrain.training.callbacks.base import Callback
-from mindtrain.training.callbacks.checkpoint_monitor import CheckpointMonitor
+from mindtrain.training.callbacks.checkpoint_series import CheckpointSeries
 from mindtrain.training.disks import one_of
 from mindtrain.training.job import TRAIN
 from mindtrain.training.resume import files_of
@@ -45,11 +46,14 @@ class ObsMonitor(Callback):
         self.tasks: Iterator[Task] = iter(())
         self.records_are_due = True
         self.uploaded: list[str] = []
+        self.standings: dict[str, Standing] = {}
+        """Of the checkpoints that are or were on rank 0's disk, where they may be pruned sooner than in the bucket."""
         self.seen: set[str] | None = None
 
     def on_train_begin(self, trainer: Any) -> None:
         self.mirror = trainer.mirror
         if self.mirror:
+            self._note_standings(trainer)
             self.running = self.background.submit(self._until_it_works, partial(self._begin, trainer))
             logger.info(f"Uploading {trainer.output_dir} to {self.mirror.bucket.address} as the run goes.")
 
@@ -68,6 +72,9 @@ class ObsMonitor(Callback):
             with phase(f"uploading to {self.mirror.bucket.address}"):
                 while self._advance(trainer, block=True):
                     pass
+                if trainer.rank == 0:  # only now is the last checkpoint known to supersede the one before
+                    for series in trainer.series:
+                        self._prune(trainer, series)
         except MindtrainError as error:
             raise MindtrainError(
                 f"The last upload failed, so the outputs are complete only in {trainer.output_dir}. {error}"
@@ -106,19 +113,18 @@ class ObsMonitor(Callback):
         """Yield the tasks for the newest checkpoint that the bucket lacks, or else for the other files if due."""
         if self.seen is None:
             self.seen = set(trainer.agreement.gather(self.uploaded)[0])
-        monitors = [callback for callback in trainer.callbacks if isinstance(callback, CheckpointMonitor)]
-        for monitor in monitors:
-            for folder in reversed(monitor.complete):
+        for series in trainer.series:
+            for folder in reversed(series.complete):
                 if folder.name in self.seen:
                     continue
                 self.seen.add(folder.name)
-                if trainer.agreement.any(trainer.disks.is_keeper and not is_complete(folder)):
-                    continue  # pruned for a newer one, which a background save has just completed
-                monitor.spared = folder
+                if trainer.agreement.any(trainer.disks.is_keeper and not store.is_complete(folder)):
+                    continue  # it has been pruned for a newer one
+                series.spared = folder
                 yield partial(self._upload_shards, trainer, self._own_files(trainer, folder))
-                yield partial(self._publish, monitor, folder) if trainer.rank == 0 else lambda: None
-                monitor.spared = None
-                monitor.prune(trainer)
+                yield partial(self._publish, trainer, series, folder) if trainer.rank == 0 else lambda: None
+                series.spared = None
+                series.prune(trainer)
                 return
         if self.records_are_due:
             self.records_are_due = False
@@ -134,8 +140,22 @@ class ObsMonitor(Callback):
         if trainer.disks.is_keeper:
             self.mirror.upload_records(with_run_files=trainer.rank == 0)
 
-    def _publish(self, monitor: CheckpointMonitor, folder: Path) -> None:
+    def _publish(self, trainer: Any, series: CheckpointSeries, folder: Path) -> None:
         self.mirror.upload([folder / MANIFEST])
         logger.info(f"Uploaded {folder.name} to {self.mirror.bucket.address}.")
+        self.uploaded.append(folder.name)
+        self._note_standings(trainer)
+        self._prune(trainer, series)
+
+    def _note_standings(self, trainer: Any) -> None:
+        if trainer.rank == 0:
+            found = store.standings(trainer.output_dir / store.FOLDER)
+            self.standings |= {folder.name: standing for folder, standing in found.items()}
+
+    def _prune(self, trainer: Any, series: CheckpointSeries) -> None:
         if self.prunes:
-            self.mirror.prune(monitor.prefix, monitor.keep)
+            known = ((name, self.standings[name]) for name in self.uploaded if name in self.standings)
+            own = {name: each for name, each in known if name == store.checkpoint_name(series.prefix, each.step)}
+            superseded = series.superseded(trainer, own)
+            self.mirror.prune(series.prefix, superseded)
+            self.uploaded = [name for name in self.uploaded if name not in superseded]

@@ -1,0 +1,177 @@
+"""Saving and pruning the checkpoints of one prefix, for all the monitors that name it. Every run has a series."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mindtrain.checkpoint import store
+from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
+from mindtrain.checkpoint.retention import LARGEST_SANE_WEIGHT, Name, Standing, superseded
+from mindtrain.checkpoint.saving import Slice, begin_save, save_rank, write_manifest, write_own_shard
+from mindtrain.cluster.heartbeat import phase
+from mindtrain.errors import MindtrainError
+from mindtrain.training.callbacks.base import Callback
+from mindtrain.training.callbacks.checkpoint_monitor import DEFAULT_PREFIX, DEFAULT_SECONDS, CheckpointMonitor
+from mindtrain.training.job import TRAIN
+from mindtrain.training.run_record import model_record, optimizer_record, progress_record
+
+logger = logging.getLogger(__name__)
+
+
+def with_series(callbacks: Sequence[Callback]) -> list[Callback]:
+    """Put a series after each prefix's first monitor; or, where the recipe has no monitor, one at the end."""
+    monitors = [callback for callback in callbacks if isinstance(callback, CheckpointMonitor)]
+    result: list[Callback] = []
+    for callback in callbacks:
+        result.append(callback)
+        if isinstance(callback, CheckpointMonitor):
+            sharing = [monitor for monitor in monitors if monitor.prefix == callback.prefix]
+            result += [CheckpointSeries(sharing)] if callback is sharing[0] else []
+    return result if monitors else [*result, CheckpointSeries([])]
+
+
+class CheckpointSeries(Callback):
+    def __init__(self, monitors: Sequence[CheckpointMonitor]) -> None:
+        self.prefix = monitors[0].prefix if monitors else DEFAULT_PREFIX
+        self.quotas = [monitor.quota for monitor in monitors]
+        self.seconds = min((monitor.seconds or math.inf for monitor in monitors), default=DEFAULT_SECONDS)
+        self.integrates = any(monitor.integrates for monitor in monitors)
+        self.background = ThreadPoolExecutor(1) if any(monitor.is_async for monitor in monitors) else None
+        self.pending: Future[Manifest | None] | None = None
+        self.complete: list[Path] = []
+        """The checkpoints that this process saved or resumed from, pruned or not. The same on every rank."""
+        self.spared: Path | None = None
+        """A checkpoint that is being read, and must not be pruned yet."""
+        self.saved_step: int | None = None
+        self._is_unproved = self._is_finished = False
+
+    def on_train_begin(self, trainer: Any) -> None:
+        self.root, self.is_shared = trainer.output_dir / store.FOLDER, trainer.disks.is_shared
+        disks = trainer.agreement.gather(store.prefixes(self.root, trainer.run_id) if trainer.disks.is_keeper else None)
+        own, taken = (set().union(*names) for names in zip(*filter(None, disks)))
+        others = [series.prefix for series in trainer.series if series is not self]
+        self.prefix = store.prefix_for(self.prefix, own, taken.union(others))
+        self.tokenizer = trainer.job.datasets[TRAIN].loader.tokenizer()
+        self.saved_at = time.monotonic()
+        if store.is_complete(self._folder(trainer.step)):
+            self.saved_step, self.complete = trainer.step, [self._folder(trainer.step)]
+        if self.integrates and not self.is_shared:
+            logger.warning("integrated_save needs an output_dir that all ranks share. The shards stay apart.")
+
+    def needs_state_at(self, step: int) -> bool:
+        return any(step % quota.interval == 0 for quota in self.quotas)
+
+    def on_step_end(self, trainer: Any, metrics: dict[str, Any]) -> None:
+        self._settle(trainer, block=False)
+        if self._is_unproved and self.saved_step != trainer.step:
+            self.prune(trainer)
+        if self.needs_state_at(metrics["step"]):
+            self.save(trainer)
+
+    def on_train_end(self, trainer: Any) -> None:
+        is_finished = trainer.step >= trainer.job.total_steps
+        self.save(trainer, is_interim=not (self.quotas or is_finished))
+        self._settle(trainer, block=True)
+        self._is_finished = is_finished
+        with trainer.agreement.together():
+            self.prune(trainer)
+
+    def superseded(self, trainer: Any, saved: Mapping[Name, Standing]) -> list[Name]:
+        live = Standing.of_live_run(trainer.step, trainer.watch.health)
+        return superseded(saved, self.quotas, live, self._is_finished)
+
+    def prune(self, trainer: Any) -> None:
+        self._is_unproved = self.saved_step == trainer.step
+        if trainer.disks.is_keeper:
+            for folder in self.superseded(trainer, store.standings(self.root, self.prefix)):
+                if folder != self.spared:
+                    store.remove(folder)
+
+    def save(self, trainer: Any, is_interim: bool = False) -> None:
+        """Save the present step, unless that has been done. An interim checkpoint goes once there is a newer one."""
+        if self.saved_step == trainer.step:
+            return
+        self._settle(trainer, block=True)
+        job, self.saved_step, self.saved_at = trainer.job, trainer.step, time.monotonic()
+        header = Manifest(
+            run=trainer.run_id,
+            saved_at=time.time(),
+            is_interim=is_interim,
+            progress=progress_record(job, trainer.step, trainer.state.scalar_values(), trainer.watch.health),
+            model=model_record(job, self.tokenizer),
+            optimizer=optimizer_record(job.recipe),
+            tensors={},
+        )
+        slices = trainer.state.slices_to_save()
+        if self.background:
+            copies = {name: replace(part, fetch=part.fetch().copy().view) for name, part in slices.items()}
+            self.pending = self.background.submit(self._write, header, copies, trainer.rank, job.layout.ranks)
+            return
+        self.pending = Future()
+        with phase(f"saving step {trainer.step}"):
+            try:
+                self.pending.set_result(self._write(header, slices, trainer.rank, job.layout.ranks))
+            except MindtrainError as error:
+                self.pending.set_exception(error)  # the other ranks hear of it as they settle
+        self._settle(trainer, block=True)
+
+    def _folder(self, step: int) -> Path:
+        return self.root / store.checkpoint_name(self.prefix, step)
+
+    def _write(self, header: Manifest, slices: dict[str, Slice], rank: int, ranks: int) -> Manifest | None:
+        """On a shared disk the last rank completes the checkpoint. Otherwise, return this rank's part of it."""
+        with self._writing(folder := self._folder(header.progress.step), header.run):
+            if rank == 0 and self.tokenizer:
+                begin_save(folder)
+                self._save_tokenizer(folder / TOKENIZER_FOLDER)
+            if not self.is_shared:
+                return write_own_shard(folder, header, slices, rank)
+            save_rank(folder, header, slices, rank, ranks, self.integrates)
+            return None
+
+    @contextlib.contextmanager
+    def _writing(self, folder: Path, run: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            store.remove(folder)
+            reason = error.strerror or error
+            raise MindtrainError(f"Cannot save {folder}: {reason}. {store.last_good(self.root, run)}") from None
+
+    def _settle(self, trainer: Any, block: bool) -> None:
+        """Once every rank has written its shard, see that each disk has the manifest, and prune."""
+        if self.pending is None or self.saved_step is None:
+            return
+        agreement, is_keeper, folder = trainer.agreement, trainer.disks.is_keeper, self._folder(self.saved_step)
+        pending, self.pending = self.pending, None
+        with phase(f"saving step {self.saved_step}"):
+            if not agreement.all_done(pending, block):
+                self.pending = pending
+                return
+            parts = agreement.gather(part.model_dump_json()) if (part := pending.result()) else []
+            with agreement.together():
+                if is_keeper and parts:
+                    with self._writing(folder, trainer.run_id):
+                        write_manifest(folder, [Manifest.model_validate_json(text) for text in parts])
+                if is_keeper and not store.is_complete(folder):
+                    raise MindtrainError(
+                        f"{folder} is not complete: the file system did not show one rank another's shard."
+                    )
+                self.prune(trainer)
+                standing = store.standings(self.root, self.prefix).get(folder) if is_keeper else None
+            if agreement.any(standing is not None and standing.has_broken_weights):
+                trainer.watch.give_up(f"a weight is not finite, or is above {LARGEST_SANE_WEIGHT:g}")
+        logger.info(f"Saved {folder}.")
+        self.complete.append(folder)
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
+            raise OSError(str(error)) from error

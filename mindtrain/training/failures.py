@@ -1,0 +1,41 @@
+"""An exception between steps, held back until every rank has saved."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from mindtrain.errors import InputError, MindtrainError
+from mindtrain.parallel.agreement import Agreement
+
+logger = logging.getLogger(__name__)
+
+_HEAD_START_SECONDS = 5
+
+
+class HeldFailure:
+    def __init__(self, agreement: Agreement) -> None:
+        self.agreement = agreement
+        self.error: BaseException | None = None
+
+    @contextlib.contextmanager
+    def holding(self, kind: type[BaseException] | None = None) -> Iterator[None]:
+        try:
+            yield
+        except kind or (Exception, SystemExit) as error:
+            logger.error(f"{_described(error)} The run ends once its weights are safe.")
+            self.error = self.error or error
+
+    def raise_on_every_rank(self) -> None:
+        """This waits for all ranks, because a launcher kills the others as soon as one has exited with an error."""
+        own = self.error and [_described(self.error), isinstance(self.error, InputError)]
+        failures = [(rank, *failure) for rank, failure in enumerate(self.agreement.gather(own)) if failure]
+        if self.error:
+            raise self.error
+        for rank, description, is_of_input in failures:
+            time.sleep(_HEAD_START_SECONDS)  # a launcher shows the log of the rank that exits first
+            raise (InputError if is_of_input else MindtrainError)(f"Rank {rank} failed: {description}")
+
+
+def _described(error: BaseException) -> str:
+    return str(error) if isinstance(error, MindtrainError) else f"{error!r}."

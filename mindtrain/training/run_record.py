@@ -1,0 +1,54 @@
+"""What a checkpoint says of the run that saved it."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from mindtrain import registry
+from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
+from mindtrain.config.sections import Recipe
+from mindtrain.training.job import TRAIN, Job
+
+
+def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
+    choice, named = job.choice, job.recipe.pretrained_model_dir
+    special_ids = {key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return ModelRecord(
+        architecture=registry.name_of("model", choice.model_class),
+        config_type=registry.name_of("config", type(choice.config)),
+        settings=choice.config.model_dump(mode="json"),
+        seq_length=job.rows.seq_length,
+        pretrained_model_dir=str(Path(named).resolve()) if named and Path(named).is_dir() else named,
+        published=choice.published,
+        generation=choice.generation,
+        special_ids=special_ids if tokenizer else {},
+    )
+
+
+def optimizer_record(recipe: Recipe) -> dict[str, Any]:
+    """Return what turns gradients into updates, by recipe key and with defaults. The rate and loss scale are apart."""
+    optimizer = registry.lookup("optimizer", recipe.optimizer.type, "optimizer.type")
+    own = registry.options("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels"))
+    wrapper = registry.options("wrapper", recipe.runner_wrapper, "runner_wrapper", ("parts",))
+    record = {
+        "optimizer.type": registry.name_of("optimizer", optimizer),
+        **{f"optimizer.{key}": value for key, value in own.items()},
+        **{f"runner_wrapper.{key}": wrapper[key] for key in ("use_clip_grad", "max_grad_norm") if key in wrapper},
+    }
+    return to_jsonable_python(record, fallback=lambda value: type(value).__name__, inf_nan_mode="strings")
+
+
+def progress_record(job: Job, step: int, scalars: dict[str, float], health: Health) -> Progress:
+    _, passes, row = job.samplers[TRAIN].position(step)
+    return Progress(
+        step=step,
+        passes=passes,
+        row=row,
+        seed=job.recipe.seed,
+        global_batch=job.layout.global_batch,
+        dataset=job.datasets[TRAIN].fingerprint(),
+        scalars=scalars,
+        pace=job.pace,
+        health=health.model_copy(),
+    )

@@ -1,0 +1,97 @@
+"""A resume is the same run. Epochs, the rate, the batch, the layout and callbacks may change; the rest only by name."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from mindtrain.checkpoint.manifest import Manifest, Pace
+from mindtrain.config.generation import GenerationKeys
+from mindtrain.data.sampler import Position
+from mindtrain.errors import InputError
+from mindtrain.models.base import SETTINGS_KEY
+from mindtrain.training.job import TRAIN, Job
+from mindtrain.training.run_record import model_record, optimizer_record
+
+logger = logging.getLogger(__name__)
+
+_OF_THE_START = (
+    "initializer_range",
+    "checkpoint_name_or_path",
+    "load_ckpt_path",
+    "use_contiguous_weight_layout_attention",
+    "use_interleaved_weight_layout_mlp",
+)
+_OF_THE_LAYOUT = ("offset", "use_flash_attention")
+_OF_EXPORT = ("params_dtype", "embedding_init_type", "max_position_embedding")
+# The rows' own length is compared in place of this setting, which a handler may override.
+_NOT_THE_MATHS = {*GenerationKeys.model_fields, *_OF_THE_START, *_OF_THE_LAYOUT, *_OF_EXPORT, "seq_length"}
+
+Comparison = tuple[str, Any, Any]
+"""A key, its value in the checkpoint, and its value now."""
+
+
+def go_on_from(job: Job, folder: Path, manifest: Manifest) -> None:
+    """Refuse a checkpoint of a different run; otherwise place the job's data and schedule where that one stopped."""
+    changes = _changes(job, manifest)
+    accepted = job.recipe.accept_changes
+    if refused := [key for key in changes if not any(f".{name}." in f".{key}." for name in accepted)]:
+        names = ", ".join(dict.fromkeys([*accepted, *(key.rpartition(".")[2] for key in refused)]))
+        raise InputError(
+            *(f"{key}: {changes[key]}." for key in refused),
+            f"resume_training: {folder} is from a run that differs as above. Undo that; or go on all the same with "
+            f"--accept_changes '[{names}]'; or start a new run from its weights, with resume_training off and "
+            "load_checkpoint naming it.",
+        )
+    saved = manifest.progress
+    job.samplers[TRAIN] = replace(job.samplers[TRAIN], start=Position(saved.step, saved.passes, saved.row))
+    job.pace = _continued_pace(manifest, job.layout.global_batch)
+    if TRAIN in changes and job.total_steps == saved.step:
+        raise InputError(
+            f"{TRAIN}: nothing is left of it after row {saved.row} of pass {saved.passes + 1}, where {folder} stopped. "
+            "Raise runner_config.epochs."
+        )
+    job.accepted_changes = [f"{key}: {change}." for key, change in changes.items()]
+
+
+def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
+    """Only what the checkpoint records is compared, so a setting that a later release adds is no difference."""
+    saved, now, optimizer = manifest.model, model_record(job, None), optimizer_record(job.recipe)
+    comparisons: list[Comparison] = [
+        ("model.arch.type", saved.architecture, now.architecture),
+        (f"{SETTINGS_KEY}.type", saved.config_type, now.config_type),
+        (f"{SETTINGS_KEY}.seq_length", saved.seq_length, now.seq_length),
+        *_settings(SETTINGS_KEY, job.choice.config, saved.settings, now.settings),
+        *((key, value, optimizer[key]) for key, value in manifest.optimizer.items() if key in optimizer),
+        ("seed", manifest.progress.seed, job.recipe.seed),
+    ]
+    changes = {key: f"it was {before}, and is now {after}" for key, before, after in comparisons if before != after}
+    dataset = job.datasets[TRAIN]
+    # Format 1 hashed only a spread of the rows. A dataset of the user's own has the one fingerprint.
+    fingerprint = getattr(dataset, "sampled_fingerprint", None) if manifest.version == 1 else None
+    if (fingerprint or dataset.fingerprint)() != manifest.progress.dataset:
+        changes[TRAIN] = "its rows, or their order, are not those that the run was training on"
+    return changes
+
+
+def _settings(key: str, section: BaseModel, saved: dict[str, Any], now: dict[str, Any]) -> Iterator[Comparison]:
+    for name in (name for name in now if name in saved and name not in _NOT_THE_MATHS):
+        if isinstance(inner := getattr(section, name, None), BaseModel) and isinstance(saved[name], dict):
+            yield from _settings(f"{key}.{name}", inner, saved[name], now[name])
+        else:
+            yield f"{key}.{name}", saved[name], now[name]
+
+
+def _continued_pace(manifest: Manifest, global_batch: int) -> Pace | None:
+    saved = manifest.progress
+    if not (shrinkage := saved.global_batch - global_batch):
+        return saved.pace
+    pace, updates = saved.pace or Pace(first_batch=saved.global_batch), int(saved.scalars["update_count"])
+    return Pace(
+        first_batch=pace.first_batch,
+        step_offset=pace.step_offset + saved.step * shrinkage,
+        update_offset=pace.update_offset + updates * shrinkage,
+    )
