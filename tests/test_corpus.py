@@ -4,7 +4,6 @@ import gzip
 import json
 import marshal
 import resource
-import struct
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -15,8 +14,17 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from helpers import ROOT, metrics, ready_job, save_recipe, small_recipe, torch_model, write_records
-from mindspore.mindrecord import FileWriter
+from corpus_helpers import (
+    SCHEMA,
+    dataset_of,
+    everything,
+    megatron,
+    megatron_files,
+    numbered_documents,
+    recipe_of,
+    upstream_files,
+)
+from helpers import ROOT, metrics, save_recipe, torch_model, write_records
 
 from mindtrain.cli import main
 from mindtrain.data import causal, pangu_tokenizer
@@ -27,7 +35,6 @@ from mindtrain.errors import InputError
 
 VOCAB, CORPUS = ROOT / "configs/data/vocab.model", ROOT / "configs/data/corpus.txt"
 BYTES = ByteTokenizer().load()
-SCHEMA = {"input_ids": {"type": "int32", "shape": [-1]}}
 
 
 def prepare(*words, output="prepared", tokenizer="ByteTokenizer", seq_length=7):
@@ -40,28 +47,6 @@ def stored_rows(folder="prepared"):
     table = mindspore.dataset.MindDataset(files, shuffle=False, num_parallel_workers=1)
     assert table.get_col_names() == ["input_ids"]
     return np.array([row for (row,) in table.create_tuple_iterator(num_epochs=1, output_numpy=True)])
-
-
-def recipe_of(loader, seq_length, vocab_size=260, **dataset_keys):
-    overrides = {"model.model_config.seq_length": seq_length, "model.model_config.vocab_size": vocab_size}
-    return small_recipe(".", [], overrides | {"train_dataset": {"data_loader": loader, **dataset_keys}})
-
-
-def dataset_of(*arguments, **keys):
-    return ready_job(recipe_of(*arguments, **keys)).datasets["train_dataset"]
-
-
-def everything(dataset):
-    return dataset.batch(range(len(dataset)), np.arange(len(dataset)))
-
-
-def upstream_files(rows, name="data/transformed0"):
-    Path(name).parent.mkdir(exist_ok=True)
-    writer = FileWriter(name)
-    writer.add_schema(SCHEMA)
-    writer.write_raw_data([{"input_ids": np.array(row, np.int32)} for row in rows])
-    writer.commit()
-    return {"type": "MindDataset", "dataset_dir": str(Path(name).parent), "shuffle": False}
 
 
 def test_the_pangu_tokenizer_is_jieba_then_sentencepiece_and_reads_no_shared_cache(tmp_path, monkeypatch):
@@ -213,24 +198,6 @@ def test_a_model_trained_across_boundaries_has_the_loss_of_each_document_alone()
     logits = torch.cat([model(torch.tensor([row[a:b]])).logits[0] for a, b in ((0, 4), (4, 7), (7, 8))])
     expected = torch.nn.functional.cross_entropy(logits, torch.tensor(row[1:])).item()
     assert metrics("output")[0]["loss"] == pytest.approx(expected, rel=1e-5)
-
-
-def megatron_files(prefix, documents):
-    """Megatron-LM's layout: a header, then each sequence's length, its byte offset, and the documents' ends."""
-    lengths = np.array([len(document) for document in documents], "<i4")
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(lengths) + 1)
-    offsets, ends = 2 * (np.cumsum(lengths) - lengths).astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8")
-    Path(f"{prefix}.idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + ends.tobytes())
-    Path(f"{prefix}.bin").write_bytes(np.concatenate(documents).astype("<u2").tobytes())
-
-
-def numbered_documents(first, count):
-    """Documents of 0 to 4 consecutive numbers and a separator, 0, so that every other token is unique."""
-    return [[*range(first + 5 * number, first + 5 * number + number % 5), 0] for number in range(count)]
-
-
-def megatron(sizes=None, phase=None, **config):
-    return {"type": "BlendedMegatronDatasetDataLoader", "sizes": sizes, "phase": phase, "config": config}
 
 
 def test_megatron_files_are_blended_by_weight_and_each_pass_is_whole(capfd):

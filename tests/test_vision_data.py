@@ -280,13 +280,16 @@ def test_workers_hold_only_the_coming_steps_and_name_an_image_that_went_bad(proc
         feed.wait_for(9)
 
 
-def test_other_images_are_another_dataset_but_a_moved_folder_is_not():
-    for folder in ("here", "there"):
+def test_other_pixels_are_another_dataset_but_a_moved_folder_is_not():
+    records = [talk("Q", "A", image="odd.png" if number == 1 else "a.png") for number in range(200)]
+    for folder, seed in (("here", 0), ("there", 0), ("repainted", 1)):
         Path(folder).mkdir()
-        picture(f"{folder}/a.png", 4, 4), picture(f"{folder}/b.png", 4, 4)
-    cases = [("here", "a.png"), ("there", "a.png"), ("there", "b.png")]
-    first, moved, other = (dataset_of([talk("Q", "A", image=name)], folder=at).fingerprint() for at, name in cases)
-    assert first == moved != other
+        picture(f"{folder}/a.png", 4, 4), picture(f"{folder}/odd.png", 4, 4, seed)
+    first, moved, repainted = (dataset_of(records, folder=at) for at in ("here", "there", "repainted"))
+    assert first.fingerprint() == moved.fingerprint() != repainted.fingerprint()
+    assert first.sampled_fingerprint() == repainted.sampled_fingerprint() == "81b27d5b4a4f545f"
+    Path("here/odd.png").unlink()
+    assert first.fingerprint() == moved.fingerprint(), "it is worked out once"
 
 
 def test_on_one_device_check_says_that_the_full_model_does_not_fit_and_what_would(capsys):

@@ -28,6 +28,7 @@ class IndexedTokens:
             raise InputError(f"{key}: {index} is not a Megatron index, or is cut off.") from None
         except OSError as error:
             raise InputError(f"{key}: {error.filename}: {error.strerror}.") from None
+        self.files = [index, tokens]
         # A copy, since the reader unmaps its files when it goes.
         self.lengths = np.array(self._dataset.sequence_lengths)
         needed = int(self.lengths.sum(dtype=np.int64)) * self._dataset.index.dtype_size

@@ -3,11 +3,13 @@
 import functools
 import logging
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 import xxhash
 
 from mindtrain import registry
+from mindtrain.data.digests import Digest, digest_of_records, digest_of_values
 from mindtrain.data.documents import boundary_switches, find_boundaries
 from mindtrain.data.preview import show_sample
 from mindtrain.data.samples import Sample, SampleReader
@@ -62,6 +64,7 @@ class CausalLanguageModelDataset:
                 f"model.model_config.vocab_size: it is {source.vocab_size}, "
                 f"but the tokenizer of {source.key} has {self.loader.vocab_size} tokens."
             )
+        self._fingerprint: str | None = None
         self._reader = SampleReader.of(records, source)
         self._boundaries = find_boundaries(source, self.loader)
         length = self._asked_length or self._stored_length(records)
@@ -76,9 +79,12 @@ class CausalLanguageModelDataset:
     def _survey_all(self, length: int) -> int:
         """Count what each row holds, and return the most samples in any."""
         key, total = self.source.key, len(self._records)
-        walk = enumerate(each_record(self._records, f"Checking {key}"))
-        counted = (_count(self._read(index, record), length) for index, record in walk)
-        targets, tokens, documents, lost = np.fromiter(counted, np.dtype((np.int32, 4)), total).T
+        self._digest, counts = Digest(), np.zeros((total, 4), np.int32)
+        for index, record in enumerate(each_record(self._records, f"Checking {key}")):
+            sample = self._read(index, record)
+            counts[index] = _count(sample, length)
+            self._digest.add(*sample.cut(0, length))
+        targets, tokens, documents, lost = counts.T
         self._kept: np.ndarray | range = np.flatnonzero(targets)
         self._targets: np.ndarray | None = targets
         self._tokens = tokens
@@ -148,7 +154,19 @@ class CausalLanguageModelDataset:
         return sample._replace(positions=np.append(sample.positions[:last], np.arange(len(sample.positions) - last)))
 
     def fingerprint(self) -> str:
-        """Return a hash that changes with the number of rows, the size of any, or the tokens of a spread of them."""
+        """Return a hash of every token, target and boundary, and of whether the rows are shuffled."""
+        if self._fingerprint is None:
+            rows = (len(self), self.shape.seq_length, self.loader.shuffle)
+            self._fingerprint = digest_of_values(*rows, *self._contents())
+        return self._fingerprint
+
+    def _contents(self) -> list[object]:
+        if not self._is_uniform:
+            return [str(self._digest)]
+        return [digest_of_records(self._records), self._boundaries and astuple(self._boundaries)]
+
+    def sampled_fingerprint(self) -> str:
+        """Return what checkpoints of format 1 record: a hash of the rows' sizes, and of a spread of their tokens."""
         digest = xxhash.xxh3_64(repr((len(self), self.shape.seq_length, self.loader.shuffle)).encode())
         if not self._is_uniform and self._targets is not None:
             digest.update(np.concatenate([self._targets[self._kept], self._tokens[self._kept]]).astype("<i4").data)

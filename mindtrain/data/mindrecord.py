@@ -7,6 +7,8 @@ from typing import Any
 
 from mindtrain.config.schema import Count
 from mindtrain.data.corpus.prepared import TOKENIZER_FOLDER, read_description
+from mindtrain.data.digests import digest_of_files
+from mindtrain.data.mindrecord_layout import shards_of
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.tokenizers import AutoTokenizer, tokenizer_from
 from mindtrain.errors import InputError, MissingInput
@@ -37,6 +39,10 @@ class _MindRecords:
         if missing := [name for name in columns or () if name in ("input_ids", "labels") and name not in self._columns]:
             raise InputError(f"{key}: input_columns asks for '{missing[0]}', but {files[0]} has only {self._columns}.")
         self._wanted = set(columns or self._columns)
+        self._files = shards_of(files[0]) if with_siblings else files
+
+    def digest(self) -> str:
+        return digest_of_files(self._files)
 
     def __len__(self) -> int:
         return self._count

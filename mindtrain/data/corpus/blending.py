@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+
+from mindtrain.data.digests import digest_of_files, digest_of_values
 
 _GOLDEN_SECTION = 0.6180339887
 
 
 class Sequences(Protocol):
     lengths: np.ndarray
+    files: list[Path]
 
     def read(self, sequence: int, start: int, stop: int) -> np.ndarray: ...
 
@@ -20,10 +24,14 @@ class Windows:
 
     def __init__(self, sequences: Sequences, chosen: range, seq_length: int, seed: int) -> None:
         self._sequences, self._length, self._seed = sequences, seq_length, seed
+        self._settings = (chosen.start, chosen.stop, seq_length, seed)
         self._order = np.random.RandomState(seed).permutation(len(chosen)) + chosen.start
         self._ends = np.cumsum(sequences.lengths[self._order], dtype=np.int64)
         self.tokens = int(self._ends[-1]) if len(chosen) else 0
         self.count = max(0, self.tokens - 1) // seq_length
+
+    def digest(self) -> str:
+        return digest_of_values(digest_of_files(self._sequences.files), *self._settings)
 
     def draw(self, number: int) -> np.ndarray:
         """Every row comes once in each `count` draws. Rows of one long document are kept far apart."""

@@ -12,6 +12,7 @@ from mindtrain.compat.indexed import IndexedTokens
 from mindtrain.config.schema import Count, Index, Integer, NonNegative, Section, parse
 from mindtrain.config.upstream import set_aside
 from mindtrain.data.corpus.blending import Windows, locate, shares
+from mindtrain.data.digests import digest_of_values
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.errors import InputError, Problems
 from mindtrain.registry import register
@@ -62,6 +63,9 @@ class _Blend:
         ids = self._streams[stream].draw(number)
         # These files keep no lengths for padded sequences, so only the id can tell.
         return {"input_ids": ids} if self._pad_id is None else {"input_ids": ids, "loss_mask": ids != self._pad_id}
+
+    def digest(self) -> str:
+        return digest_of_values([stream.digest() for stream in self._streams], self._counts, self._pad_id)
 
 
 @register("loader")

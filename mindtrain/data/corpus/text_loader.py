@@ -10,6 +10,7 @@ import numpy as np
 from mindtrain.config.schema import Count
 from mindtrain.data.corpus.reading import Format, Unit, read_pieces
 from mindtrain.data.corpus.tokenising import RowMaker
+from mindtrain.data.digests import Digest
 from mindtrain.data.finding import find_files
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.tables import scratch_folder
@@ -29,6 +30,11 @@ class _Rows:
 
     def __getitem__(self, index: int) -> Record:
         return {"input_ids": self._tokens[index]}
+
+    def digest(self) -> str:
+        digest = Digest()
+        digest.add(self._tokens)
+        return str(digest)
 
 
 @register("loader")

@@ -13,6 +13,7 @@ import xxhash
 from mindtrain import registry
 from mindtrain.data.causal import FILLER, dropout_seed
 from mindtrain.data.conversations import BadRecord
+from mindtrain.data.digests import Digest, digest_of_values
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.pairs.records import (
     DEFAULT_PAD_ID,
@@ -98,11 +99,13 @@ class RewardModelDataset:
             raise InputError(f"{key}: it has no records.")
         if not (self.source.seq_length or self.loader.reads_text):
             self.shape = RowShape(np.size(records[0]["chosen_input_ids"]), paired=True)
-        pairs = (
-            self._read(record, index) for index, record in zip(range(total), each_record(records, f"Checking {key}"))
-        )
-        counts = ((pair.compared.any(), pair.lengths.sum(), pair.was_cut) for pair in pairs)
-        differs, tokens, was_cut = np.fromiter(counts, np.dtype((np.int32, 3)), total).T
+        digest, counts = Digest(), np.zeros((total, 3), np.int32)
+        for index, record in zip(range(total), each_record(records, f"Checking {key}")):
+            pair = self._read(record, index)
+            counts[index] = pair.compared.any(), pair.lengths.sum(), pair.was_cut
+            digest.add(pair.input_ids, pair.lengths, pair.compared)
+        differs, tokens, was_cut = counts.T
+        self._fingerprint = digest_of_values(self.loader.shuffle, str(digest))
         self._kept, length = np.flatnonzero(differs), self.shape.seq_length
         self._tokens = tokens[self._kept]
         if not len(self._kept):
@@ -136,7 +139,11 @@ class RewardModelDataset:
         return self._read(self._records[index], index)
 
     def fingerprint(self) -> str:
-        """Return a hash that changes with the number of pairs, the size of any, or the tokens of a spread of them."""
+        """Return a hash of every token, length and compared span, and of whether the pairs are shuffled."""
+        return self._fingerprint
+
+    def sampled_fingerprint(self) -> str:
+        """Return what checkpoints of format 1 record: a hash of the pairs' sizes, and of a spread of their tokens."""
         digest = xxhash.xxh3_64(repr((self.shape.seq_length, self.loader.shuffle)).encode())
         digest.update(self._tokens.astype("<i4").data)
         for row in np.unique(np.linspace(0, len(self) - 1, _PAIRS_FINGERPRINTED).astype(int)):

@@ -10,6 +10,7 @@ import xxhash
 
 from mindtrain import registry
 from mindtrain.data.causal import FILLER, CausalLanguageModelDataset
+from mindtrain.data.digests import digest_of_files
 from mindtrain.data.source import DataSource
 from mindtrain.data.vision.decoding import Decoder
 from mindtrain.data.vision.loader import BaseMultiModalDataLoader, RecordImages, require_vision_model
@@ -43,9 +44,15 @@ class ModalToTextSFTDataset(CausalLanguageModelDataset):
     def _images_of(self, row: int) -> RecordImages:
         return self.loader.images_of(int(self._kept[row]))
 
-    def fingerprint(self) -> str:
-        """Also changes with the images of a spread of rows, wherever their folder has been moved to."""
-        digest = xxhash.xxh3_64(super().fingerprint().encode())
+    def _contents(self) -> list[object]:
+        paths = [self._images_of(row).paths for row in range(len(self))]
+        pixels = digest_of_files([path for own in paths for path in own], self.source.workers)
+        statistics = [list(map(float, self.loader.processor.settings[name])) for name in ("image_mean", "image_std")]
+        return [*super()._contents(), pixels, list(map(len, paths)), statistics]
+
+    def sampled_fingerprint(self) -> str:
+        """Also changes with the names of the images of a spread of rows."""
+        digest = xxhash.xxh3_64(super().sampled_fingerprint().encode())
         for row in np.linspace(0, len(self) - 1, _ROWS_FINGERPRINTED).astype(int):
             digest.update(repr([path.name for path in self._images_of(row).paths]).encode())
         return digest.hexdigest()

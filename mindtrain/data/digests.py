@@ -1,0 +1,67 @@
+"""Hashes of data. They depend on contents alone, so they are the same on every machine and in every folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from mindtrain.data.file_cache import cached_answer
+from mindtrain.data.source import Records, each_record
+from mindtrain.data.workers import map_in_order
+from mindtrain.errors import InputError
+
+_BYTES_A_READ = 2**20
+
+
+class Digest:
+    """A running hash of arrays of integers, which also tells where each array ends."""
+
+    def __init__(self) -> None:
+        self._hash = xxhash.xxh3_128()
+
+    def add(self, *arrays: Any) -> None:
+        for array in arrays:
+            self._hash.update(np.size(array).to_bytes(8, "little"))
+            self._hash.update(np.ascontiguousarray(array, "<i4").data)
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+
+def digest_of_values(*values: Any) -> str:
+    """The values are Python's own numbers, strings and lists, whose printed form never changes."""
+    return xxhash.xxh3_128_hexdigest(ascii(values).encode())
+
+
+def digest_of_files(files: Sequence[Path], workers: int = 1) -> str:
+    def read_all() -> str:
+        digest, each = xxhash.xxh3_128(), map_in_order(_digest_of_file, files, workers, processes=False)
+        for part in tqdm(each, "Fingerprinting", len(files), unit=" files", delay=2, mininterval=1):
+            digest.update(part)
+        return digest.hexdigest()
+
+    return cached_answer(files, "digest", read_all)
+
+
+def digest_of_records(records: Records) -> str:
+    """Records that are stored in files hash those in bulk. Any others, such as a user's own, are walked."""
+    if hasattr(records, "digest"):
+        return records.digest()
+    digest = Digest()
+    for record in each_record(records, "Fingerprinting"):
+        digest.add(*(record[name] for name in sorted(record) if record[name] is not None))
+    return str(digest)
+
+
+def _digest_of_file(path: Path) -> bytes:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while part := file.read(_BYTES_A_READ):
+                digest.update(part)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    return digest.digest()
