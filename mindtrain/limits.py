@@ -10,6 +10,13 @@ RECIPE_FILES = 100
 SEQ_LENGTH = 2**24
 LAYERS = 1024
 VOCABULARY = 2**24
+WIDTH = 2**20
+PARTS_OF_A_LAYER = 2**14
+"""Heads, experts, or the pixels along a tile."""
+RANKS = 2**18
+MICRO_BATCHES = 2**14
+BATCH_ROWS = 2**22
+BATCH_TOKENS = 2**32
 STEPS = 10**7
 """The step holds the learning rate of each as a table."""
 

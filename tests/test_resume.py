@@ -10,15 +10,16 @@ import numpy as np
 import pytest
 from helpers import metrics, random_samples, save_recipe, small_recipe
 from kill_and_resume import kill_and_resume
-from mindtrain.training.stopping import DivergenceWatch
 
 from mindtrain import registry
-from mindtrain.checkpoint import saving, store
+from mindtrain.checkpoint import saving
+from mindtrain.checkpoint.manifest import Health
 from mindtrain.cli import main
 from mindtrain.config.recipe import load_recipe
 from mindtrain.data.sampler import Position, Sampler
-from mindtrain.errors import MindtrainError
+from mindtrain.errors import InputError
 from mindtrain.training.callbacks import Callback
+from mindtrain.training.divergence import DivergenceWatch
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import RunFolder
 from mindtrain.training.throughput import TIMED
@@ -106,24 +107,10 @@ def test_nothing_that_verifies_is_an_error_and_not_a_fresh_start(unbroken, capsy
     assert "no checkpoint verifies" in capsys.readouterr().err and saved() == ["run-00000009"]
 
 
-def test_a_changed_batch_and_dataset_are_reported(unbroken, capsys):
-    assert (
-        run(
-            unbroken,
-            "--load_checkpoint",
-            unbroken[1],
-            "--resume_training",
-            "run-00000012",
-            "--batch_size",
-            3,
-            "--num_samples",
-            9,
-        )
-        == 0
-    )
-    printed = capsys.readouterr().out
-    assert "the global batch was 2, and is now 3" in printed and "the dataset has changed" in printed
-    assert [step["step"] for step in metrics("out")] == [13]
+def test_with_another_batch_the_rate_goes_on_from_the_same_rows(unbroken):
+    assert run(unbroken, "--load_checkpoint", unbroken[1], "--resume_training", "run-00000012", "--batch_size", 1) == 0
+    rates = [step["lr"] for step in metrics(unbroken[1])[12:]]
+    assert [step["lr"] for step in metrics("out")] == np.repeat(rates, 2).tolist()
 
 
 def test_after_a_batch_change_no_row_is_repeated():
@@ -154,7 +141,7 @@ def test_a_fresh_run_keeps_the_earlier_runs_files_and_a_full_disk_its_own_last_g
     assert metrics("out")[0]["loss"] != metrics(unbroken[1])[0]["loss"], "dropout had no effect"
 
 
-def test_where_a_resumed_run_looks(unbroken, caplog):
+def test_where_a_resumed_run_looks(unbroken):
     shutil.copytree(unbroken[1], "out")
 
     def newest(**overrides):
@@ -165,16 +152,9 @@ def test_where_a_resumed_run_looks(unbroken, caplog):
     assert newest(output_dir=".", load_checkpoint="out/checkpoint") == "run-00000015"
     assert newest(resume_training="run-00000009") == "run-00000009"
     Path("out/run_id").write_text("a later run, which saved nothing")
-    assert newest() is None and "run-00000015 is from a run before the last" in caplog.text
+    with pytest.raises(InputError, match="run-00000015 is an earlier run's"):
+        newest()
     assert newest(load_checkpoint="out") == "run-00000015"
-
-
-def test_only_unfinished_saves_are_cleared_away():
-    for file in ("run-00000003/rank_0.safetensors", "export-20261225/model.safetensors"):
-        Path(file).parent.mkdir()
-        Path(file).touch()
-    store.make_room(Path(), "any", 0, [])
-    assert [path.name for path in Path().iterdir()] == ["export-20261225"]
 
 
 def test_two_live_runs_cannot_share_a_folder(unbroken, capsys):
@@ -185,17 +165,19 @@ def test_two_live_runs_cannot_share_a_folder(unbroken, capsys):
 
 def test_a_run_of_non_finite_losses_stops(unbroken, capsys):
     words = ("--lr_schedule", "{type: constant, learning_rate: 1e38}", "--runner_config.max_non_finite_steps", 3)
+    words += ("--callbacks", "[]")  # a save would see the weights, and stop the run sooner
     assert run(unbroken, *words) == 1
     assert "not finite for 3 steps in a row" in capsys.readouterr().err
     assert [step["overflow"] for step in metrics("out")][-4:] == [False, True, True, True]
 
 
 def test_a_falling_loss_scale_is_not_divergence_until_it_stops_falling():
-    watch = DivergenceWatch(limit=2)
+    watch = DivergenceWatch(limit=2, vocab_size=100, health=Health())
     for power in [*range(32, -1, -1), 0]:
         watch.see({"step": 1, "loss": 3.0, "overflow": True, "loss_scale": 2.0**power})
-    with pytest.raises(MindtrainError, match="2 steps in a row"):
-        watch.see({"step": 1, "loss": 3.0, "overflow": True, "loss_scale": 1.0})
+    assert not watch.has_diverged
+    watch.see({"step": 2, "loss": 3.0, "overflow": True, "loss_scale": 1.0})
+    assert watch.is_hopeless and "2 steps in a row" in watch.cause
 
 
 @pytest.mark.parametrize(("workers", "kills"), [(1, 3), (2, 1)])

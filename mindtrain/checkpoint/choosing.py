@@ -139,9 +139,7 @@ def _open(path: Path, recipe: Recipe, model: Model, fetch: bool) -> WeightSource
     if not holds_other_weights(path) and (folder := result_at(path)):
         return _StartingCheckpoint(folder, model)
     if store.is_unfinished(path) or store.lacks_manifest(path):
-        raise InputError(
-            f"{path} is a checkpoint that was never completed, or copied only in part: it has no manifest."
-        )
+        raise InputError(f"{path} has no manifest: the checkpoint was never completed, or was copied in part.")
     if not (files := rank_folders.rank_files(path)):
         return _weights_in(model, tensors, path) if (tensors := tensors_in(path)) else None
     if recipe.src_strategy_path_or_dir:

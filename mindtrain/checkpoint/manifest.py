@@ -107,7 +107,7 @@ def _checksum(text: str | bytes) -> str:
     """Of the values, so that a tool which only reformats the JSON does no damage."""
     values = json.loads(text, parse_int=float)
     values.pop("checksum", None)
-    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True))
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 def save_manifest(path: Path, manifest: Manifest) -> None:

@@ -20,9 +20,10 @@ class HeldFailure:
 
     @contextlib.contextmanager
     def holding(self, kind: type[BaseException] | None = None) -> Iterator[None]:
+        kinds = kind or (Exception, SystemExit)
         try:
             yield
-        except kind or (Exception, SystemExit) as error:
+        except kinds as error:
             logger.error(f"{_described(error)} The run ends once its weights are safe.")
             self.error = self.error or error
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mindtrain import registry
+from mindtrain import limits, registry
 from mindtrain.checkpoint.choosing import NotFetched, starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Pace
@@ -21,7 +21,7 @@ from mindtrain.data.sampler import Sampler
 from mindtrain.data.source import DataSource
 from mindtrain.errors import InputError, MissingInput, Problems
 from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice, chip_family
-from mindtrain.models.base import Model
+from mindtrain.models.base import SETTINGS_KEY, Model
 from mindtrain.models.building import build_model
 from mindtrain.models.loading import ModelChoice, choose_model
 from mindtrain.models.predicting import build_predictors, longest_text
@@ -30,6 +30,7 @@ from mindtrain.parallel.layout import Layout, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
 from mindtrain.training.hooks import require_known_hooks
+from mindtrain.training.job_limits import require_at_most, require_within_limits
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
 
@@ -107,6 +108,7 @@ def prepare_job(
     """
     job = Job(recipe, Problems())
     job.problems.add(*known_problems)
+    require_within_limits(recipe)
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
     _check_components(job)
@@ -114,7 +116,9 @@ def prepare_job(
         chip_family(chip)
         job.layout = plan_layout(recipe, devices)
     with job.problems.collect():
-        job.choice = choose_model(recipe)
+        choice = choose_model(recipe)
+        require_within_limits(choice.config, SETTINGS_KEY)
+        job.choice = choice
     for key in (TRAIN,) * recipe.trains + (EVAL,) * recipe.evaluates:
         with job.problems.collect():
             job.datasets[key] = _build_dataset(job, key)
@@ -122,7 +126,7 @@ def prepare_job(
         return job
     on_chip = chip if recipe.context.device_target == "Ascend" else None
     with job.problems.collect():
-        job.rows = rows or _shape_of_rows(job)
+        job.rows = _within_limits(rows or _shape_of_rows(job), job.layout)
     if job.rows is None:
         return job
     _outline(job, on_chip)
@@ -241,7 +245,17 @@ def _load_dataset(job: Job, key: str) -> None:
             f"{key}: its {len(dataset)} row(s) do not fill one global batch of {batch}. "
             "Lower runner_config.batch_size, or set drop_remainder to False."
         )
+    require_at_most(limits.STEPS, sampler.total_steps(job.recipe.runner_config.epochs), "runner_config.epochs", "steps")
     job.samplers[key] = sampler
+
+
+def _within_limits(rows: RowShape, layout: Layout | None) -> RowShape:
+    require_at_most(limits.SEQ_LENGTH, rows.seq_length, "seq_length", "tokens a row")
+    if layout:
+        key = "runner_config.batch_size"
+        require_at_most(limits.BATCH_ROWS, layout.global_batch, key, "rows a step")
+        require_at_most(limits.BATCH_TOKENS, layout.global_batch * rows.seq_length, key, "tokens a step")
+    return rows
 
 
 def _shape_of_rows(job: Job) -> RowShape:

@@ -82,7 +82,7 @@ class RunFolder:
             return SoftFileLock(claim).acquire(timeout=1)
         except Timeout:
             raise InputError(
-                f"output_dir: another run is using '{self.path}'. If that one has ended, on another node, delete {claim}."
+                f"output_dir: another run is using '{self.path}'. If it has ended, on another node, delete {claim}."
             ) from None
 
     @property

@@ -1,6 +1,5 @@
 """A resume is the same run. Epochs, the rate, the batch, the layout and callbacks may change; the rest only by name."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +7,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mindtrain.checkpoint.manifest import Manifest, Pace
+from mindtrain.checkpoint.manifest import MANIFEST, Manifest, Pace, read_manifest
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.data.sampler import Position
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.run_record import model_record, optimizer_record
-
-logger = logging.getLogger(__name__)
 
 _OF_THE_START = (
     "initializer_range",
@@ -32,6 +29,17 @@ _NOT_THE_MATHS = {*GenerationKeys.model_fields, *_OF_THE_START, *_OF_THE_LAYOUT,
 
 Comparison = tuple[str, Any, Any]
 """A key, its value in the checkpoint, and its value now."""
+
+
+def check_resume(job: Job) -> None:
+    """Before any device is touched, hold the job against the newest manifest that can be read."""
+    for folder in job.resume_candidates if TRAIN in job.samplers else ():
+        try:
+            manifest = read_manifest(folder / MANIFEST)
+        except InputError:
+            continue  # the run reports this as it verifies the checkpoints
+        go_on_from(job, folder, manifest)
+        return
 
 
 def go_on_from(job: Job, folder: Path, manifest: Manifest) -> None:

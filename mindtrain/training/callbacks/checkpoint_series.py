@@ -117,7 +117,7 @@ class CheckpointSeries(Callback):
         with phase(f"saving step {trainer.step}"):
             try:
                 self.pending.set_result(self._write(header, slices, trainer.rank, job.layout.ranks))
-            except MindtrainError as error:
+            except Exception as error:
                 self.pending.set_exception(error)  # the other ranks hear of it as they settle
         self._settle(trainer, block=True)
 

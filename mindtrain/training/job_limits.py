@@ -1,0 +1,43 @@
+"""Refusing absurd sizes before anything is built or read in proportion to them."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from mindtrain import limits
+from mindtrain.errors import InputError
+
+_LIMITS = {
+    name: limit
+    for limit, names in (
+        (limits.SEQ_LENGTH, "seq_length n_positions max_decode_length max_new_tokens"),
+        (limits.LAYERS, "num_hidden_layers num_global_layers"),
+        (limits.VOCABULARY, "vocab_size"),
+        (limits.WIDTH, "hidden_size intermediate_size moe_intermediate_size head_dim"),
+        (limits.PARTS_OF_A_LAYER, "num_attention_heads num_experts expand_ratio image_size max_num_tiles"),
+        (limits.STEPS, "epochs repeat"),
+        (limits.RANKS, "data_parallel model_parallel context_parallel expert_parallel pipeline_stage"),
+        (limits.MICRO_BATCHES, "gradient_accumulation_steps micro_batch_num micro_batch_interleave_num prefetch_size"),
+        (limits.BATCH_ROWS, "batch_size predict_batch_size"),
+    )
+    for name in names.split()
+}
+
+
+def require_within_limits(section: BaseModel, key: str = "") -> None:
+    if problems := list(_oversized(section, key)):
+        raise InputError(*problems)
+
+
+def require_at_most(limit: int, size: int, key: str, what: str) -> None:
+    if size > limit:
+        raise InputError(f"{key}: that makes {size:,} {what}, and the limit is {limit:,}.")
+
+
+def _oversized(section: BaseModel, key: str) -> Iterator[str]:
+    for name in type(section).model_fields:
+        value, place = getattr(section, name), f"{key}.{name}".lstrip(".")
+        if isinstance(value, BaseModel):
+            yield from _oversized(value, place)
+        elif isinstance(value, int) and value > _LIMITS.get(name, value):
+            yield f"{place}: it is {value:,}, and the limit is {_LIMITS[name]:,}."
