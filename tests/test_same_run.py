@@ -87,11 +87,11 @@ def test_what_leaves_it_the_same_run_needs_no_accepting(begun):
 def test_the_schedule_follows_the_rows_through_changes_of_batch(monkeypatch):
     stand_in = StandIn(monkeypatch, rows=240)
     common = [RESUME, monitors((5, 1)), "--lr_schedule={type: cosine, learning_rate: 0.01, warmup_steps: 6}"]
-    for batch, stop in ((8, 5), (2, 25), (2, 35), (16, 40)):
+    for batch, stop in ((8, 5), (2, 25), (2, 35), (20, 40)):
         with pytest.raises(Killed):
             stand_in.run(*common, f"--batch_size={batch}", events={stop + 1: kill})
     assert stand_in.run(*common, "--batch_size=4") == 0
-    batches = [8] * 5 + [2] * 30 + [16] * 5 + [4] * 15
+    batches = [8] * 5 + [2] * 30 + [20] * 5 + [4] * 10
     of_first_batch = [sum(batches[:step]) // 8 for step in range(len(batches))]
     expected = [0.01 * (n / 6 if n < 6 else (1 + math.cos(math.pi * (n - 6) / 24)) / 2) for n in of_first_batch]
     assert [step["lr"] for step in metrics("out")] == pytest.approx(expected, rel=1e-5)

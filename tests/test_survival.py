@@ -120,8 +120,8 @@ def test_a_loss_that_only_rises_keeps_the_checkpoint_from_before_until_it_has_re
     assert saved_steps() == [25, 55, 60]
     assert stand_in.run(monitors((5, 2)), RESUME, steps=70) == 0
     assert saved_steps() == [25, 65, 70]
-    assert stand_in.run(monitors((5, 2)), RESUME, steps=100, events={71: NONE}) == 0
-    assert saved_steps() == [95, 100]
+    assert stand_in.run(monitors((5, 2)), RESUME, steps=130, events={71: NONE}) == 0
+    assert saved_steps() == [125, 130]
 
 
 def test_two_monitors_with_one_prefix_each_keep_their_own(stand_in):

@@ -6,7 +6,8 @@ from typing import Any
 from mindtrain.checkpoint.manifest import Health
 
 _SMOOTHING_STEPS = 20
-_RAISED_FACTOR, _RAISED_MARGIN = 1.5, 0.5
+_RAISED, _RECOVERED = 0.5, 0.1
+"""How far above its best level the loss may be, as a share of that level plus one."""
 _PATIENCE_WITH_FINITE_LOSSES = 10
 """A spike may pass, so it gets this many times `max_non_finite_steps` to do so."""
 
@@ -38,8 +39,9 @@ class DivergenceWatch:
         if math.isfinite(loss):
             self._smooth(min(loss, ceiling))
         is_absurd = not (math.isfinite(loss) and loss <= ceiling)
-        bound = _RAISED_FACTOR * abs(health.best_level) + _RAISED_MARGIN
-        health.raised_since = (health.raised_since or step) if is_absurd or max(loss, health.level) > bound else None
+        rise, mean_rise = ((each - health.best_level) / (abs(health.best_level) + 1) for each in (loss, health.level))
+        is_raised = is_absurd or rise > _RAISED or mean_rise > (_RECOVERED if health.raised_since else _RAISED)
+        health.raised_since = (health.raised_since or step) if is_raised else None
         health.diverged_since = (health.diverged_since or step) if is_absurd else None
 
         if health.diverged_since:

@@ -10,12 +10,12 @@ _OLDER_MINDSPORE_HOOKS = ("begin", "end", "epoch_begin", "epoch_end", "step_begi
 
 def require_known_hooks(callback: type, key: str) -> None:
     own_classes = [base for base in callback.__mro__ if base.__module__.partition(".")[0] != "mindspore"]
-    methods = {name: value for base in own_classes for name, value in vars(base).items() if inspect.isfunction(value)}
+    methods = [(name, value) for base in own_classes for name, value in vars(base).items() if inspect.isfunction(value)]
     # A method that the class calls by itself is a helper, whatever its name.
-    called = {name for own, method in methods.items() for name in method.__code__.co_names if name != own}
+    called = {name for own, method in methods for name in method.__code__.co_names if name != own}
     problems = [
         f"{key}: {callback.__name__}.{name} would never be called. Use {_nearest_hook(name)}."
-        for name in methods
+        for name, _ in methods
         if (name.startswith("on_") or name in _OLDER_MINDSPORE_HOOKS) and name not in (*HOOKS, *called)
     ]
     if not all(hasattr(callback, hook) for hook in HOOKS):

@@ -158,7 +158,7 @@ class Trainer:
         self._add(*[TensorBoardWriter()] * (self.rank == 0 and self.recipe.tensorboard.enabled))
         self.failure = HeldFailure(self.agreement)
         self._signals: list[signal.Signals] = []
-        with handling_stop_signals(self._note_signal), contextlib.ExitStack() as held:
+        with handling_stop_signals(self._note_signal) as renew_signal_handlers, contextlib.ExitStack() as held:
             for callback in self.callbacks:
                 held.callback(callback.close)
                 callback.on_train_begin(self)
@@ -166,6 +166,7 @@ class Trainer:
             while self.step < self.job.total_steps and not (is_asked_to_stop or has_failed or self.watch.is_hopeless):
                 with phase(self._doing()):
                     self._report(self._run_steps(range(self.step, self._next_pause())))
+                    renew_signal_handlers()
                     flags = bool(self._signals), self.failure.error is not None, self._is_time_to_save()
                     is_asked_to_stop, has_failed, is_time_to_save = self.agreement.sum(np.array(flags, float)) > 0
                     if is_time_to_save and not (is_asked_to_stop or has_failed) and self.step < self.job.total_steps:
