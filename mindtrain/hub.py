@@ -5,10 +5,11 @@ from pathlib import Path
 
 from mindtrain.errors import MissingInput
 
+ADAPTER_FILE = "adapter_config.json"
 # Never *.bin or *.pt, which are pickles. Code comes only when the recipe trusts it.
-CONFIG_FILES = ("config.json", "generation_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_FILE)
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_FILE)
 CODE_FILES = ("*.py",)
 
 

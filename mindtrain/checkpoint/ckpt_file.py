@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from mindtrain.checkpoint.tensor_file import ITEM_BYTES, StoredTensor, refuse_pickle
+from mindtrain.checkpoint.tensor_file import ITEM_BYTES, StoredTensor, refuse_pickle_or_pointer
 from mindtrain.errors import InputError
 
 _DTYPES = {"Float64": "F64", "Float32": "F32", "Float16": "F16", "BFloat16": "BF16"}
@@ -66,7 +66,7 @@ def _entry(file: BinaryIO, path: Path, end: int) -> StoredTensor:
 def open_ckpt(path: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     try:
-        refuse_pickle(path)
+        refuse_pickle_or_pointer(path)
         with path.open("rb") as file:
             end = path.stat().st_size
             file.seek(max(0, end - _CRC_TRAILER_BYTES))
@@ -83,6 +83,11 @@ def open_ckpt(path: Path) -> dict[str, StoredTensor]:
     except ValueError:
         raise InputError(f"{path} is not a MindSpore checkpoint, or is an encrypted one.") from None
     for tensor in tensors.values():
-        if sum(length for _, length in tensor.extents) < math.prod(tensor.shape) * ITEM_BYTES.get(tensor.dtype, 0):
+        stored = sum(length for _, length in tensor.extents)
+        needed = math.prod(tensor.shape) * ITEM_BYTES.get(tensor.dtype, 0)
+        if stored < needed:
             raise InputError(f"{path} is truncated: it ends inside {tensor.name}.")
+        # MindSpore gives a scalar the shape [0].
+        if stored > needed > 0:
+            raise InputError(f"{path} is damaged: {tensor.name} has {stored:,} bytes, but its shape needs {needed:,}.")
     return tensors

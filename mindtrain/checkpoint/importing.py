@@ -1,7 +1,6 @@
 """Weights in other people's files. MindFormers' tensors are first presented under their Hugging Face names."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,36 +9,62 @@ import numpy as np
 
 from mindtrain.checkpoint.ckpt_file import open_ckpt
 from mindtrain.checkpoint.sources import require_shapes, specs_of
+from mindtrain.checkpoint.spare_tensors import NOT_A_WEIGHT, refuse_spare
 from mindtrain.checkpoint.tensor_file import StoredTensor, open_tensors
 from mindtrain.errors import InputError
+from mindtrain.hub import ADAPTER_FILE
 from mindtrain.models.base import Model
 from mindtrain.models.weight_table import Part
 from mindtrain.parallel.slices import Region, as_index, shape_of
 
-# What MindFormers and transformers save beside the weights.
-NOT_A_WEIGHT = re.compile(
-    r"(adam_[mv]|accu_grads|moment[12]|fp32)\..*|.*(inv_freq|fi_accu|expert_load|cross_init_tensor|cross_attention_states)"
-    r"|epoch_num|step_num|global_step|global_batch_size|loss_scale|scale_sense|learning_rate"
-    r"|current_iterator_step|last_overflow_iterator_step|__exception_save__|.*\.attn\.(masked_)?bias"
-)
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EMBEDDING = "embedding.weight"
 
 
 def open_file(path: Path) -> dict[str, StoredTensor]:
+    """Open a file of tensors, or all that an index lists."""
+    if path.name.endswith(".index.json"):
+        return _tensors_of(_listed_in(path))
     return open_ckpt(path) if path.suffix == ".ckpt" else open_tensors(path)
 
 
 def tensors_in(folder: Path) -> dict[str, StoredTensor]:
     """Open the files that a folder's index lists; or else its model.safetensors; or else all that hold tensors."""
-    index = folder / "model.safetensors.index.json"
+    single, index = folder / _SINGLE, folder / _INDEX
+    if (folder / ADAPTER_FILE).exists():
+        raise InputError(
+            f"{folder / ADAPTER_FILE} describes a PEFT adapter, which transformers would apply and this release "
+            "cannot. Merge it with PEFT's merge_and_unload. For the base model alone, set load_checkpoint to its "
+            f"{_SINGLE} or {_INDEX}."
+        )
     if index.exists():
-        try:
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-            files = [folder / Path(name).name for name in sorted(names)]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{index} is not a valid index of safetensors files.") from None
+        files = _listed_in(index)
+        if single.exists() and single not in files:
+            raise InputError(
+                f"{folder} holds two sets of weights: {_SINGLE}, and the shards of {_INDEX}. "
+                "Remove the older, or set load_checkpoint to one of those two files."
+            )
+    elif single.exists():
+        files = [single]
     else:
-        found = (sorted(folder.glob(pattern)) for pattern in ("model.safetensors", "*.safetensors", "*.ckpt"))
-        files = next(filter(None, found), [])
+        files = sorted([*folder.glob("*.safetensors"), *folder.glob("*.ckpt")])
+    return _tensors_of(files)
+
+
+def _listed_in(index: Path) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        elsewhere = [name for name in names if Path(name).name != name or name.endswith(".json")]
+    except OSError as error:
+        raise InputError(f"{index}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} is not a valid index of safetensors files.") from None
+    if elsewhere or not names:
+        raise InputError(f"{index} should list safetensors files that lie beside it, not {elsewhere or 'none'}.")
+    return [index.with_name(name) for name in names]
+
+
+def _tensors_of(files: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for file in files:
         for name, tensor in open_file(file).items():
@@ -91,8 +116,12 @@ class ImportedWeights:
                 continue
             needed[part.name] = part.shape or shape
             self.tensors[name] = _PartOf(tensors[part.name], part) if part.shape else tensors[part.name]
-        found = {name: tensor.shape for name, tensor in tensors.items() if not NOT_A_WEIGHT.fullmatch(name)}
-        require_shapes(needed, found, where)
+        require_shapes(needed, {name: tensors[name].shape for name in needed if name in tensors}, where)
+        for name in needed:
+            tensors[name].require_floats()
+        embedding = self.tensors[stored[_EMBEDDING].names[0]] if _EMBEDDING in stored else None
+        spare = {name: tensor for name, tensor in tensors.items() if name not in needed}
+        refuse_spare(model, spare, embedding if isinstance(embedding, StoredTensor) else None, where)
 
     def read(self, name: str, region: Region) -> np.ndarray:
         stored = self.table.stored_as(name)

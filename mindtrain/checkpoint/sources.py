@@ -1,7 +1,6 @@
 """Starting weights. Every source gives any region of any weight, so a rank reads only what it holds."""
 
 import functools
-import logging
 import math
 import zlib
 from collections.abc import Mapping
@@ -16,8 +15,6 @@ from mindtrain.errors import InputError
 from mindtrain.layers.setup import WeightSpec, stored_name
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, as_index, shape_of
-
-logger = logging.getLogger(__name__)
 
 _VALUES_A_BLOCK = 1 << 20
 _THREADS = 4
@@ -42,7 +39,7 @@ def some_of(names: list[str]) -> str:
 
 
 def require_shapes(needed: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]], where: Path) -> None:
-    """Refuse weights that are missing or of another shape, and warn of those that the model has no use for."""
+    """Refuse weights that are missing, of another shape, or of no use to the model."""
     missing = [name for name in needed if name not in found]
     misfits = [
         f"{name} is {list(found[name])}, not {list(shape)}"
@@ -52,10 +49,13 @@ def require_shapes(needed: Mapping[str, tuple[int, ...]], found: Mapping[str, tu
     problems = [f"{where} lacks {len(missing)} tensor(s) that the model needs: {some_of(missing)}."] if missing else []
     if misfits:
         problems.append(f"{where} does not fit the sizes in model.model_config: {some_of(misfits)}.")
+    if unused := [name for name in found if name not in needed]:
+        problems.append(
+            f"{where} holds {len(unused)} weight(s) that the model has no place for: {some_of(unused)}. "
+            "Give model.arch and model.model_config as they were when it was saved."
+        )
     if problems:
         raise InputError(*problems)
-    if unused := [name for name in found if name not in needed]:
-        logger.warning(f"The model does not use {len(unused)} tensor(s) of {where}: {some_of(unused)}.")
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """safetensors files, written and read a piece at a time, so that memory does not grow with the model.
 
 The library's own writer needs every tensor in memory at once, and its reader has no bfloat16 for NumPy.
+It still judges whether a file is well formed.
 """
 
 import json
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import safetensors
 import xxhash
 
 from mindtrain.errors import InputError
@@ -20,6 +22,7 @@ ITEM_BYTES = {name: np.dtype(code).itemsize for name, code in _DTYPES.items()}
 _CHUNK_BYTES = 8 << 20
 _MAX_HEADER_BYTES = 100 << 20
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_LFS_START = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class StoredTensor:
     shape: tuple[int, ...]
     extents: tuple[tuple[int, int], ...]
     """The offset and length of each run of its bytes in the file."""
+
+    def require_floats(self) -> None:
+        if self.dtype not in _DTYPES:
+            raise InputError(
+                f"{self.path}: {self.name} is stored as {self.dtype}, which cannot be trained. "
+                "Use the model's unquantised weights."
+            )
 
     def _fill(self, array: np.ndarray, start: int) -> None:
         """Fill `array` with the tensor's bytes from `start` on."""
@@ -45,8 +55,7 @@ class StoredTensor:
 
     def rows(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Yield runs of rows as stored, each with its first row's number. The runs share one buffer."""
-        if self.dtype not in _DTYPES:
-            raise InputError(f"{self.path}: {self.name} is stored as {self.dtype}, which cannot be trained.")
+        self.require_floats()
         dtype, (height, *rest) = np.dtype(_DTYPES[self.dtype]), self.shape or (1,)
         stop = height if stop is None else stop
         row_bytes = max(1, math.prod(rest) * dtype.itemsize)
@@ -82,18 +91,20 @@ def checksum(values: np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(values.data)
 
 
-def refuse_pickle(path: Path) -> None:
+def refuse_pickle_or_pointer(path: Path) -> None:
     with path.open("rb") as file:
-        start = file.read(9)
+        start = file.read(len(_LFS_START))
+    if start == _LFS_START:
+        raise InputError(f"{path} is only a Git LFS pointer. Install Git LFS, and run `git lfs pull` in that folder.")
     # A safetensors file starts with a length, which may by chance look like a pickle's first bytes.
-    if start.startswith(_PICKLE_STARTS) and start[8:] != b"{":
+    if start.startswith(_PICKLE_STARTS) and start[8:9] != b"{":
         raise InputError(f"{path} is a PyTorch pickle, which is never opened here. Convert it to safetensors.")
 
 
 def open_tensors(path: Path) -> dict[str, StoredTensor]:
-    """Read a file's header, and check that the file is long enough for it."""
+    """Read a file's header, and check that its tensors fill the file exactly."""
     try:
-        refuse_pickle(path)
+        refuse_pickle_or_pointer(path)
         size = path.stat().st_size
         with path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
@@ -107,6 +118,8 @@ def open_tensors(path: Path) -> dict[str, StoredTensor]:
         needed = 8 + header_bytes + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
         if size < needed:
             raise InputError(f"{path} is truncated: it has {size:,} bytes of {needed:,}.")
+        with safetensors.safe_open(path, "numpy"):
+            pass
         extents = {
             name: (8 + header_bytes + start, stop - start)
             for name, entry in entries.items()
@@ -117,8 +130,10 @@ def open_tensors(path: Path) -> dict[str, StoredTensor]:
             for name, entry in entries.items()
         }
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError, IndexError):
+        raise InputError(f"{path}: {error.strerror or error}.") from None
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is not a valid safetensors file. {error}.") from None
+    except (ValueError, KeyError, TypeError, IndexError, RecursionError):
         raise InputError(f"{path} is not a safetensors file: its header is damaged.") from None
 
 

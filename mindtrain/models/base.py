@@ -1,11 +1,13 @@
 """What the trainer needs from any model and its config."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mindspore import Tensor, nn
+from pydantic import Field
 
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.schema import Count, Dtype, Integer, NonNegative
@@ -34,6 +36,8 @@ class ModelConfig(GenerationKeys):
     ignore_token_id: Integer = IGNORED
     initializer_range: NonNegative = 0.02
     checkpoint_name_or_path: str = ""
+    ignore_tensors: list[re.Pattern[str]] = Field([], exclude=True)
+    """Tensors of imported files to do without. They are no part of the model, so a checkpoint does not record them."""
     offset: Integer | list[Integer] = 0
     use_flash_attention: bool = True
 
@@ -81,6 +85,9 @@ class Model(nn.Cell):
 
     figures: tuple[Figure, ...]
     weight_table: WeightTable
+    ignored_tensors: tuple[re.Pattern[str], ...] = ()
+    replaced_weights: ClassVar[tuple[str, ...]] = ()
+    """The weights of a language model that this model does without, when it starts from one."""
     takes_pairs: ClassVar[bool] = False
     takes_images: ClassVar[bool] = False
     target_name: ClassVar[str] = "targets"

@@ -45,6 +45,7 @@ def build_model(
         precision = Precision(**{role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()})
     setup = Setup(mesh, kernels, precision, rows, config.initializer_range, generation=generation)
     model = _named(choice.model_class(config, setup))
+    model.ignored_tensors = tuple(config.ignore_tensors)
     first, layers, last = model.sections()
     assign_stages(first, layers, last, counts)
     assign_stages([], model.beside_layers(), [], counts)

@@ -19,7 +19,7 @@ class RewardWeights(WeightTable):
     """The backbone's table, and the head under the name that transformers' sequence classifiers give it."""
 
     def __init__(self, backbone: WeightTable) -> None:
-        self.backbone = backbone
+        self.backbone, self.head_names = backbone, backbone.head_names
 
     def stored_as(self, name: str) -> Stored:
         return Stored([_SCORE]) if name == "head.score" else self.backbone.stored_as(name)
@@ -39,6 +39,7 @@ class RewardWeights(WeightTable):
 
 
 class RewardTask(LanguageModel):
+    replaced_weights: ClassVar[tuple[str, ...]] = ("head.weight",)
     takes_pairs: ClassVar[bool] = True
     target_name: ClassVar[str] = "pairs"
 

@@ -57,6 +57,10 @@ class Export:
 
 
 class WeightTable:
+    head_names: tuple[str, ...] = ("lm_head.weight",)
+    """What files call a language model's head. They may hold one even where it is tied to the embedding."""
+    can_untie_head = False
+
     def stored_as(self, name: str) -> Stored:
         """Return where our weight `name` is in a Hugging Face folder."""
         raise NotImplementedError

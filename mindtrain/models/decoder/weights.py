@@ -60,6 +60,9 @@ _EXPORTED_KEYS = {
 
 
 class DecoderWeights(WeightTable, Generic[Config]):
+    head_names = _OUTSIDE_LAYERS["head.weight"]
+    can_untie_head = True
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.in_a_layer = dict(_IN_A_LAYER)
