@@ -1,5 +1,6 @@
 """Mllama against transformers: logits, gradients, freezing, and weights in and out."""
 
+import json
 import logging
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from helpers import as_torch_names, cpu_engine, metrics, ready_job, relative_err
 from mindspore import Tensor
 from PIL import Image
 from safetensors.numpy import load_file, save_file
+from test_weights import save_at_mp
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from vision_helpers import LLAMA3, TEXT, VISION, picture, talk, torch_mllama, vision_recipe
 
@@ -165,15 +167,47 @@ def test_transformers_computes_the_same_from_an_export(pretrained, expected, tra
 
 
 def test_an_export_is_read_back_with_the_same_taps(trained, caplog):
-    def taps_and_warnings(folder):
-        choice = choose_model(load_recipe("mllama/tiny", from_folder(folder)))
-        return choice.config.vision.intermediate_layers_indices, len(choice.changes_from_pretrained)
-
-    assert taps_and_warnings(trained / "export") == ([1, 3], 0)
-    assert taps_and_warnings(trained / "model") == ([0, 2], 1)
+    choice = choose_model(load_recipe("mllama/tiny", from_folder(trained / "export")))
+    assert choice.config.vision.intermediate_layers_indices == [1, 3]
     with caplog.at_level(logging.WARNING):
         export(trained / "output", Path("again"))
     assert "transformers 4.57, which taps layers' outputs: intermediate_layers_indices [1, 3]" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("version", "stated", "taps"),
+    [
+        ("4.45.0.dev0", None, [0, 2]),
+        ("4.54.1", None, [0, 2]),
+        ("4.55.0", None, None),
+        ("4.57.1", None, None),
+        ("4.57.1", "inputs", [0, 2]),
+        ("4.45.0", "outputs", [1, 3]),
+        ("4.45.0", "output", None),
+    ],
+)
+def test_taps_that_could_be_inputs_or_outputs_are_refused(pretrained, version, stated, taps):
+    published = json.loads((pretrained[2] / "model" / "config.json").read_text()) | {"transformers_version": version}
+    published["vision_config"] |= {"intermediate_layers_are": stated} if stated else {}
+    Path("config.json").write_text(json.dumps(published))
+    recipe = load_recipe("mllama/tiny", from_folder("."))
+    if taps:
+        assert choose_model(recipe).config.vision.intermediate_layers_indices == taps
+    else:
+        with pytest.raises(InputError, match=rf"{VISION}.intermediate_layers_indices: .*\[0, 2\].* or to \[1, 3\]"):
+            choose_model(recipe)
+
+
+def test_a_tap_before_the_first_layer_is_exported_only_as_an_approximation(pretrained):
+    job = ready_job(with_overrides(pretrained[1], {f"{VISION}.intermediate_layers_indices": [0, 3]}))
+    saved = save_at_mp(job, Path("saved"), 1)
+    with pytest.raises(InputError, match="cannot tap the input of layer 0.*--approximate"):
+        export(saved, Path("near"))
+    export(saved, Path("near"), approximate=True)
+    assert transformers.AutoConfig.from_pretrained("near").vision_config.intermediate_layers_indices == [0, 2]
+    export(saved, Path("upstream"), upstream_names=True)
+    exact = choose_model(load_recipe("mllama/tiny", from_folder("upstream")))
+    assert exact.config.vision.intermediate_layers_indices == [0, 3]
 
 
 UPSTREAM_NAMES = {

@@ -97,17 +97,16 @@ def test_saved_at_mp_2_loads_at_mp_1_and_4_and_exports_bit_for_bit(tmp_path, fam
     )
 
 
-def test_export_folds_the_router_scale_and_rounds_to_the_recipes_dtype(tmp_path, caplog):
+def test_export_folds_the_router_scale_and_rounds_to_the_recipes_dtype(tmp_path):
     model = torch_model("qwen3_moe", tmp_path / "model", norm_topk_prob=False)
     keys = {
         "routed_scaling_factor": 1.5,
         "moe_router_pre_softmax": False,
         "params_dtype": "bf16",
-        "capacity_factor": 1.0,
+        "capacity_factor": 3.0,  # 6 experts over 2 choices, so none is ever full
     }
     job = job_for(tmp_path, **{f"model.model_config.{key}": value for key, value in keys.items()})
     export(save_at_mp(job, tmp_path / "saved", 1), tmp_path / "exported")
-    assert "never drops tokens" in caplog.text
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported", dtype="auto")
     assert exported.config.norm_topk_prob and exported.dtype == torch.bfloat16
     for (name, before), after in zip(model.named_parameters(), exported.parameters()):
@@ -206,7 +205,7 @@ def save_ckpt(tensors, path, **options):
 
 
 @pytest.mark.parametrize("file", ["upstream.ckpt", "upstream.safetensors"])
-def test_mindformers_files_load(tmp_path, file, caplog, monkeypatch):
+def test_mindformers_files_load(tmp_path, file, monkeypatch):
     monkeypatch.setattr(ms.train.serialization, "SLICE_SIZE", 7)  # kilobytes: large tensors are stored in parts
     model = torch_model("qwen3_moe", tmp_path / "model")
     save_ckpt(
@@ -219,7 +218,6 @@ def test_mindformers_files_load(tmp_path, file, caplog, monkeypatch):
     job = job_for(tmp_path, load_checkpoint=file)
     assert_same(loaded(job), model)
     assert_slices_agree(job.weights, job_for(tmp_path).weights, specs_of(job.outline), 2)
-    assert "does not use" not in caplog.text
 
 
 def test_a_legacy_llama_in_a_rank_folder_loads(tmp_path):

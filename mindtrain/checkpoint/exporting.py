@@ -4,8 +4,8 @@ import json
 import logging
 import math
 import shutil
-import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from mindtrain.checkpoint import store
 from mindtrain.checkpoint.exported_tensors import ExportedTensors
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, ModelRecord
+from mindtrain.checkpoint.new_folder import new_folder, require_empty
 from mindtrain.checkpoint.tensor_file import ITEM_BYTES, write_tensors
 from mindtrain.config.schema import parse
 from mindtrain.errors import InputError, MindtrainError
@@ -25,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 SHARD_BYTES = 5 * 10**9
-_STALE_KEYS = ("auto_map", "rope_parameters", "layer_types", "transformers_version", "_name_or_path")
-_NOT_TOKENIZER_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json")
+_STALE_KEYS = ("auto_map", "rope_parameters", "transformers_version", "transformers_weights", "_name_or_path")
+_NOT_TOKENIZER_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json", hub.ADAPTER_FILE)
 
 
 def export(
@@ -36,10 +37,10 @@ def export(
     tokenizer: str = "",
     shard_bytes: int = SHARD_BYTES,
     upstream_names: bool = False,
+    approximate: bool = False,
 ) -> Path:
-    """Export the newest checkpoint at `source`, and return it. `target` appears only once it is whole."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} already exists and is not empty. Export to a new folder.")
+    """Export the newest checkpoint at `source`, and return it. `target` gets its config.json only once it is whole."""
+    require_empty(target)
     if (folder := store.result_at(source)) is None:
         raise InputError(f"{source} is not a complete checkpoint, nor a folder that holds one.")
     checkpoint = Checkpoint(folder)
@@ -52,27 +53,37 @@ def export(
     rename = getattr(model.weight_table, "upstream_name", None) if upstream_names else str
     if rename is None:
         raise InputError(f"--names: MindFormers' names are written only for Mllama, not for {record.architecture}.")
-    for warning in () if upstream_names else plan.warnings:
-        logger.warning(warning)
+    if not upstream_names:
+        plan = _for_transformers(plan, approximate)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            (draft := Path(scratch) / "model").mkdir()
+        with new_folder(target, last="config.json") as draft:
             _copy_tokenizer(checkpoint, tokenizer, draft)
             tensors = ExportedTensors(checkpoint, model, plan, fits_float16=dtype == "float16")
             _write_weights(tensors, rename, DTYPES[dtype], shard_bytes, draft)
-            _write_json(draft / "config.json", _settings(record, plan, dtype))
-            draft.replace(target.resolve())
+            _write_json(draft / "config.json", _settings(record, config, plan, dtype))
     except OSError as error:
-        raise MindtrainError(f"Cannot write {target}: {error.strerror}.") from None
+        raise MindtrainError(f"Cannot write {target}: {error.strerror or error}.") from None
     return folder
 
 
-def _settings(record: ModelRecord, plan: Export, dtype: str) -> dict[str, Any]:
+def _for_transformers(plan: Export, approximate: bool) -> Export:
+    if plan.inexpressible and not approximate:
+        raise InputError(*(f"{reason} To accept that, add --approximate." for reason in plan.inexpressible))
+    for note in (*plan.inexpressible, *plan.notes):
+        logger.warning(note)
+    return replace(plan, config=plan.config | plan.nearest)
+
+
+def _settings(record: ModelRecord, config: ModelConfig, plan: Export, dtype: str) -> dict[str, Any]:
     """Lay what the model decides over the pretrained config.json, and over each config nested in that."""
 
     def laid_over(published: dict[str, Any], decided: dict[str, Any], is_text: bool) -> dict[str, Any]:
-        kept = {key: value for key, value in published.items() if key not in _STALE_KEYS}
+        # Another spelling of a decided key could win over it, and a setting folded into the weights would count twice.
+        superseded = {config.spellings.get(key, key) for key in decided}
+        superseded |= {*_STALE_KEYS, *config.keys_that_transformers_ignores(published)}
+        if not decided.get("use_sliding_window") or published.get("num_hidden_layers") != config.num_hidden_layers:
+            superseded.add("layer_types")
+        kept = {key: value for key, value in published.items() if config.spellings.get(key, key) not in superseded}
         if is_text:
             kept = _stopping_at_trained_eos(record.special_ids | kept, record)
             longest = max((kept | decided).get("max_position_embeddings", 0), record.seq_length)
@@ -94,21 +105,31 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 def _copy_tokenizer(checkpoint: Checkpoint, name: str, target: Path) -> None:
     """Copy the named tokenizer; or the one that the run used; or its pretrained folder's."""
     record, saved = checkpoint.manifest.model, checkpoint.folder / TOKENIZER_FOLDER
-    folders = [hub.model_folder(name, hub.TOKENIZER_FILES, "--tokenizer")] if name else [saved] * saved.is_dir()
-    if not folders and record.pretrained_model_dir:
+    reason = "The run used no tokenizer."
+    if name:
+        _copy_tokenizer_files(hub.model_folder(name, hub.TOKENIZER_FILES, "--tokenizer"), target)
+    elif saved.is_dir():
+        # It may also hold further chat templates in a folder, and the code of its class.
+        for file in filter(Path.is_file, saved.rglob("*")):
+            (copy := target / file.relative_to(saved)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    elif record.pretrained_model_dir:
         try:
-            folders = [hub.model_folder(record.pretrained_model_dir, hub.TOKENIZER_FILES)]
+            _copy_tokenizer_files(hub.model_folder(record.pretrained_model_dir, hub.TOKENIZER_FILES), target)
         except InputError as error:
-            logger.warning(str(error))
-    for file in {file for folder in folders for pattern in hub.TOKENIZER_FILES for file in folder.glob(pattern)}:
-        if file.name not in _NOT_TOKENIZER_FILES:
-            shutil.copyfile(file, target / file.name)
+            reason = str(error)
     if not any(target.glob("tokenizer*")):
         if name:
             raise InputError(f"--tokenizer: '{name}' has no tokenizer files.")
-        logger.warning("The run used no tokenizer, so the export has none. Name one with --tokenizer.")
+        logger.warning(f"{reason} The export has none; name one with --tokenizer.")
     if record.generation:
         _write_json(target / "generation_config.json", _stopping_at_trained_eos(record.generation, record))
+
+
+def _copy_tokenizer_files(folder: Path, target: Path) -> None:
+    for file in {file for pattern in hub.TOKENIZER_FILES for file in folder.glob(pattern)}:
+        if file.name not in _NOT_TOKENIZER_FILES:
+            shutil.copyfile(file, target / file.name)
 
 
 def _stopping_at_trained_eos(settings: dict[str, Any], record: ModelRecord) -> dict[str, Any]:

@@ -24,6 +24,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         default="huggingface",
         help="of the tensors; see docs/vision.md",
     )
+    parser.add_argument(
+        "--approximate", action="store_true", help="export even what transformers cannot compute exactly"
+    )
     parser.add_argument("--register_path", default="", help="the folder of your own classes, if the run had one")
     options = parser.parse_args(words)
 
@@ -40,6 +43,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
             options.dtype,
             options.tokenizer,
             upstream_names=options.names == "mindformers",
+            approximate=options.approximate,
         )
     print(f"Exported {exported} to {options.folder}.")
     return 0

@@ -14,11 +14,15 @@ from mindtrain.layers.setup import Setup
 
 
 class RopeScaling(Section):
-    """`rope_scaling`, as in a Hugging Face config.json."""
+    """`rope_scaling`, as in a Hugging Face config.json.
+
+    `dynamic` changes nothing up to the original length. Past it, transformers' angles depend on the longest text
+    that it has lately seen, so there is no one function to match, and longer rows are refused.
+    """
 
     spellings: ClassVar[dict[str, str]] = {"type": "rope_type"}
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
     factor: Positive = 1.0
     original_max_position_embeddings: Count | None = None
     low_freq_factor: Positive = 1.0
@@ -29,9 +33,13 @@ class RopeScaling(Section):
 
     @model_validator(mode="after")
     def _has_original_length(self) -> "RopeScaling":
-        if self.rope_type in ("llama3", "yarn") and self.original_max_position_embeddings is None:
+        if self.rope_type in ("dynamic", "llama3", "yarn") and self.original_max_position_embeddings is None:
             raise ValueError(f"{self.rope_type} scaling needs original_max_position_embeddings")
         return self
+
+    @property
+    def longest_exact(self) -> int | None:
+        return self.original_max_position_embeddings if self.rope_type == "dynamic" else None
 
     def for_transformers(self) -> dict[str, object]:
         own_keys = {
@@ -48,7 +56,7 @@ def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> tuple[np.n
     original = scaling.original_max_position_embeddings or 0
     amplitude = 1.0
     # `kept` is 1 where a frequency stays as it is, and 0 where it is divided by the factor.
-    kept = np.full(len(pairs), float(scaling.rope_type == "default"))
+    kept = np.full(len(pairs), float(scaling.rope_type in ("default", "dynamic")))
     if scaling.rope_type == "llama3":
         turns = original * base / (2 * math.pi)
         kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)

@@ -29,6 +29,10 @@ class ModelConfig(GenerationKeys):
     """The registered name of the model class to build when the recipe has no `arch`."""
     other_architectures: ClassVar[tuple[str, ...]] = ()
     """The other built-in models that take this config."""
+    same_maths_as: ClassVar[tuple[str, ...]] = ()
+    """Other values of transformers' model_type that a recipe may read with this config."""
+    lacking_keys: ClassVar[dict[str, Any]] = {"pruned_heads": {}, "is_causal": True}
+    """Keys of a config.json that change the maths and have no setting here, each with the value that we compute."""
 
     vocab_size: Count
     num_hidden_layers: Count
@@ -48,6 +52,23 @@ class ModelConfig(GenerationKeys):
     router_dense_type: Dtype = "float32"
     embedding_init_type: Dtype = "float32"
     params_dtype: Dtype = "float32"
+
+    @classmethod
+    def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
+        """Return a config.json with what transformers would infer from it, or raise a ValueError that names a key.
+
+        `written` are the keys that the recipe settles itself.
+        """
+        return published
+
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        """Return our settings that transformers lacks for this config.json, each with the values that it computes."""
+        return {}
+
+    def length_limits(self) -> dict[str, int]:
+        """Return the most tokens for which this model is computed exactly, under each key that sets such a limit."""
+        return {}
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         """Say what stops this model from running on `layout` with these rows."""

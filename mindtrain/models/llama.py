@@ -1,6 +1,6 @@
 """Llama is the shared decoder as it stands."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.models.decoder.model import CausalLM
@@ -13,6 +13,10 @@ class LlamaConfig(DecoderConfig):
     architecture: ClassVar[str] = "LlamaForCausalLM"
     other_architectures: ClassVar[tuple[str, ...]] = ("LlamaRewardModel",)
     hugging_face_type: ClassVar[str] = "llama"
+    same_maths_as: ClassVar[tuple[str, ...]] = ("mistral",)
+    transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "mistral": {"num_key_value_heads": 8, "use_sliding_window": True, "sliding_window": 4096}
+    }
 
 
 @register("model")

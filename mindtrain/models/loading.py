@@ -1,16 +1,15 @@
 """Choosing a recipe's model: config.json from `pretrained_model_dir`, with `model_config` laid over it."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from mindtrain import hub, registry
+from mindtrain import registry
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import OlderMoeKeys, Recipe
 from mindtrain.config.upstream import set_aside
 from mindtrain.errors import InputError, Problems
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
+from mindtrain.models.published import read_configs, refuse_other_family, refuse_own_code, settings_from
 
 
 @dataclass(frozen=True)
@@ -26,20 +25,30 @@ class ModelChoice:
 def choose_model(recipe: Recipe) -> ModelChoice:
     problems = Problems()
     written = set_aside(recipe.model.settings, SETTINGS_KEY, "model_config", problems)
-    whole, generation = _read_configs(recipe.pretrained_model_dir) if recipe.pretrained_model_dir else ({}, {})
+    whole, generation = read_configs(recipe.pretrained_model_dir) if recipe.pretrained_model_dir else ({}, {})
     with problems.collect():
+        names_its_type = bool(written.get("type") or written.get("model_type"))
         config_class = _config_class(written, whole, recipe.pretrained_model_dir)
+        name = recipe.model.arch.type if recipe.model.arch else config_class.architecture
+        model_class = registry.lookup("model", name, "model.arch.type")
+        # A user's own classes may well be what the folder describes.
+        if _is_built_in(config_class) and _is_built_in(model_class):
+            refuse_other_family(config_class, whole)
+            if not names_its_type:
+                refuse_own_code(config_class, whole)
         older = _from_moe_config(recipe.moe_config, config_class)
         # A model of several parts reads its nested configs itself.
         nested = getattr(config_class, "from_nested", None)
-        config, changes = nested(whole, written) if nested else _laid_over(config_class, whole, older, written)
-        name = recipe.model.arch.type if recipe.model.arch else config_class.architecture
-        model_class = registry.lookup("model", name, "model.arch.type")
+        config, changes = (nested(whole, written), []) if nested else _laid_over(config_class, whole, older, written)
         is_suited = name in (config_class.architecture, *config_class.other_architectures)
-        if not is_suited and model_class.__module__.startswith("mindtrain."):
+        if not is_suited and _is_built_in(model_class):
             raise InputError(f"model.arch.type: {name} cannot be built from a {config_class.__name__}.")
     problems.raise_any()
     return ModelChoice(model_class, config, changes, whole, generation)
+
+
+def _is_built_in(registered: type) -> bool:
+    return registered.__module__.startswith("mindtrain.")
 
 
 def _laid_over(
@@ -47,11 +56,10 @@ def _laid_over(
 ) -> tuple[ModelConfig, list[str]]:
     """Return the config, and how it changes what the pretrained weights compute."""
     try:
-        written, published = config_class.respell(written), config_class.respell(whole)
+        written = config_class.respell(written)
     except ValueError as error:
         raise InputError(f"{SETTINGS_KEY}: {error}.") from None
-    # A config.json holds much that only transformers reads.
-    published = {key: value for key, value in published.items() if key in config_class.model_fields}
+    published = settings_from(config_class, whole, {*older, *written}) if whole else {}
     config = parse(config_class, published | older | written, SETTINGS_KEY)
     return config, config.changes_from(config_class.model_construct(**published)) if published else []
 
@@ -69,35 +77,6 @@ def _config_class(written: dict[str, Any], published: dict[str, Any], folder: st
     return registry.lookup(
         "config", str(published["model_type"]), f"pretrained_model_dir: model_type in {folder}/config.json"
     )
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"pretrained_model_dir: cannot read {path}: {error}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"pretrained_model_dir: {path} is not a JSON object.")
-    return values
-
-
-def _read_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    path = hub.model_folder(name, hub.CONFIG_FILES) / "config.json"
-    published, generation = _read_object(path), path.with_name("generation_config.json")
-    if published.get("quantization_config"):
-        raise InputError(f"pretrained_model_dir: {path} describes quantised weights, which cannot be trained.")
-    text = published.get("text_config")
-    _restate_rope(text if isinstance(text, dict) else published)
-    return published, _read_object(generation) if generation.exists() else {}
-
-
-def _restate_rope(published: dict[str, Any]) -> None:
-    # transformers 5 keeps the base and the scaling together.
-    if isinstance(rope := published.get("rope_parameters"), dict):
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        published |= {"rope_theta": rope.get("rope_theta", published.get("rope_theta")), "rope_scaling": scaling}
-    if isinstance(scaling := published.get("rope_scaling"), dict):  # type: ignore[assignment]
-        scaling.setdefault("original_max_position_embeddings", published.get("max_position_embeddings"))
 
 
 def _from_moe_config(older: OlderMoeKeys, config_class: type[ModelConfig]) -> dict[str, Any]:

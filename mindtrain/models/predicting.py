@@ -26,6 +26,7 @@ def longest_text(choice: ModelChoice, layout: Layout) -> tuple[int, str]:
     """Return the most tokens in a prompt and its answer, and the key that sets that."""
     config = choice.config
     limits = {"seq_length": config.seq_length or max(_DEFAULT_LENGTH, config.max_decode_length or 0)}
+    limits |= config.length_limits()
     if config.max_decode_length and not choice.model_class.takes_pairs:
         limits["max_decode_length"] = config.max_decode_length
     if config.num_blocks and uses_cache(choice):

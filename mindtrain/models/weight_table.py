@@ -51,9 +51,13 @@ class Export:
     """The keys of config.json that the model decides."""
     factors: Mapping[str, float | np.ndarray] = field(default_factory=dict)
     """Weights to multiply, in place of a setting that transformers lacks."""
-    warnings: list[str] = field(default_factory=list)
-    """What transformers cannot express."""
+    inexpressible: list[str] = field(default_factory=list)
+    """What transformers cannot express. Any of these stops an export that was not asked to approximate."""
     joined: dict[str, Joined] = field(default_factory=dict)
+    nearest: dict[str, Any] = field(default_factory=dict)
+    """Keys that replace those of `config` in an approximate export."""
+    notes: list[str] = field(default_factory=list)
+    """What to know about the folder, though it is exact."""
 
 
 class WeightTable:

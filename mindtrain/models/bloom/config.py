@@ -1,6 +1,6 @@
 """Bloom's settings under MindFormers' names, with those of a Hugging Face config.json as other spellings."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mindtrain.models.gpt.config import DropoutRate, GptConfig
 from mindtrain.registry import register
@@ -20,3 +20,13 @@ class BloomConfig(GptConfig):
 
     hidden_dropout_rate: DropoutRate = 0.0
     attention_dropout_rate: DropoutRate = 0.0
+
+    @classmethod
+    def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
+        if published.get("slow_but_exact") and published.get("pretraining_tp", 1) != 1:
+            raise ValueError("slow_but_exact makes transformers leave out two biases of each layer. Set it to false")
+        return published
+
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        return {"hidden_act": ("gelu", "gelu_new")}

@@ -73,16 +73,16 @@ class BloomWeights(WeightTable):
             "hidden_dropout": config.hidden_dropout_rate,
             "attention_dropout": config.attention_dropout_rate,
             "apply_residual_connection_post_layernorm": config.post_layernorm_residual,
-            # transformers ignores these two; they keep the folder exact for this package.
+            # transformers ignores these two. They record what an approximate export was trained with.
             "hidden_act": config.hidden_act,
             "expand_ratio": config.expand_ratio,
         }
-        warnings = {
-            "transformers' Bloom has no fast_gelu, and will use the tanh GELU in its place.": config.gelu == "fast",
-            "transformers' Bloom always has an expand_ratio of 4, and cannot load this one.": config.expand_ratio != 4,
+        lacking = {
+            "hidden_act: transformers' Bloom has no fast_gelu, and would use the tanh GELU.": config.gelu == "fast",
+            "expand_ratio: transformers' Bloom always has 4, and could not load this one.": config.expand_ratio != 4,
         }
         return Export(
             settings,
-            warnings=[warning for warning, applies in warnings.items() if applies],
+            inexpressible=[reason for reason, applies in lacking.items() if applies],
             joined=joined_qkv(config, _ROOT + _FUSED, config.num_attention_heads, transposed=False),
         )

@@ -20,6 +20,9 @@ class DecoderConfig(ModelConfig):
     }
     hugging_face_type: ClassVar[str]
     norms_heads: ClassVar[bool] = False
+    lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"partial_rotary_factor": 1.0}
+    transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+    """By model_type, what transformers takes for a key that config.json leaves out, where we take something else."""
 
     hidden_size: Count
     intermediate_size: Count
@@ -40,6 +43,25 @@ class DecoderConfig(ModelConfig):
     # How MindFormers ordered the rows of its fused weights. The names and shapes are the same either way.
     use_contiguous_weight_layout_attention: bool = False
     use_interleaved_weight_layout_mlp: bool = True
+
+    @classmethod
+    def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
+        stated = {cls.spellings.get(key, key) for key in published}
+        defaults = cls.transformers_defaults.get(str(published.get("model_type")), {})
+        values = {key: value for key, value in defaults.items() if key not in stated} | published
+        kinds = published.get("layer_types") or []
+        if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+            raise ValueError("layer_types should list only full_attention and sliding_attention")
+        if "sliding_attention" in kinds:
+            values["use_sliding_window"] = True
+        return values
+
+    @field_validator("rope_scaling")
+    @classmethod
+    def _names_its_kind(cls, scaling: RopeScaling) -> RopeScaling:
+        if scaling.factor != 1 and "rope_type" not in scaling.model_fields_set:
+            raise ValueError("a factor needs a rope_type")
+        return scaling
 
     @field_validator("gated_linear_unit")
     @classmethod
@@ -86,8 +108,24 @@ class DecoderConfig(ModelConfig):
             "vocab_size": self.vocab_size,
         }
 
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def length_limits(self) -> dict[str, int]:
+        limits = {"sliding_window": self.window, "rope_scaling": self.rope_scaling.longest_exact}
+        return {key: limit for key, limit in limits.items() if limit}
+
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         found = layout.indivisible(self.sizes_split_by_mp(layout), self.attention.heads, bool(self.sparse_layers))
-        if self.use_sliding_window and (self.sliding_window or rows.seq_length) < rows.seq_length:
-            found.append(f"{SETTINGS_KEY}.sliding_window: a window shorter than seq_length is not supported.")
+        if (longest := self.rope_scaling.longest_exact) and longest < rows.seq_length:
+            found.append(
+                f"{SETTINGS_KEY}.rope_scaling: dynamic scaling is supported up to the model's {longest} positions, "
+                f"but seq_length is {rows.seq_length}. Lower seq_length, or give a fixed scaling such as yarn."
+            )
+        if self.window and self.window < rows.seq_length:
+            found.append(
+                f"{SETTINGS_KEY}.sliding_window: a window shorter than seq_length is not supported. "
+                f"Lower seq_length to {self.window}."
+            )
         return found

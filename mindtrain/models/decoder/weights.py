@@ -112,17 +112,25 @@ class DecoderWeights(WeightTable, Generic[Config]):
         return parts
 
     def export(self) -> Export:
-        config, scaling = self.config, self.config.rope_scaling
-        return Export(
-            config.model_dump(include=_EXPORTED_KEYS)
-            | {
-                "architectures": [config.architecture],
-                "model_type": config.hugging_face_type,
-                "hidden_act": "silu",
-                "num_key_value_heads": config.attention.kv_heads,
-                "head_dim": config.attention.head_dim,
-                "rope_scaling": None if scaling.rope_type == "default" else scaling.for_transformers(),
-            },
-            warnings=["transformers' Qwen3 has no MLP biases, and will ignore them."]
-            * (config.mlp_bias and config.norms_heads),
-        )
+        config, scaling, is_qwen3 = self.config, self.config.rope_scaling, self.config.norms_heads
+        has_mlp_biases = config.mlp_bias and len(config.sparse_layers) < config.num_hidden_layers
+        settings = config.model_dump(include=_EXPORTED_KEYS) | {
+            "architectures": [config.architecture],
+            "model_type": config.hugging_face_type,
+            "hidden_act": "silu",
+            "mlp_bias": has_mlp_biases,
+            "num_key_value_heads": config.attention.kv_heads,
+            "head_dim": config.attention.head_dim,
+            "rope_scaling": None if scaling.rope_type == "default" else scaling.for_transformers(),
+            "use_sliding_window": config.window is not None,
+            "sliding_window": config.window,
+        }
+        if scaling.longest_exact:
+            settings["max_position_embeddings"] = scaling.longest_exact
+        lacking = {
+            "mlp_bias: transformers' Qwen3 has no MLP biases, and would leave them out.": has_mlp_biases and is_qwen3,
+            "sliding_window: transformers' Llama has no window, and would differ on longer texts.": (
+                config.window and not is_qwen3
+            ),
+        }
+        return Export(settings, inexpressible=[reason for reason, applies in lacking.items() if applies])

@@ -21,6 +21,7 @@ class GptConfig(ModelConfig):
         "n_layer": "num_hidden_layers",
     }
     dropout_keys: ClassVar[tuple[str, ...]]
+    lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"tie_word_embeddings": True}
 
     hidden_size: Count
     num_attention_heads: Count

@@ -86,6 +86,7 @@ class MllamaConfig(DecoderConfig):
     hugging_face_type: ClassVar[str] = "mllama_text_model"
     lighter_settings: ClassVar[dict[str, Any]] = {"stage": 1, "freeze_vision": True}
     """What `check` may suggest to a job that does not fit."""
+    transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {"mllama_text_model": {"num_key_value_heads": 8}}
 
     vision: VisionConfig
     cross_attention_layers: list[Index] = Field([3, 8, 13, 18, 23, 28, 33, 38], min_length=1)
@@ -100,7 +101,7 @@ class MllamaConfig(DecoderConfig):
     tie_word_embeddings: Literal[False] = False
 
     @classmethod
-    def from_nested(cls, published: dict[str, Any], written: dict[str, Any]) -> tuple["MllamaConfig", list[str]]:
+    def from_nested(cls, published: dict[str, Any], written: dict[str, Any]) -> "MllamaConfig":
         return parse_nested(cls, VisionConfig, published, written)
 
     @model_validator(mode="after")

@@ -8,12 +8,15 @@ from mindtrain.config.upstream import set_aside
 from mindtrain.errors import InputError, Problems
 from mindtrain.layers.rope import RopeScaling
 from mindtrain.models.base import SETTINGS_KEY, ModelConfig
+from mindtrain.models.published import KEY, settings_from
 
 Config = TypeVar("Config", bound=ModelConfig)
 
 TAPS_ARE = "intermediate_layers_are"
 """Our addition to a config.json's vision_config: whether its taps are layers' "inputs" or "outputs"."""
 _TAPS = "intermediate_layers_indices"
+_LAST_TO_TAP_INPUTS = (4, 54)
+"""The release of transformers. 4.55 repeats the last layer's output for every tap, and 4.56 and 4.57 tap outputs."""
 _TEXT_KEY, _VISION_KEY = (f"{SETTINGS_KEY}.{part}_model.model_config" for part in ("text", "vision"))
 _TYPES = {
     "text_model": ("MllamaForCausalLM", "MllamaTextConfig", "mllama_text_model"),
@@ -44,30 +47,29 @@ class _Extension(Section):
 
 def parse_nested(
     config_class: type[Config], vision_class: type[Section], published: dict[str, Any], written: dict[str, Any]
-) -> tuple[Config, list[str]]:
-    """Return the config, and warnings about the pretrained weights. The whole model's keys win over its parts'."""
+) -> Config:
+    """The whole model's keys win over its parts'."""
     written, problems = dict(written), Problems()
     text = _part(written, "text_model", problems)
     if text.get("checkpoint_name_or_path"):
         problems.add(f"{_TEXT_KEY}.checkpoint_name_or_path: weights load as a whole. Name them in load_checkpoint.")
     vision = set_aside(_part(written, "vision_model", problems), _VISION_KEY, "MllamaVisionConfig", problems)
     vision = _respelt(vision_class, vision, _VISION_KEY)
-    published_vision = _known(vision_class, published.get("vision_config"))
-    if (published.get("vision_config") or {}).get(TAPS_ARE) == "outputs":
-        published_vision[_TAPS] = [index + 1 for index in published_vision.get(_TAPS, ())]
     with problems.collect():
+        published_vision = _published_vision(vision_class, published, _TAPS in vision)
         tower = parse(vision_class, published_vision | vision, _VISION_KEY)
     problems.raise_any()
 
     own = _respelt(config_class, set_aside(written, SETTINGS_KEY, "MllamaTextConfig", problems), SETTINGS_KEY)
     text = _respelt(config_class, set_aside(text, _TEXT_KEY, "MllamaTextConfig", problems), _TEXT_KEY)
-    values = _known(config_class, published.get("text_config")) | text | own | {"vision": tower}
+    published_text = _mapping(published.get("text_config"), f"{KEY}: text_config")
+    values = settings_from(config_class, published_text, {*text, *own}) | text | own | {"vision": tower}
     extension = {key: values.pop(key) for key in _Extension.model_fields if key in values}
     stretch = parse(_Extension, extension, _TEXT_KEY)
     config = _parse_by_origin(config_class, values, own)
     if extension:
         config = _parse_by_origin(config_class, values | stretch.as_rope_keys(getattr(config, "rope_theta")), own)  # noqa: B009
-    return config, [] if _TAPS in vision else _doubts_about_taps(published)
+    return config
 
 
 def _part(written: dict[str, Any], name: str, problems: Problems) -> dict[str, Any]:
@@ -101,12 +103,6 @@ def _respelt(section: type[Section], values: dict[str, Any], key: str) -> dict[s
         raise InputError(f"{key}: {error}.") from None
 
 
-def _known(section: type[Section], published: Any) -> dict[str, Any]:
-    """A config.json holds much that only transformers reads."""
-    values = _respelt(section, _mapping(published, "pretrained_model_dir"), "pretrained_model_dir")
-    return {key: value for key, value in values.items() if key in section.model_fields}
-
-
 def _parse_by_origin(config_class: type[Config], values: dict[str, Any], own: dict[str, Any]) -> Config:
     def where_written(problem: str) -> str:
         return SETTINGS_KEY if re.split("[.:]", problem)[0] in own else _TEXT_KEY
@@ -120,11 +116,23 @@ def _parse_by_origin(config_class: type[Config], values: dict[str, Any], own: di
         raise InputError(*located) from None
 
 
-def _doubts_about_taps(published: dict[str, Any]) -> list[str]:
-    version = tuple(map(int, re.findall(r"\d+", str(published.get("transformers_version")))[:2]))
-    if version < (4, 57) or TAPS_ARE in (published.get("vision_config") or {}):
-        return []
-    return [
-        f"{_TAPS} are read as layers' inputs, which suits the released weights. This folder was saved by a "
-        f"transformers that reads them as outputs; if it was trained there, add 1 to each under {_VISION_KEY}."
-    ]
+def _published_vision(vision_class: type[Section], published: dict[str, Any], has_own_taps: bool) -> dict[str, Any]:
+    """Return the vision settings of a config.json, with its taps as layers' inputs."""
+    stated = _respelt(vision_class, _mapping(published.get("vision_config"), f"{KEY}: vision_config"), KEY)
+    if not stated:
+        return {}
+    # This is the one default that differs in transformers.
+    values = {"image_size": 448} | {key: value for key, value in stated.items() if key in vision_class.model_fields}
+    taps = values.get(_TAPS) or vision_class.model_fields[_TAPS].default
+    if has_own_taps or not isinstance(taps, list) or not all(isinstance(index, int) for index in taps):
+        return values
+    version, next_inputs = str(published.get("transformers_version")), [index + 1 for index in taps]
+    is_old = tuple(map(int, re.findall(r"\d+", version)[:2])) <= _LAST_TO_TAP_INPUTS
+    convention = stated.get(TAPS_ARE, "inputs" if is_old else None)
+    if convention not in ("inputs", "outputs"):
+        raise InputError(
+            f"{_VISION_KEY}.{_TAPS}: config.json does not say whether its {taps} are layers' inputs, as for the "
+            f"released weights, or their outputs, as in transformers 4.56 and 4.57. Set this key to {taps} if the "
+            f"weights were only saved again, or to {next_inputs} if they were trained in such a release."
+        )
+    return values | {_TAPS: taps if convention == "inputs" else next_inputs}

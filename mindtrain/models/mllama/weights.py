@@ -1,7 +1,6 @@
 """Mllama's weights under the names of the released files, those of transformers in memory, and MindFormers'."""
 
 import re
-from typing import Any
 
 from mindtrain.models.decoder.weights import DecoderWeights
 from mindtrain.models.mllama.config import MllamaConfig
@@ -98,34 +97,41 @@ class MllamaWeights(WeightTable):
         return [Part(name) for name in others if name != hugging_face_name]
 
     def export(self) -> Export:
-        config = self.config
-        text = {key: value for key, value in self.text.export().config.items() if key not in _NOT_IN_TEXT_CONFIG}
+        config, decoder, taps = self.config, self.text.export(), self.config.vision.intermediate_layers_indices
+        text = {key: value for key, value in decoder.config.items() if key not in _NOT_IN_TEXT_CONFIG}
         text |= {
             "cross_attention_layers": config.cross_attention_layers,
-            "max_position_embeddings": config.max_position_embedding,
+            "max_position_embeddings": config.rope_scaling.longest_exact or config.max_position_embedding,
             "dropout": config.attention_dropout,
             "rope_scaling": text["rope_scaling"] or {"rope_type": "default"},
         }
-        vision, note = self._vision_config()
         whole = {"architectures": [config.architecture], "model_type": "mllama", "image_token_index": config.vocab_size}
-        return Export(whole | {"text_config": text, "vision_config": vision}, warnings=[note])
+        outputs = [max(index - 1, 0) for index in taps]
+        tapping_outputs = self._vision_config(outputs, "outputs")
+        note = (
+            f"The export is for transformers 4.57, which taps layers' outputs: intermediate_layers_indices {taps} "
+            f"are written as {outputs}. For a release that taps their inputs, change them back."
+        )
+        if 0 not in taps:
+            settings = whole | {"text_config": text, "vision_config": tapping_outputs}
+            return Export(settings, inexpressible=decoder.inexpressible, notes=[note])
+        first_tap = (
+            "intermediate_layers_indices: transformers 4.57 cannot tap the input of layer 0, and would tap its output."
+        )
+        return Export(
+            whole | {"text_config": text, "vision_config": self._vision_config(taps, "inputs")},
+            inexpressible=[*decoder.inexpressible, first_tap],
+            nearest={"vision_config": tapping_outputs},
+            notes=[note],
+        )
 
-    def _vision_config(self) -> tuple[dict[str, Any], str]:
+    def _vision_config(self, taps: list[int], convention: str) -> dict[str, object]:
         vision = self.config.vision
-        taps = vision.intermediate_layers_indices
-        values = vision.model_dump() | {
+        return vision.model_dump() | {
             "model_type": "mllama_vision_model",
             "attention_heads": vision.num_attention_heads,
             "supported_aspect_ratios": vision.grids,
             "vision_output_dim": vision.output_size,
+            "intermediate_layers_indices": taps,
+            TAPS_ARE: convention,
         }
-        if 0 in taps:
-            return values | {TAPS_ARE: "inputs"}, (
-                "transformers 4.57 taps layers' outputs, and so cannot tap the input of layer 0. The export keeps "
-                f"intermediate_layers_indices {taps}, with which that release computes something else."
-            )
-        outputs = [index - 1 for index in taps]
-        return values | {"intermediate_layers_indices": outputs, TAPS_ARE: "outputs"}, (
-            f"The export is for transformers 4.57, which taps layers' outputs: intermediate_layers_indices {taps} "
-            f"are written as {outputs}. For a release that taps their inputs, change them back."
-        )

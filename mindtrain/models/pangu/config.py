@@ -20,6 +20,8 @@ _ARGUMENTS = (
     "word_emb_dp", "stage_num", "eod_reset", "micro_size", "load_ckpt_path", "use_top_query_attention",
     "param_init_type", "mask_layerWithHead_config",
 )  # fmt: skip
+_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+_GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
 
 @register("config", "PANGUALPHAConfig", "PanguAlphaConfig", "pangu_alpha")
@@ -33,6 +35,11 @@ class PANGUALPHAConfig(GptConfig):
     architecture: ClassVar[str] = "PanguAlphaForCausalLM"
     other_architectures: ClassVar[tuple[str, ...]] = ("PanguAlphaHeadModel",)
     dropout_keys: ClassVar[tuple[str, ...]] = ("dropout_rate",)
+    lacking_keys: ClassVar[dict[str, Any]] = GptConfig.lacking_keys | {
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    }
 
     data_parallel_num: Count | None = None
     model_parallel_num: Count | None = None
@@ -71,6 +78,35 @@ class PANGUALPHAConfig(GptConfig):
             f"  {name}: {'as the recipe says' if value is None else repr(value)}" for name, value in values.items()
         )
         return "\n".join([type(self).__name__, *lines])
+
+    @classmethod
+    def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
+        if published.get("model_type") != "gpt2":
+            return published
+        values = {"vocab_size": 50257, "n_positions": 1024} | published
+        if (activation := values.get("activation_function")) in _TANH_GELUS:
+            values["activation_function"] = "gelu_new"
+        elif activation == "gelu" and "hidden_act" not in written:
+            raise ValueError(
+                "activation_function gelu is the exact GELU, and only the tanh form is supported. "
+                f"To use that, set {SETTINGS_KEY}.hidden_act to gelu_new"
+            )
+        rates = [values.get(key, 0.1) for key in _GPT2_DROPOUTS]
+        if rates.count(rates[0]) < len(rates) and "dropout_rate" not in written:
+            raise ValueError(
+                f"{', '.join(_GPT2_DROPOUTS)} differ, but there is one rate for all. Set {SETTINGS_KEY}.dropout_rate"
+            )
+        size, width = values.get("n_embd", 768), values.get("n_inner")
+        if isinstance(size, int) and isinstance(width, int) and size > 0:
+            if width % size:
+                raise ValueError(f"n_inner {width} should be a multiple of n_embd {size}")
+            values["expand_ratio"] = width // size
+        return values
+
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        own: dict[str, tuple[Any, ...]] = {"use_top_query_attention": (False,), "post_layernorm_residual": (False,)}
+        return own | {"mask_layerWithHead_config": ({},)} if published.get("model_type") == "gpt2" else {}
 
     @model_validator(mode="before")
     @classmethod

@@ -88,10 +88,9 @@ class PanguWeights(WeightTable):
             f"layers.{layer}.attention.out": np.repeat(~np.isin(range(heads), masked), config.hidden_size // heads)
             for layer, masked in config.mask_layerWithHead_config.items()
         }
-        warning = (
+        note = (
             "transformers has no model with a top-query layer or post_layernorm_residual, so it cannot load this "
             "folder. It still works as pretrained_model_dir."
         )
-        return Export(
-            settings, factors, [warning] * (not is_gpt2), joined_qkv(config, _ROOT + _FUSED, 1, transposed=True)
-        )
+        joined = joined_qkv(config, _ROOT + _FUSED, 1, transposed=True)
+        return Export(settings, factors, joined=joined, notes=[note] * (not is_gpt2))

@@ -37,6 +37,11 @@ class Qwen3MoeConfig(Qwen3Config):
     moe_aux_loss_coeff: NonNegative | None = None
     moe_router_load_balancing_type: Literal["seq_aux_loss", "sub_seq_aux_loss", "gbs_aux_loss"] = "seq_aux_loss"
 
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        router = {"routed_scaling_factor": (1,), "moe_router_pre_softmax": (True,), "capacity_factor": ()}
+        return super().keys_that_transformers_ignores(published) | router
+
     @model_validator(mode="after")
     def _router_can_learn(self) -> "Qwen3MoeConfig":
         if self.num_experts_per_tok > self.num_experts:

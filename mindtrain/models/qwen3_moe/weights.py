@@ -54,6 +54,9 @@ class Qwen3MoeWeights(DecoderWeights[Qwen3MoeConfig]):
         }
         # transformers has no routed_scaling_factor, but an expert's output is linear in its down projection.
         factors = {f"layers.{index}.mlp.experts.down": config.routed_scaling_factor for index in config.sparse_layers}
-        dropping = "transformers never drops tokens, so it will differ wherever capacity_factor dropped one."
-        warnings = dense.warnings + [dropping] * bool(config.capacity_factor)
-        return Export(dense.config | config.model_dump(include=_EXPORTED_KEYS) | router, factors, warnings)
+        # From this factor on, one expert has room for every token of a row.
+        never_full = config.num_experts / config.num_experts_per_tok
+        drops = bool(config.sparse_layers) and (config.capacity_factor or never_full) < never_full
+        dropping = "capacity_factor: transformers never drops tokens, and would differ wherever training dropped one."
+        settings = dense.config | config.model_dump(include=_EXPORTED_KEYS) | router
+        return Export(settings, factors, dense.inexpressible + [dropping] * drops)
