@@ -25,15 +25,23 @@ logger = logging.getLogger(__name__)
 _RECORDS_A_TASK = 512
 
 
-def _encode(template: AlpacaTemplate | ChatTemplate, records: list[Record]) -> list[Sample | BadRecord]:
+def _encode(template: AlpacaTemplate | ChatTemplate, records: list[Record]) -> tuple[list[Sample | BadRecord], int]:
+    """Also return how many of the records were instructions, which the template words, and not conversations."""
     results: list[Sample | BadRecord] = []
+    instructions = 0
+
+    def phrase(instruction: str, extra: str) -> str:
+        nonlocal instructions
+        instructions += 1
+        return template.phrase(instruction, extra)
+
     for record in records:
         try:
-            ids, learnt = template.encode(turns_of(record, template.phrase))
+            ids, learnt = template.encode(turns_of(record, phrase))
             results.append(Sample(ids, shift(np.where(learnt, ids, IGNORED)), np.arange(len(ids))))
         except BadRecord as problem:
             results.append(problem)
-    return results
+    return results, instructions
 
 
 @register("handler")
@@ -50,6 +58,8 @@ class AlpacaInstructDataHandler:
         self.seq_length = seq_length or source.seq_length
         self.template: type[AlpacaTemplate | ChatTemplate] = ChatTemplate if template == "chat" else AlpacaTemplate
         self._tokenizer = tokenizer_from(tokenizer, f"{key_in_recipe}.tokenizer", source)
+        keys = source.section.tokenizer if tokenizer is None else tokenizer
+        self._names_chat_template = bool(keys and keys.get("chat_template"))
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -65,14 +75,20 @@ class AlpacaInstructDataHandler:
         return table
 
     def _samples(self, records: Records) -> Iterator[Sample]:
-        encode = functools.partial(_encode, self.template(self.tokenizer, self.key))
+        template = self.template(self.tokenizer, self.key)
+        encode = functools.partial(_encode, template)
         tasks = in_groups(each_record(records, f"Tokenising {self.source.key}"), _RECORDS_A_TASK)
         workers = min(self.source.workers, 1 + len(records) // _RECORDS_A_TASK)
-        results = map_in_order(encode, tasks, workers, self.source.section.python_multiprocessing)
-        for index, result in enumerate(itertools.chain.from_iterable(results)):
-            if isinstance(result, BadRecord):
-                raise InputError(f"{origin_of(records, index, self.source)}: {result}.")
-            yield result
+        indices, instructions = itertools.count(), 0
+        for results, count in map_in_order(encode, tasks, workers, self.source.section.python_multiprocessing):
+            instructions += count
+            for result, index in zip(results, indices):
+                if isinstance(result, BadRecord):
+                    raise InputError(f"{origin_of(records, index, self.source)}: {result}.")
+                yield result
+        # Checkpoints and exports carry this tokenizer, and must prompt the model as it was taught.
+        if isinstance(template, AlpacaTemplate) and not self._names_chat_template:
+            self.tokenizer.chat_template = template.as_chat_template(words_questions=2 * instructions >= len(records))
 
     def _within_length(self, samples: Iterator[Sample], total: int) -> Iterator[Sample]:
         dropped = cut = 0

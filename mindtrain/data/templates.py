@@ -1,7 +1,9 @@
 """Turning conversations into token ids, with a flag on each token that the model must learn to produce."""
 
+import json
 import os
 import re
+import string
 from typing import Any
 
 import jinja2
@@ -27,7 +29,37 @@ _WITHOUT_INPUT = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{instruction}\n\n### Response:"
 )
+_FORMS = {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}"}
+# It has no generation prompt, because the model is taught to write "ASSISTANT: " itself.
+_ALPACA_IN_JINJA = string.Template("""\
+{%- set last = namespace(question=-1) %}
+{%- for message in messages %}
+    {%- if message.role == "user" %}{% set last.question = loop.index %}{% endif %}
+{%- endfor %}
+{{- $start }}
+{%- if messages[0].role != "system" %}{{ $default_system }}{% endif %}
+{%- for message in messages %}
+    {%- if message.role not in ["system", "user", "assistant"] or message.content is not string %}
+        {{- raise_exception("Only text from the system, the user and the assistant was trained on.") }}
+    {%- elif message.role == "system" %}
+        {{- $system }}
+    {%- elif message.role == "assistant" %}
+        {{- $assistant }}{% if not message.content.endswith(eos_token) %}{{ eos_token }}{% endif %}
+    {%- elif loop.index == last.question and message.input %}
+        {{- $last_with_input }}
+    {%- elif loop.index == last.question %}
+        {{- $last_without_input }}
+    {%- else %}
+        {{- $user }}
+    {%- endif %}
+{%- endfor %}""")
 _MARKER = "\ue000answer\ue001"
+
+
+def in_jinja(form: str, *expressions: str) -> str:
+    """Return Jinja that fills a format string's fields with `expressions`, in order. Not every engine has `format`."""
+    literals = [json.dumps(literal, ensure_ascii=False) for literal in re.split(r"\{\w*\}", form)]
+    return " + ".join([*(part for pair in zip(literals, expressions) for part in pair), literals[-1]])
 
 
 class AlpacaTemplate:
@@ -45,11 +77,22 @@ class AlpacaTemplate:
     def phrase(instruction: str, extra: str) -> str:
         return (_WITH_INPUT if extra else _WITHOUT_INPUT).format(instruction=instruction, input=extra)
 
+    def as_chat_template(self, words_questions: bool) -> str:
+        """Return Jinja that gives the text of `encode`. `words_questions` applies `phrase` to the last question."""
+        content, question = "message.content", _FORMS["user"]
+        with_input, without_input = (_WITH_INPUT, _WITHOUT_INPUT) if words_questions else ("{}\n\n{}", "{}")
+        return _ALPACA_IN_JINJA.substitute(
+            {role: in_jinja(form, content) for role, form in _FORMS.items()},
+            start="bos_token" if self.start else '""',
+            default_system=in_jinja(_FORMS["system"].format(_SYSTEM)),
+            last_with_input=in_jinja(question.format(with_input), content, "message.input"),
+            last_without_input=in_jinja(question.format(without_input), content),
+        )
+
     def encode(self, turns: list[Turn]) -> Encoded:
         if turns[0]["role"] != "system":
             turns = [{"role": "system", "content": _SYSTEM}, *turns]
-        forms = {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}"}
-        texts = [forms[turn["role"]].format(turn["content"]) for turn in turns]
+        texts = [_FORMS[turn["role"]].format(turn["content"]) for turn in turns]
         ids, learnt = list(self.start), [False] * len(self.start)
         for turn, piece in zip(turns, self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]):
             is_answer = turn["role"] == "assistant"
