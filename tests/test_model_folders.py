@@ -203,6 +203,17 @@ def test_another_family_with_llamas_tensors_is_not_built_as_llama():
     assert config_for(type="LlamaConfig").length_limits() == {"sliding_window": 8}
 
 
+def test_a_folder_that_is_named_only_for_its_weights_must_describe_the_same_maths():
+    torch_model("qwen3_moe", "model")
+    longer = torch_model("qwen3_moe", "longer", rope_theta=5e5)
+    with pytest.raises(InputError, match="load_checkpoint: in longer/config.json, rope_theta is 500000.0, not 10000.0"):
+        job_for(".", load_checkpoint="longer")
+    assert_same(loaded(job_for(".", load_checkpoint="longer", **{f"{SETTINGS}.rope_theta": 5e5})), longer)
+    torch_model("qwen3_moe", "partial", partial_rotary_factor=0.5)
+    with pytest.raises(InputError, match="checkpoint_name_or_path: config.json has partial_rotary_factor"):
+        job_for(".", **{f"{SETTINGS}.checkpoint_name_or_path": "partial"})
+
+
 def test_keys_that_mean_nothing_to_transformers_change_nothing():
     model = torch_model("llama", "model")
     edit_config(

@@ -66,6 +66,10 @@ class ModelConfig(GenerationKeys):
         """Return our settings that transformers lacks for this config.json, each with the values that it computes."""
         return {}
 
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        """Return the settings that change what the weights compute, and that their shapes do not show."""
+        return {}
+
     def length_limits(self) -> dict[str, int]:
         """Return the most tokens for which this model is computed exactly, under each key that sets such a limit."""
         return {}

@@ -1,6 +1,7 @@
 """Choosing a recipe's model: config.json from `pretrained_model_dir`, with `model_config` laid over it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mindtrain import registry
@@ -9,7 +10,7 @@ from mindtrain.config.sections import OlderMoeKeys, Recipe
 from mindtrain.config.upstream import set_aside
 from mindtrain.errors import InputError, Problems
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
-from mindtrain.models.published import read_configs, refuse_other_family, refuse_own_code, settings_from
+from mindtrain.models.published import KEY, read_configs, refuse_other_family, refuse_own_code, settings_from
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,36 @@ class ModelChoice:
 
 
 def choose_model(recipe: Recipe) -> ModelChoice:
+    choice = _described_by(recipe, recipe.pretrained_model_dir)
+    key = "load_checkpoint" if recipe.load_checkpoint else f"{SETTINGS_KEY}.checkpoint_name_or_path"
+    weights = recipe.load_checkpoint or choice.config.checkpoint_name_or_path
+    if weights and (Path(weights).expanduser() / "config.json").is_file():
+        _require_same_maths(recipe, choice.config, key, weights)
+    return choice
+
+
+def _require_same_maths(recipe: Recipe, config: ModelConfig, key: str, folder: str) -> None:
+    """A model folder that is named only for its weights still says what they compute."""
+    try:
+        theirs = _described_by(recipe, folder).config.maths_beyond_shapes()
+    except InputError as error:
+        raise InputError(*(f"{key}: {problem.removeprefix(f'{KEY}: ')}" for problem in error.problems)) from None
+    ours = config.maths_beyond_shapes()
+    names = [name for name in ours if name in theirs and theirs[name] != ours[name]]
+    if differing := [f"{name} is {theirs[name]}, not {ours[name]}" for name in names]:
+        raise InputError(
+            f"{key}: in {folder}/config.json, {'; '.join(differing)}. "
+            f"Make that folder the {KEY}, or set those keys in {SETTINGS_KEY}."
+        )
+
+
+def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
     problems = Problems()
     written = set_aside(recipe.model.settings, SETTINGS_KEY, "model_config", problems)
-    whole, generation = read_configs(recipe.pretrained_model_dir) if recipe.pretrained_model_dir else ({}, {})
+    whole, generation = read_configs(folder) if folder else ({}, {})
     with problems.collect():
         names_its_type = bool(written.get("type") or written.get("model_type"))
-        config_class = _config_class(written, whole, recipe.pretrained_model_dir)
+        config_class = _config_class(written, whole, folder)
         name = recipe.model.arch.type if recipe.model.arch else config_class.architecture
         model_class = registry.lookup("model", name, "model.arch.type")
         # A user's own classes may well be what the folder describes.

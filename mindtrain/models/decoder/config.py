@@ -112,6 +112,12 @@ class DecoderConfig(ModelConfig):
     def window(self) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        return self.model_dump(include={"num_attention_heads", "rms_norm_eps", "rope_theta"}) | {
+            "rope_scaling": self.rope_scaling.for_transformers(),
+            "sliding_window": self.window,
+        }
+
     def length_limits(self) -> dict[str, int]:
         limits = {"sliding_window": self.window, "rope_scaling": self.rope_scaling.longest_exact}
         return {key: limit for key, limit in limits.items() if limit}

@@ -49,6 +49,10 @@ class GptConfig(ModelConfig):
         heads = self.num_attention_heads
         return AttentionSizes(self.hidden_size, heads, heads, self.hidden_size // heads, bias=True, **particulars)
 
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        keys = {"num_attention_heads", "layer_norm_epsilon", "post_layernorm_residual"}
+        return self.model_dump(include=keys) | {"hidden_act": "fast_gelu" if self.gelu == "fast" else "gelu"}
+
     def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         return {key: 0.0 for key in self.dropout_keys if getattr(self, key)}
 

@@ -119,6 +119,11 @@ class MllamaConfig(DecoderConfig):
         """The image token, and some spare ones, can be read but not predicted."""
         return self.vocab_size + _EXTRA_EMBEDDINGS
 
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        keys = {"num_attention_heads", "hidden_act", "norm_eps", "intermediate_layers_indices"}
+        vision = {f"the vision model's {key}": value for key, value in self.vision.model_dump(include=keys).items()}
+        return super().maths_beyond_shapes() | vision
+
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
         embedding = {} if layout.whole_embedding else {"vocab_size + 8, which is": self.embedding_rows}
         vision = {"the vision model's intermediate_size": self.vision.intermediate_size}

@@ -144,6 +144,9 @@ class PANGUALPHAConfig(GptConfig):
             out_std=self.initializer_range / math.sqrt(2 * self.num_hidden_layers),
         )
 
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        return super().maths_beyond_shapes() | ({"final_norm": self.final_norm} if self.use_top_query_attention else {})
+
     def array_files(self) -> dict[str, tuple[str, Path]]:
         tables = {"embedding.weight": "word_embedding", "position_embedding.weight": "position_embedding"}
         if self.use_top_query_attention:

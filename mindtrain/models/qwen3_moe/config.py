@@ -73,6 +73,10 @@ class Qwen3MoeConfig(Qwen3Config):
             balance_over_batch=balancing == "gbs_aux_loss",
         )
 
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        router = {"num_experts_per_tok", "norm_topk_prob", "moe_router_pre_softmax", "routed_scaling_factor"}
+        return super().maths_beyond_shapes() | self.model_dump(include=router)
+
     def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         # One device takes the data shards' rows in turn, so it cannot count their assignments together.
         pools_shards = self.moe_router_load_balancing_type == "gbs_aux_loss" and layout.dp > 1
