@@ -45,5 +45,5 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
             upstream_names=options.names == "mindformers",
             approximate=options.approximate,
         )
-    print(f"Exported {exported} to {options.folder}.")
+    print(f"Exported {exported} to {options.folder.expanduser().resolve()}.")
     return 0
