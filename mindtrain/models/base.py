@@ -1,11 +1,13 @@
 """What the trainer needs from any model and its config."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mindspore import Tensor, nn
+from pydantic import Field
 
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.schema import Count, Dtype, Integer, NonNegative
@@ -27,6 +29,10 @@ class ModelConfig(GenerationKeys):
     """The registered name of the model class to build when the recipe has no `arch`."""
     other_architectures: ClassVar[tuple[str, ...]] = ()
     """The other built-in models that take this config."""
+    same_maths_as: ClassVar[tuple[str, ...]] = ()
+    """Other values of transformers' model_type that a recipe may read with this config."""
+    lacking_keys: ClassVar[dict[str, Any]] = {"pruned_heads": {}, "is_causal": True}
+    """Keys of a config.json that change the maths and have no setting here, each with the value that we compute."""
 
     vocab_size: Count
     num_hidden_layers: Count
@@ -34,6 +40,8 @@ class ModelConfig(GenerationKeys):
     ignore_token_id: Integer = IGNORED
     initializer_range: NonNegative = 0.02
     checkpoint_name_or_path: str = ""
+    ignore_tensors: list[re.Pattern[str]] = Field([], exclude=True)
+    """Tensors of imported files to do without. They are no part of the model, so a checkpoint does not record them."""
     offset: Integer | list[Integer] = 0
     use_flash_attention: bool = True
 
@@ -44,6 +52,27 @@ class ModelConfig(GenerationKeys):
     router_dense_type: Dtype = "float32"
     embedding_init_type: Dtype = "float32"
     params_dtype: Dtype = "float32"
+
+    @classmethod
+    def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
+        """Return a config.json with what transformers would infer from it, or raise a ValueError that names a key.
+
+        `written` are the keys that the recipe settles itself.
+        """
+        return published
+
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        """Return our settings that transformers lacks for this config.json, each with the values that it computes."""
+        return {}
+
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        """Return the settings that change what the weights compute, and that their shapes do not show."""
+        return {}
+
+    def length_limits(self) -> dict[str, int]:
+        """Return the most tokens for which this model is computed exactly, under each key that sets such a limit."""
+        return {}
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         """Say what stops this model from running on `layout` with these rows."""
@@ -81,6 +110,9 @@ class Model(nn.Cell):
 
     figures: tuple[Figure, ...]
     weight_table: WeightTable
+    ignored_tensors: tuple[re.Pattern[str], ...] = ()
+    replaced_weights: ClassVar[tuple[str, ...]] = ()
+    """The weights of a language model that this model does without, when it starts from one."""
     takes_pairs: ClassVar[bool] = False
     takes_images: ClassVar[bool] = False
     target_name: ClassVar[str] = "targets"

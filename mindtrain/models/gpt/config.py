@@ -21,6 +21,7 @@ class GptConfig(ModelConfig):
         "n_layer": "num_hidden_layers",
     }
     dropout_keys: ClassVar[tuple[str, ...]]
+    lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"tie_word_embeddings": True}
 
     hidden_size: Count
     num_attention_heads: Count
@@ -47,6 +48,10 @@ class GptConfig(ModelConfig):
     def attention(self, **particulars: Any) -> AttentionSizes:
         heads = self.num_attention_heads
         return AttentionSizes(self.hidden_size, heads, heads, self.hidden_size // heads, bias=True, **particulars)
+
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        keys = {"num_attention_heads", "layer_norm_epsilon", "post_layernorm_residual"}
+        return self.model_dump(include=keys) | {"hidden_act": "fast_gelu" if self.gelu == "fast" else "gelu"}
 
     def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         return {key: 0.0 for key in self.dropout_keys if getattr(self, key)}

@@ -86,6 +86,7 @@ class MllamaConfig(DecoderConfig):
     hugging_face_type: ClassVar[str] = "mllama_text_model"
     lighter_settings: ClassVar[dict[str, Any]] = {"stage": 1, "freeze_vision": True}
     """What `check` may suggest to a job that does not fit."""
+    transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {"mllama_text_model": {"num_key_value_heads": 8}}
 
     vision: VisionConfig
     cross_attention_layers: list[Index] = Field([3, 8, 13, 18, 23, 28, 33, 38], min_length=1)
@@ -100,7 +101,7 @@ class MllamaConfig(DecoderConfig):
     tie_word_embeddings: Literal[False] = False
 
     @classmethod
-    def from_nested(cls, published: dict[str, Any], written: dict[str, Any]) -> tuple["MllamaConfig", list[str]]:
+    def from_nested(cls, published: dict[str, Any], written: dict[str, Any]) -> "MllamaConfig":
         return parse_nested(cls, VisionConfig, published, written)
 
     @model_validator(mode="after")
@@ -117,6 +118,11 @@ class MllamaConfig(DecoderConfig):
     def embedding_rows(self) -> int:
         """The image token, and some spare ones, can be read but not predicted."""
         return self.vocab_size + _EXTRA_EMBEDDINGS
+
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        keys = {"num_attention_heads", "hidden_act", "norm_eps", "intermediate_layers_indices"}
+        vision = {f"the vision model's {key}": value for key, value in self.vision.model_dump(include=keys).items()}
+        return super().maths_beyond_shapes() | vision
 
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
         embedding = {} if layout.whole_embedding else {"vocab_size + 8, which is": self.embedding_rows}
