@@ -109,6 +109,14 @@ def test_only_a_reward_model_does_without_the_other_kind_of_head():
         job_for(".")
 
 
+def test_a_reward_model_starts_from_a_language_models_checkpoint():
+    torch_model("qwen3", "model")
+    save_at_mp(job_for("."), Path("saved"), 1)
+    pair = {"chosen_input_ids": [5, 6], "rejected_input_ids": [5, 7]}
+    job = ready_job(small_recipe(".", [pair], {"model.arch.type": "Qwen3RewardModel", "load_checkpoint": "saved"}))
+    assert job.weights.description == "saved, with head.score random, from seed 0"
+
+
 def test_integer_weights_and_lfs_pointers_are_refused_before_any_is_read():
     torch_model("qwen3", "model")
     add_tensors({"model.norm.weight": torch.ones(32, dtype=torch.int8)})

@@ -19,7 +19,7 @@ from mindtrain.checkpoint.saving import Slice, save_rank
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import as_index, whole
-from mindtrain.training.callbacks.checkpoint_monitor import model_record
+from mindtrain.training.run_record import model_record
 
 
 def job_for(folder, **overrides):

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain import hub, registry
-from mindtrain.checkpoint import store
 from mindtrain.checkpoint.exported_tensors import ExportedTensors
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, ModelRecord
 from mindtrain.checkpoint.new_folder import new_folder, require_empty
+from mindtrain.checkpoint.results import result_at
 from mindtrain.checkpoint.tensor_file import ITEM_BYTES, write_tensors
 from mindtrain.config.schema import parse
 from mindtrain.errors import InputError, MindtrainError
@@ -41,7 +41,7 @@ def export(
 ) -> Path:
     """Export the newest checkpoint at `source`, and return it. `target` gets its config.json only once it is whole."""
     require_empty(target)
-    if (folder := store.result_at(source)) is None:
+    if (folder := result_at(source, must_be_final=True)) is None:
         raise InputError(f"{source} is not a complete checkpoint, nor a folder that holds one.")
     checkpoint = Checkpoint(folder)
     record = checkpoint.manifest.model
