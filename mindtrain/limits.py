@@ -12,7 +12,7 @@ LAYERS = 1024
 VOCABULARY = 2**24
 WIDTH = 2**20
 PARTS_OF_A_LAYER = 2**14
-"""Heads, experts, or the pixels along a tile."""
+"""Heads, experts, the tiles of an image, or the pixels along one."""
 RANKS = 2**18
 MICRO_BATCHES = 2**14
 BATCH_ROWS = 2**22

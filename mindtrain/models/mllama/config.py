@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
+from mindtrain import limits
 from mindtrain.config.schema import Count, Index, Positive, Section
 from mindtrain.kernels.gelu import GeluForm
 from mindtrain.layers.image_attention import ImageLayout
@@ -37,7 +38,7 @@ class VisionConfig(Section):
     image_size: Count = 560
     patch_size: Count = 14
     num_channels: Literal[3] = 3
-    max_num_tiles: Count = 4
+    max_num_tiles: Count = Field(4, le=limits.PARTS_OF_A_LAYER)
     supported_aspect_ratios: list[tuple[Count, Count]] | None = None
     intermediate_layers_indices: list[Index] = Field([3, 7, 15, 23, 30], min_length=1, max_length=Projector.MAX_TAPS)
     """Tap i is the input of layer i."""
