@@ -25,10 +25,12 @@ from corpus_helpers import (
     upstream_files,
 )
 from helpers import ROOT, metrics, save_recipe, torch_model, write_records
+from mindspore.mindrecord import FileWriter
 
 from mindtrain.cli import main
-from mindtrain.data import causal, pangu_tokenizer
+from mindtrain.data import mindrecord, pangu_tokenizer
 from mindtrain.data.corpus import reading
+from mindtrain.data.mindrecord_layout import token_blocks
 from mindtrain.data.mindrecord_writing import write_mindrecords
 from mindtrain.data.tokenizers import ByteTokenizer
 from mindtrain.errors import InputError
@@ -182,13 +184,72 @@ def test_upstream_files_reset_after_each_separator():
         dataset_of(loader, 6, eod_reset=True)
 
 
-def test_a_row_with_more_documents_than_were_surveyed_still_fits_the_step(monkeypatch, caplog):
-    monkeypatch.setattr(causal, "_ROWS_SURVEYED", 2)
-    usual = [1] * 100 + [9] + [1] * 100
-    dataset = dataset_of(upstream_files([usual, [9] * 201, usual]), 200, eod_reset=True, eod_id=9)
-    assert dataset.shape.max_documents == 128
-    assert everything(dataset).position_ids[1].tolist() == [0] * 126 + list(range(74))
-    assert "record 2: it has 200 documents" in caplog.text
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_the_step_has_room_for_the_one_row_with_many_documents(in_bulk, monkeypatch):
+    monkeypatch.setattr(mindrecord, "_ROWS_READ_ONE_BY_ONE", 0 if in_bulk else 1000)
+    rows = [[1] * 100 + [9] + [200] * 100] * 300
+    rows[2] = [9] * 201
+    dataset = dataset_of(upstream_files(rows), 200, eod_reset=True, eod_id=9)
+    assert dataset.shape.max_documents == 201
+    assert not everything(dataset).position_ids[2].any()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_rows_read_in_bulk_are_the_rows_that_were_written(dtype):
+    values = [0, -1, 127, 128, -129, 32_767, 32_768, np.iinfo(dtype).max]
+    rows = np.random.default_rng(0).choice(np.array(values, dtype), (1500, 37))
+    writer = FileWriter("rows")
+    writer.set_header_size(2**14)
+    writer.set_page_size(2**15)
+    writer.add_schema({"input_ids": {"type": dtype, "shape": [-1]}, "number": {"type": "int32"}})
+    for part in (rows[:700], rows[700:]):
+        writer.write_raw_data([{"input_ids": row, "number": 1} for row in part])
+    writer.commit()
+    np.testing.assert_array_equal(np.concatenate(list(token_blocks(Path("rows"), 37))), rows)
+    with pytest.raises(InputError, match="not all of its rows have 36 tokens"):
+        list(token_blocks(Path("rows"), 36))
+
+
+@pytest.mark.parametrize("columns", [{}, {"attention_mask": [1] * 8}], ids=["ids alone", "with a mask"])
+def test_rows_wider_than_the_models_go_on_in_further_rows(columns):
+    records = [{"input_ids": ids} | columns for ids in ([1, 2, 3, 4, 9, 5, 6, 7], [11, 12, 9, 13, 14, 15, 16, 17])]
+    arrays = ({name: np.array(values, np.int32) for name, values in record.items()} for record in records)
+    Path("wide").mkdir()
+    write_mindrecords(Path("wide"), "part", dict.fromkeys(records[0], SCHEMA["input_ids"]), arrays)
+    dataset = dataset_of({"type": "MindDataset", "dataset_dir": "wide"}, 3, eod_reset=True, eod_id=9)
+    batch = everything(dataset)
+    assert batch.input_ids.tolist() == [[1, 2, 3], [4, 9, 5], [6, 7, 0], [11, 12, 9], [13, 14, 15], [16, 17, 0]]
+    assert batch.labels.tolist() == [[2, 3, 4], [9, 5, 6], [7, -100, -100], [12, 9, 13], [14, 15, 16], [17, -100, -100]]
+    assert batch.position_ids[:, :2].tolist() == [[0, 1]] * 6 and batch.position_ids[1, 2] == 0
+    assert dataset.count(np.arange(6)) == (14, 16) and dataset.shape.max_documents == 3
+
+
+@pytest.mark.parametrize("key", ["eod_reset", "eod_mask_loss"])
+def test_a_separator_that_the_data_never_holds_is_refused(key):
+    rows = [[1, 2, 9, 3, 4]] * 2
+    with pytest.raises(InputError, match="train_dataset.eod_id: no record holds the token 8"):
+        dataset_of(upstream_files(rows), 4, eod_id=8, **{key: True})
+    records = {"type": "HFDataLoader", "path": "json", "data_files": write_records("a.json", [{"input_ids": rows[0]}])}
+    with pytest.raises(InputError, match="train_dataset.eod_id: no record holds the token 8"):
+        dataset_of(records, 4, eod_id=8, **{key: True})
+
+
+def test_a_prepared_corpus_of_one_document_needs_no_separator():
+    Path("a.txt").write_text("a single document")
+    assert prepare("a.txt") == 0
+    for length in (7, 3):
+        dataset = dataset_of({"type": "MindDataset", "dataset_dir": "prepared"}, length, eod_reset=True)
+        assert dataset.shape.max_documents == 1
+
+
+def test_a_corpus_that_is_fuller_than_it_says_is_refused():
+    Path("a.txt").write_text("a\n\nb\n\nc\n\nd")
+    assert prepare("a.txt") == 0
+    description = json.loads((path := Path("prepared/corpus.json")).read_text())
+    assert description["most_documents"] == 4
+    path.write_text(json.dumps(description | {"most_documents": 3}))
+    with pytest.raises(InputError, match="record 1: it has more documents than"):
+        everything(dataset_of({"type": "MindDataset", "dataset_dir": "prepared"}, 7, eod_reset=True))
 
 
 def test_a_model_trained_across_boundaries_has_the_loss_of_each_document_alone():
@@ -219,6 +280,15 @@ def test_megatron_files_are_blended_by_weight_and_each_pass_is_whole(capfd):
     assert not Path("output").exists() and not capfd.readouterr().out
 
 
+@pytest.mark.parametrize("seq_length", [1, 5, 16])
+@pytest.mark.parametrize("phase", ["train", "valid"])
+def test_a_megatron_step_has_room_for_exactly_its_fullest_row(seq_length, phase):
+    rng = np.random.default_rng(seq_length)
+    megatron_files("web", [[*rng.integers(0, 6, length), 0] for length in rng.integers(0, 12, 200)])
+    dataset = dataset_of(megatron(None, phase, data_path="web", split="1,1", eod=0), seq_length, eod_reset=True)
+    assert dataset.rows.most_documents == 1 + (everything(dataset).input_ids[:, :-1] == 0).sum(1).max()
+
+
 def test_megatron_splits_share_no_document_and_padding_is_no_target():
     megatron_files("all", [[number, number, number, 1, 0] for number in range(2, 22)])
     seen = {}
@@ -239,12 +309,15 @@ def test_megatron_splits_share_no_document_and_padding_is_no_target():
         ({"data_path": ["other"]}, "other.idx is not a Megatron index"),
         ({"data_path": ["web"], "split": "0,1"}, "split: it gives nothing to the train phase"),
         ({"data_path": ["web"], "reset_position_ids": True}, "set reset_attention_mask too"),
+        ({"data_path": ["web"], "eod": 6, "eod_mask_loss": True}, "eod: it is 6, but the documents of web end with 0"),
+        ({"data_path": ["web", "bare"], "eod": 0, "reset_attention_mask": True}, "bare never holds the token 0"),
         ({"data_path": ["web"], "eod_mask_los": True}, "Did you mean 'eod_mask_loss'?"),
     ],
 )
 def test_megatron_mistakes_are_named(config, message):
     for prefix in ("web", "short", "other"):
         megatron_files(prefix, numbered_documents(1, 21))
+    megatron_files("bare", [[number, number] for number in range(1, 30)])
     Path("short.bin").write_bytes(bytes(10))
     Path("other.idx").write_text("not an index")
     with pytest.raises(InputError, match=message):

@@ -1,12 +1,15 @@
 """A Megatron .bin file and its .idx, through MindFormers' reader."""
 
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from mindtrain.compat.importing import mindformers_module
 from mindtrain.errors import InputError, MissingInput
+
+_TOKENS_A_READ = 2**22
 
 
 class IndexedTokens:
@@ -37,3 +40,11 @@ class IndexedTokens:
 
     def read(self, sequence: int, start: int, stop: int) -> np.ndarray:
         return self._dataset.get(sequence, start, stop - start).astype(np.int64)
+
+    def places_of(self, token: int) -> Iterator[np.ndarray]:
+        """Yield where `token` stands in the file, counted in tokens, a part of the file at a time."""
+        with self.files[1].open("rb") as file:
+            first = 0
+            while len(part := np.fromfile(file, self._dataset.index.dtype, _TOKENS_A_READ)):
+                yield first + np.flatnonzero(part == token)
+                first += len(part)

@@ -5,16 +5,22 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from tqdm import tqdm
+
 from mindtrain.config.schema import Count
-from mindtrain.data.corpus.prepared import TOKENIZER_FOLDER, read_description
+from mindtrain.data.corpus.prepared import TOKENIZER_FOLDER, Description, read_description
 from mindtrain.data.digests import digest_of_files
-from mindtrain.data.mindrecord_layout import shards_of
+from mindtrain.data.mindrecord_layout import holds_only_tokens, shards_of, token_blocks
+from mindtrain.data.separators import Separators, cached_separators, count_separators, one_by_one
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.tokenizers import AutoTokenizer, tokenizer_from
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.registry import register
 
 logger = logging.getLogger(__name__)
+
+_ROWS_READ_ONE_BY_ONE = 4096
 
 
 class _MindRecords:
@@ -40,9 +46,34 @@ class _MindRecords:
             raise InputError(f"{key}: input_columns asks for '{missing[0]}', but {files[0]} has only {self._columns}.")
         self._wanted = set(columns or self._columns)
         self._files = shards_of(files[0]) if with_siblings else files
+        self.descriptions: dict[Path, Description] = {}
+        """By folder, for those that hold a prepared corpus."""
 
     def digest(self) -> str:
         return digest_of_files(self._files)
+
+    def separators(self, eod_id: int, seq_length: int) -> Separators:
+        if recorded := self._recorded_most_documents(seq_length):
+            return Separators(True, recorded)
+
+        def count() -> Separators:
+            if len(self) <= _ROWS_READ_ONE_BY_ONE or not all(map(holds_only_tokens, self._files)):
+                return count_separators(one_by_one(self), eod_id, seq_length)
+            width = np.size(self[0]["input_ids"])
+            files = tqdm(self._files, "Counting documents", unit=" files", delay=2, mininterval=1)
+            blocks = (block for file in files for block in token_blocks(file, width))
+            return count_separators(blocks, eod_id, seq_length)
+
+        return cached_separators(self._files, (eod_id, seq_length, len(self)), count)
+
+    def _recorded_most_documents(self, seq_length: int) -> int | None:
+        most = 0
+        for file in self._files:
+            said = self.descriptions.get(file.parent)
+            if not (said and said.most_documents and said.seq_length == seq_length and file.name in said.files):
+                return None
+            most = max(most, said.most_documents)
+        return most
 
     def __len__(self) -> int:
         return self._count
@@ -78,12 +109,14 @@ class MindDataset(Loader):
 
     def load(self) -> _MindRecords:
         files = [file for path in self.paths for file in self._files(path)]
-        self._read_descriptions(files)
+        descriptions = self._read_descriptions(files)
         # Given one file by name, MindSpore reads every shard that was written with it.
         is_one_name = len(self.paths) == 1 and Path(self.paths[0]).expanduser().is_file()
-        return _MindRecords(files, is_one_name, self.source.section.input_columns, self.num_samples, self.key)
+        records = _MindRecords(files, is_one_name, self.source.section.input_columns, self.num_samples, self.key)
+        records.descriptions = descriptions
+        return records
 
-    def _read_descriptions(self, files: list[Path]) -> None:
+    def _read_descriptions(self, files: list[Path]) -> dict[Path, Description]:
         """A prepared corpus says what its separator and tokenizer are, and which files it has."""
         folders = dict.fromkeys(file.parent for file in files)
         described = {folder: found for folder in folders if (found := read_description(folder))}
@@ -98,8 +131,10 @@ class MindDataset(Loader):
             )
         if kinds:
             _, self.eod_id, self.vocab_size = kinds.pop()
+            self.wrote_separators = len(described) == len(folders)
         saved = (folder / TOKENIZER_FOLDER for folder in described)
         self._tokenizers += [AutoTokenizer(self.source, str(folder)) for folder in saved if folder.is_dir()]
+        return described
 
     def tokenizer(self) -> Any | None:
         """Rows need none, but it lets `check` show text and checkpoints generate."""

@@ -37,6 +37,10 @@ class Sample(NamedTuple):
     def target_count(self) -> int:
         return int(np.count_nonzero(self.targets != IGNORED))
 
+    @property
+    def document_count(self) -> int:
+        return int(np.count_nonzero(self.positions == 0))
+
 
 def shift(labels: np.ndarray) -> np.ndarray:
     return np.append(labels[1:], IGNORED)[: len(labels)]

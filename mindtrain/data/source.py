@@ -50,6 +50,8 @@ class Loader:
     """Whether that holds even for records with a `loss_mask`, whose targets are then counted step by step."""
     eod_id: int | None = None
     """The id that ends each document, if the loader's keys or files say."""
+    wrote_separators = False
+    """Whether mindtrain put that id there, so that it is right even if no row holds it."""
     eod_reset = False
     eod_mask_loss = False
     vocab_size: int | None = None

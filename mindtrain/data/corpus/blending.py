@@ -1,15 +1,17 @@
 """Rows drawn from several token streams by weight. Each is found by arithmetic, so nothing is built for each row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from mindtrain.data.digests import digest_of_files, digest_of_values
+from mindtrain.data.separators import Separators, cached_separators
 
 _GOLDEN_SECTION = 0.6180339887
+_ENDINGS_COMPARED = 16
 
 
 class Sequences(Protocol):
@@ -18,12 +20,15 @@ class Sequences(Protocol):
 
     def read(self, sequence: int, start: int, stop: int) -> np.ndarray: ...
 
+    def places_of(self, token: int) -> Iterator[np.ndarray]: ...
+
 
 class Windows:
     """Some sequences in a shuffled order, end to end, as rows of S + 1 tokens that overlap by one."""
 
     def __init__(self, sequences: Sequences, chosen: range, seq_length: int, seed: int) -> None:
         self._sequences, self._length, self._seed = sequences, seq_length, seed
+        self._separators: dict[int, Separators] = {}
         self._settings = (chosen.start, chosen.stop, seq_length, seed)
         self._order = np.random.RandomState(seed).permutation(len(chosen)) + chosen.start
         self._ends = np.cumsum(sequences.lengths[self._order], dtype=np.int64)
@@ -32,6 +37,35 @@ class Windows:
 
     def digest(self) -> str:
         return digest_of_values(digest_of_files(self._sequences.files), *self._settings)
+
+    def common_ending(self) -> int | None:
+        """Return the token that ends each of a random few of the file's sequences, if there is one."""
+        lengths = self._sequences.lengths
+        few = [(int(each), int(lengths[each])) for each in self._order[: 4 * _ENDINGS_COMPARED]]
+        endings = [int(self._sequences.read(each, length - 1, length)[0]) for each, length in few if length]
+        return endings[0] if len(endings) >= _ENDINGS_COMPARED and len(set(endings)) == 1 else None
+
+    def separators(self, eod_id: int) -> Separators:
+        if eod_id not in self._separators:
+            files, settings = self._sequences.files, (eod_id, self._settings)
+            self._separators[eod_id] = cached_separators(files, settings, lambda: self._count(eod_id))
+        return self._separators[eod_id]
+
+    def _count(self, eod_id: int) -> Separators:
+        """The file is read in its own order, and each separator is counted in the row that the shuffle moves it to."""
+        lengths = self._sequences.lengths
+        ends_in_file = np.cumsum(lengths, dtype=np.int64)
+        ends_here = np.full(len(lengths), -1, np.int64)
+        ends_here[self._order] = self._ends
+        are_present, documents = False, np.ones(self.count + 1, np.int32)
+        for places in self._sequences.places_of(eod_id):
+            are_present = are_present or len(places) > 0
+            sequences = np.searchsorted(ends_in_file, places, "right")
+            moved = (places - ends_in_file[sequences] + ends_here[sequences])[ends_here[sequences] >= 0]
+            rows, columns = np.divmod(moved, self._length)
+            # After a row's last input, the next document starts in the next row.
+            np.add.at(documents, rows[columns < self._length - 1], 1)
+        return Separators(are_present, int(documents[: self.count].max()))
 
     def draw(self, number: int) -> np.ndarray:
         """Every row comes once in each `count` draws. Rows of one long document are kept far apart."""

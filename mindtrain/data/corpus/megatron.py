@@ -13,6 +13,8 @@ from mindtrain.config.schema import Count, Index, Integer, NonNegative, Section,
 from mindtrain.config.upstream import set_aside
 from mindtrain.data.corpus.blending import Windows, locate, shares
 from mindtrain.data.digests import digest_of_values
+from mindtrain.data.documents import find_boundaries
+from mindtrain.data.separators import Separators
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.errors import InputError, Problems
 from mindtrain.registry import register
@@ -67,6 +69,10 @@ class _Blend:
     def digest(self) -> str:
         return digest_of_values([stream.digest() for stream in self._streams], self._counts, self._pad_id)
 
+    def separators(self, eod_id: int, seq_length: int) -> Separators:
+        found = [stream.separators(eod_id) for stream in self._streams]
+        return Separators(all(each.are_present for each in found), max(each.most_documents for each in found))
+
 
 @register("loader")
 class BlendedMegatronDatasetDataLoader(Loader):
@@ -119,6 +125,9 @@ class BlendedMegatronDatasetDataLoader(Loader):
 
     def load(self) -> _Blend:
         streams = [self._stream(prefix) for prefix in self.prefixes]
+        if boundaries := find_boundaries(self.source, self):
+            for prefix, stream in zip(self.prefixes, streams):
+                self._check_separator(prefix, stream, boundaries.eod_id)
         sizes = [stream.count for stream in streams]
         counts = shares(self.weights or sizes, self.size or sum(sizes))
         for prefix, count, size in zip(self.prefixes, counts, sizes):
@@ -126,6 +135,19 @@ class BlendedMegatronDatasetDataLoader(Loader):
         separator = self.source.section.eod_id if self.eod_id is None else self.eod_id
         pad_id = None if self.keys.pad in (_NONE, separator) else self.keys.pad
         return _Blend(streams, counts, self.num_samples, pad_id)
+
+    def _check_separator(self, prefix: str, stream: Windows, eod_id: int) -> None:
+        key = f"{self.source.key}.{'eod_id' if self.eod_id is None else 'data_loader.config.eod'}"
+        if (ending := stream.common_ending()) not in (None, eod_id):
+            raise InputError(
+                f"{key}: it is {eod_id}, but the documents of {prefix} end with {ending}. "
+                "Give that id, or write the files with a separator after each document."
+            )
+        if not stream.separators(eod_id).are_present:
+            raise InputError(
+                f"{key}: {prefix} never holds the token {eod_id}. "
+                "Give the id that ends its documents, or write the files with a separator after each."
+            )
 
     def _stream(self, prefix: str) -> Windows:
         sequences = IndexedTokens(prefix, self.keys.mmap_bin_files, self.key)

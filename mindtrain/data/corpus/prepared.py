@@ -33,6 +33,8 @@ class Description(Section):
     rows: Count
     documents: Count
     files: list[str]
+    most_documents: Count | None = None
+    """In any row. Where it is absent, the rows are read to find it."""
 
 
 def write_corpus(target: Path, pieces: Iterable[Piece], maker: RowMaker, workers: int) -> None:
@@ -47,6 +49,7 @@ def write_corpus(target: Path, pieces: Iterable[Piece], maker: RowMaker, workers
             rows=count,
             documents=maker.documents,
             files=sorted(file.name for file in draft.glob("*.mindrecord")),
+            most_documents=maker.most_documents,
         )
         (draft / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2) + "\n")
 

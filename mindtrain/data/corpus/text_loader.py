@@ -12,6 +12,7 @@ from mindtrain.data.corpus.reading import Format, Unit, read_pieces
 from mindtrain.data.corpus.tokenising import RowMaker
 from mindtrain.data.digests import Digest
 from mindtrain.data.finding import find_files
+from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.tables import scratch_folder
 from mindtrain.data.tokenizers import tokenizer_from
@@ -19,6 +20,8 @@ from mindtrain.errors import InputError
 from mindtrain.registry import register
 
 logger = logging.getLogger(__name__)
+
+_ROWS_A_BLOCK = 256
 
 
 class _Rows:
@@ -36,10 +39,14 @@ class _Rows:
         digest.add(self._tokens)
         return str(digest)
 
+    def separators(self, eod_id: int, seq_length: int) -> Separators:
+        blocks = (self._tokens[first : first + _ROWS_A_BLOCK] for first in range(0, len(self), _ROWS_A_BLOCK))
+        return count_separators(blocks, eod_id, seq_length)
+
 
 @register("loader")
 class TextCorpusDataLoader(Loader):
-    same_length = True
+    same_length = wrote_separators = True
 
     def __init__(
         self,

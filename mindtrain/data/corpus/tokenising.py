@@ -7,6 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from mindtrain.data.corpus.reading import PIECE_CHARACTERS, Piece
+from mindtrain.data.separators import count_separators
 from mindtrain.data.tokenizers import leading_ids
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
@@ -26,6 +27,7 @@ class RowMaker:
             raise InputError(f"{eod_key}: {self.eod_id} is outside the tokenizer's {len(tokenizer)} tokens.")
         self._start = leading_ids(tokenizer)
         self.documents = self.tokens = self.unknown_tokens = 0
+        self.most_documents = 1
 
     def rows(self, pieces: Iterable[Piece], workers: int, processes: bool) -> Iterator[np.ndarray]:
         tail = np.zeros(0, np.int32)
@@ -37,7 +39,11 @@ class RowMaker:
                     self.unknown_tokens += int(np.count_nonzero(ids == self.tokenizer.unk_token_id))
                 ids = np.concatenate([tail, ids])
                 whole = len(ids) - len(ids) % self.width
-                yield from ids[:whole].reshape(-1, self.width)
+                if whole:
+                    block = ids[:whole].reshape(-1, self.width)
+                    separators = count_separators([block], self.eod_id, self.width - 1)
+                    self.most_documents = max(self.most_documents, separators.most_documents)
+                    yield from block
                 tail = ids[whole:]
         if self.tokens < self.width:
             raise InputError(

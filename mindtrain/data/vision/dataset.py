@@ -42,7 +42,7 @@ class ModalToTextSFTDataset(CausalLanguageModelDataset):
         self.decoder = Decoder(processor.tiling, self._images_of, source.workers, source.section.python_multiprocessing)
 
     def _images_of(self, row: int) -> RecordImages:
-        return self.loader.images_of(int(self._kept[row]))
+        return self.loader.images_of(self.rows.place(row)[0])
 
     def _contents(self) -> list[object]:
         paths = [self._images_of(row).paths for row in range(len(self))]
