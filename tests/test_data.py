@@ -166,6 +166,44 @@ def test_masked_labels_say_nothing_about_the_shift(tmp_path, mask):
     assert whole_batch(tmp_path, [record], [], 4).labels.tolist() == [[2, 3, -100, -100]]
 
 
+REPEATED = {"input_ids": [1, 2, 3, 4, 5], "labels": [-100, 2, 3, 4, 5]}
+SHIFTED = {"input_ids": [1, 2, 3, 4, 5], "labels": [2, 3, 4, 5, 6]}
+
+
+@pytest.mark.parametrize("place", [0, 120, 230])
+@pytest.mark.parametrize(
+    ("usual", "odd", "message"),
+    [
+        (REPEATED, SHIFTED, "its labels differ from input_ids, but those of most records repeat them"),
+        (SHIFTED, REPEATED, "its labels repeat input_ids, but those of most records are already shifted"),
+        (REPEATED, REPEATED | {"labels": [1, 2, 3, 9, 5]}, "except that label 4 is 9 where the token is 4"),
+    ],
+    ids=["shifted", "repeated", "one label"],
+)
+def test_the_one_record_whose_labels_are_written_another_way_is_named(tmp_path, usual, odd, message, place):
+    records = [usual] * place + [odd] + [usual] * (230 - place)
+    with pytest.raises(InputError, match=f"record {place + 1}: .*{message}"):
+        whole_batch(tmp_path, records, [], 5)
+
+
+def test_labels_that_all_end_in_another_token_are_not_taken_as_shifted(tmp_path):
+    with pytest.raises(InputError, match="record 1: its labels repeat input_ids, except that label 5 is 0"):
+        whole_batch(tmp_path, [REPEATED | {"labels": [1, 2, 3, 4, 0]}] * 3, [PACK], 5)
+
+
+def test_among_shifted_records_a_doubled_token_is_no_repeat_and_bare_ids_are_still_shifted(tmp_path):
+    records = [SHIFTED, {"input_ids": [7, 7, 7], "labels": [7, 7, -100]}, {"input_ids": [1, 2, 3]}]
+    assert whole_batch(tmp_path, records, [], 5).labels[:, :3].tolist() == [[2, 3, 4], [7, 7, -100], [2, 3, -100]]
+
+
+@pytest.mark.parametrize(("seen", "hidden"), [(1, 0), (0, 1), (0.0, -1e9)])
+def test_a_square_mask_keeps_its_samples_apart(tmp_path, seen, hidden):
+    sees = [[1, 0, 0, 0, 0], [1, 1, 0, 0, 0], [1, 1, 1, 0, 0], [0, 0, 0, 1, 0], [0, 0, 0, 1, 1]]
+    record = {"input_ids": [1, 2, 3, 4, 5], "attention_mask": np.where(sees, seen, hidden).tolist()}
+    batch = whole_batch(tmp_path, [record], [], 5)
+    assert (batch.position_ids.tolist(), batch.labels.tolist()) == ([[0, 1, 2, 0, 1]], [[2, 3, -100, 5, -100]])
+
+
 def test_naming_one_mindrecord_shard_reads_its_siblings(tmp_path):
     writer = FileWriter(str(tmp_path / "set.mindrecord"), shard_num=2)
     writer.add_schema({"input_ids": {"type": "int32", "shape": [-1]}})
@@ -255,6 +293,7 @@ def test_worker_processes_keep_the_order(tmp_path):
             [],
             "record 2: input_ids holds 260, outside the model's vocab_size",
         ),
+        ([{"input_ids": [1, 2, 3], "loss_mask": [1, 0.5, 1]}], [], "record 1: loss_mask holds 0.5, which is not an"),
         ([], [CHAT], "train_dataset: it has no records"),
     ],
 )

@@ -1,7 +1,7 @@
 """Reading a tokenised record as inputs and next-token targets. This is the one place that shifts labels.
 
 A record has `input_ids`, and at most one of: `targets`, which our handlers write and which are
-already shifted; or `labels`, which other tools write either way.
+already shifted; or `labels`, which other tools write either way, but the same way in every record.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import numpy as np
 
 from mindtrain.data.conversations import BadRecord
 from mindtrain.data.source import DataSource, Record, Records, origin_of
+from mindtrain.data.token_columns import integers
 from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED
 
@@ -54,13 +55,14 @@ class SampleReader:
 
     @classmethod
     def of(cls, records: Records, source: DataSource) -> "SampleReader":
-        """Labels that repeat the inputs, wherever they count, have not been shifted yet."""
+        """Most of the first records decide whether the labels are shifted, and `read` holds every record to that."""
+        shown = []
         for index in range(min(len(records), _RECORDS_TO_INSPECT)):
             with contextlib.suppress(BadRecord):  # reading it will name it
-                if _shows_a_shift(records[index], source):
-                    logger.info(f"{source.key}: record {index + 1} shows that the labels are already shifted.")
-                    return cls(source, True, records)
-        return cls(source, False, records)
+                shown.append(_shows_a_shift(records[index], source))
+        if are_shifted := shown.count(True) > shown.count(False):
+            logger.info(f"{source.key}: the labels are already shifted.")
+        return cls(source, are_shifted, records)
 
     def read(self, record: Record, index: int) -> Sample:
         try:
@@ -75,9 +77,13 @@ class SampleReader:
         for name in ("position_ids", "position_id"):
             if record.get(name) is not None:
                 positions = _column(record, name, len(ids))
-        length = self._length(record, len(ids))
-        is_shifted = record.get("targets") is not None or self.labels_are_shifted
+        length = len(ids)
+        if _has_square_mask(record, length):
+            positions = np.minimum(positions, _positions_by_mask(record["attention_mask"], length))
+        elif record.get("attention_mask") is not None:
+            length = _length_by_mask(record, length)
         name = next((name for name in ("targets", "labels") if record.get(name) is not None), "input_ids")
+        is_shifted = name == "targets" or (name == "labels" and self.labels_are_shifted)
         targets = _labels(record, name, source) if name != "input_ids" else ids
         if record.get("loss_mask") is not None:
             targets = np.where(_column(record, "loss_mask", len(ids)) != 0, targets, IGNORED)
@@ -91,28 +97,56 @@ class SampleReader:
             if len(outside := values[(values < 0) | (values >= source.vocab_size)]):
                 problem = f"{column} holds {outside[0]}, outside the model's vocab_size of {source.vocab_size}"
                 raise BadRecord(problem)
+        if name == "labels" and (shown := _shows_a_shift(record, source)) not in (None, is_shifted):
+            raise BadRecord(
+                f"its labels {'differ from input_ids' if shown else 'repeat input_ids'}, but those of most records "
+                f"{'are already shifted' if is_shifted else 'repeat them'}. Write every record's labels in one way"
+            )
         if length and positions[0] != 0:
             raise BadRecord(f"position_ids must start at 0, not {positions[0]}")
         return Sample(ids[:length], targets[:length], positions[:length])
 
-    def _length(self, record: Record, stored: int) -> int:
-        if record.get("attention_mask") is None or np.size(record["attention_mask"]) == stored**2 > 1:
-            return stored
-        mask = _column(record, "attention_mask", stored) != 0
-        if not mask[: mask.sum()].all():
-            raise BadRecord("attention_mask must be ones and then zeros; pad on the right")
-        return int(mask.sum())
+
+def _has_square_mask(record: Record, stored: int) -> bool:
+    return record.get("attention_mask") is not None and np.size(record["attention_mask"]) == stored**2 > 1
 
 
-def _shows_a_shift(record: Record, source: DataSource) -> bool:
-    if record.get("labels") is None:
-        return False
+def _length_by_mask(record: Record, stored: int) -> int:
+    mask = _column(record, "attention_mask", stored) != 0
+    if not mask[: mask.sum()].all():
+        raise BadRecord("attention_mask must be ones and then zeros; pad on the right")
+    return int(mask.sum())
+
+
+def _positions_by_mask(mask: object, stored: int) -> np.ndarray:
+    """A token that sees itself but not the one before it starts a sample.
+
+    Tools disagree on which value means "sees", but the first token always sees itself.
+    """
+    square, places = np.asarray(mask).reshape(stored, stored), np.arange(stored)
+    starts = (square.diagonal()[1:] == square[0, 0]) & (square.diagonal(-1) != square[0, 0])
+    return places - np.maximum.accumulate(np.where(np.append(True, starts), places, 0))
+
+
+def _shows_a_shift(record: Record, source: DataSource) -> bool | None:
+    """Return None for a record that would look the same either way."""
+    if record.get("labels") is None or record.get("targets") is not None:
+        return None
     ids, labels = _column(record, "input_ids"), _labels(record, "labels", source)
-    differs = (labels != ids) & (labels != IGNORED)
+    counts = labels != IGNORED
     for mask in ("loss_mask", "attention_mask"):
         if record.get(mask) is not None and np.size(record[mask]) == len(ids):
-            differs &= _column(record, mask) != 0
-    return bool(differs.any())
+            counts &= _column(record, mask) != 0
+    differing = np.flatnonzero(counts & (labels != ids))
+    # Where a token comes twice in a row, a shifted label repeats it too.
+    repeating = np.count_nonzero((counts & (labels == ids))[:-1] & (ids[:-1] != ids[1:]))
+    if 0 < len(differing) < repeating:
+        place = differing[0]
+        raise BadRecord(
+            f"its labels repeat input_ids, except that label {place + 1} is {labels[place]} where the token is "
+            f"{ids[place]}. Make them agree, or set that label to {source.ignore_token_id}"
+        )
+    return len(differing) > 0 if len(differing) or repeating else None
 
 
 def _labels(record: Record, name: str, source: DataSource) -> np.ndarray:
@@ -124,10 +158,7 @@ def _column(record: Record, name: str, length: int | None = None) -> np.ndarray:
     if record.get(name) is None:
         problem = f"it has no '{name}', only {sorted(record)}. Text needs a handler such as AlpacaInstructDataHandler"
         raise BadRecord(problem)
-    try:
-        values = np.asarray(record[name], np.int64).reshape(-1)
-    except (TypeError, ValueError, OverflowError):
-        raise BadRecord(f"{name} is not a list of integers") from None
+    values = integers(record, name)
     if length is not None and len(values) != length:
         raise BadRecord(f"{name} has {len(values)} values, but input_ids has {length}")
     return values

@@ -6,6 +6,7 @@ import numpy as np
 
 from mindtrain.data.conversations import BadRecord, text_of
 from mindtrain.data.source import Record
+from mindtrain.data.token_columns import integers
 
 SIDES = ("chosen", "rejected")
 DEFAULT_PAD_ID = 2
@@ -64,10 +65,10 @@ def pair_from_text(record: Record, tokenizer: Any, seq_length: int, pad_id: int)
 
 def pair_from_columns(record: Record, seq_length: int, pad_id: int) -> Pair:
     """An answer ends where its mask does. Only one with no mask is measured by its padding."""
-    rows, lengths = [_integers(record, f"{side}_input_ids") for side in SIDES], []
+    rows, lengths = [integers(record, f"{side}_input_ids") for side in SIDES], []
     for side, row in zip(SIDES, rows):
         name = f"{side}_attention_mask"
-        real = row != pad_id if record.get(name) is None else _integers(record, name) != 0
+        real = row != pad_id if record.get(name) is None else integers(record, name) != 0
         lengths.append(int(np.flatnonzero(real).max(initial=-1)) + 1)
         if record.get(name) is not None and (len(real) != len(row) or not real[: lengths[-1]].all()):
             raise BadRecord(f"{name} must be as long as its ids, with ones and then zeros; pad on the right")
@@ -76,15 +77,8 @@ def pair_from_columns(record: Record, seq_length: int, pad_id: int) -> Pair:
     pair = _pair(rows, lengths, seq_length, pad_id)
     if record.get("loss_mask") is None:
         return pair
-    stored = _fitted(_integers(record, "loss_mask"), seq_length, 0) != 0
+    stored = _fitted(integers(record, "loss_mask"), seq_length, 0) != 0
     return pair._replace(compared=stored & (np.arange(seq_length) < pair.lengths.max()) & pair.compared.any())
-
-
-def _integers(record: Record, name: str) -> np.ndarray:
-    try:
-        return np.asarray(record[name], np.int64).reshape(-1)
-    except (KeyError, TypeError, ValueError):
-        raise BadRecord(f"{name} is missing, or is not a list of integers") from None
 
 
 def _fitted(values: np.ndarray, length: int, filler: int) -> np.ndarray:
