@@ -187,13 +187,14 @@ def test_records_that_straddle_reads_keep_their_lines():
         ("a.json", '{"a":' * 100_000, "a.json, line 1: the record is nested too deeply"),
         ("a.csv", "a,b\n1,2\n1,2,3", "a.csv, line 3: it has 3 cells, but the header on line 1 has 2"),
         ("a.csv", 'a,b\n1,"open\n2,3\n', "a.csv, line 2: not valid CSV"),
+        ("a.csv", "Hi,Hello\ninput,output\n", "a.csv, line 1: it fills every column, but line 2 looks like"),
         ("a.csv", "a,a\n1,2", "a.csv, line 1: the header has two columns called 'a'"),
         ("a.csv", "a\n1\n你好".encode("gbk"), "a.csv, line 3: it is not UTF-8"),
         ("a.csv", b"PK\x03\x04", "a.csv is a zip archive or a workbook"),
         ("a.parquet", b"PAR1 cut off", "a.parquet is a damaged or incomplete Parquet file"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "a.jsonl.gz is a damaged or incomplete gzip file"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_ambiguous_records_are_named(name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
@@ -216,3 +217,42 @@ def test_every_format_trains_on_the_same_text(tmp_path, path, name):
         '<|user|>你好, "a"; b<|end|><|assistant|>007<|end|>',
         "<|user|>two\nlines\n\n1.50<|end|><|assistant|>2024-01-02<|end|>",
     ]
+
+
+def trained_texts(loader, *methods):
+    chat = {"type": "AlpacaInstructDataHandler", "template": "chat", "tokenizer": {"type": "ByteTokenizer"}}
+    loader = {"type": "HFDataLoader", "handler": [*methods, chat], "cache_dir": "cache"} | loader
+    overrides = {"train_dataset.data_loader": loader, "model.model_config.seq_length": 64}
+    dataset = ready_job(small_recipe(".", [], overrides)).datasets["train_dataset"]
+    rows = [dataset.sample(row).input_ids for row in range(len(dataset))]
+    return [dataset.loader.tokenizer().decode(ids, skip_special_tokens=True) for ids in rows]
+
+
+def test_a_json_number_trains_as_it_was_written_even_after_table_methods():
+    numbers = ["1.50", "4", "1e3", "-0.0", "0.1000000000000000000001", "Infinity"]
+    lines = [f'{{"instruction": "=", "sum": {number}, "rank": {9.5 + n}}}' for n, number in enumerate(numbers)]
+    methods = [
+        {"type": "rename_column", "original_column_name": "sum", "new_column_name": "output"},
+        {"type": "shuffle"},
+        {"type": "sort", "column_names": "rank", "reverse": True},
+    ]
+    loader = {"path": "json", "data_files": str(saved("a.jsonl", "\n".join(lines)))}
+    assert trained_texts(loader, *methods) == [f"={number}" for number in reversed(numbers)]
+    with pytest.raises(InputError, match="handler.0: sort failed"):
+        trained_texts(loader, {"type": "sort", "column_names": "absent"})
+
+
+@pytest.mark.parametrize("path", ["parquet", "json"], ids=["the library's reader", "ours"])
+def test_nan_in_parquet_is_a_missing_value(path):
+    table = pyarrow.table({"instruction": ["a", "b"], "input": [float("nan")] * 2, "output": ["c", "d"]})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    assert trained_texts({"path": path, "data_files": "a.parquet"}, {"type": "skip", "n": 1}) == ["bd"]
+
+
+@pytest.mark.parametrize(
+    ("path", "content"), [("json", '{"instruction": "a", "output": 1.50}'), ("csv", "instruction,output\na,007")]
+)
+def test_a_number_whose_spelling_the_library_lost_is_not_trained_on(path, content):
+    Path(f"a.{path}").write_text(content)
+    with pytest.raises(InputError, match="record 1: the datasets library read 'output' as the number (1.5|7),"):
+        trained_texts({"path": path, "data_files": f"a.{path}", "split": "train[:1]"})

@@ -77,8 +77,7 @@ class _Rows:
         header = start[skipped] if skipped < len(start) else ""
         stated = [line[4] for line in start[:skipped] if _STATES_DELIMITER.fullmatch(line)]
         self.delimiter = stated[0] if stated else max(_DELIMITERS, key=header.count)
-        if any(line.strip() and not _STATES_DELIMITER.fullmatch(line) for line in start[:skipped]):
-            logger.warning(f"{file.path}: the header is on line {skipped + 1}, so the lines above it are left out.")
+        self._check_titles(start[:skipped], header)
         csv.field_size_limit(max(csv.field_size_limit(), RECORD_CHARACTERS))
         self._skipped = skipped
         self._reader = csv.reader(
@@ -88,6 +87,18 @@ class _Rows:
             skipinitialspace=header.count(f"{self.delimiter} ") == header.count(self.delimiter) > 0,
             strict=True,
         )
+
+    def _check_titles(self, lines: list[str], header: str) -> None:
+        """A line with a cell for every column may be a record, or the real header, so it is not passed over."""
+        titles = {number: line for number, line in enumerate(lines, 1) if not _STATES_DELIMITER.fullmatch(line)}
+        for number, line in titles.items():
+            if sum(bool(cell.strip()) for cell in line.split(self.delimiter)) > header.count(self.delimiter):
+                self.line = number
+                raise self.refusal(
+                    f"it fills every column, but line {len(lines) + 1} looks like the header. Put the header first"
+                )
+        if any(map(str.strip, titles.values())):
+            logger.info(f"{self.file.path}: the header is on line {len(lines) + 1}, under a title.")
 
     def _read_line(self) -> str:
         line, text = self.file.line, self.file.readline(RECORD_CHARACTERS + 1)

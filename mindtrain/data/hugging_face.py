@@ -9,22 +9,12 @@ from typing import Any, Literal
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count, Index, parse
 from mindtrain.data import tables
-from mindtrain.data.record_files import JsonRecords, is_parquet, read_records
-from mindtrain.data.source import DataSource, Loader, Record, Records, origin_of
+from mindtrain.data.library_values import with_faithful_values
+from mindtrain.data.record_files import is_parquet, read_records
+from mindtrain.data.source import DataSource, Loader, Records
+from mindtrain.data.table_methods import TABLE_METHODS, call_method
 from mindtrain.errors import InputError, MissingInput, Problems
 
-_TABLE_METHODS = (
-    "rename_column",
-    "rename_columns",
-    "remove_columns",
-    "select_columns",
-    "select",
-    "shard",
-    "shuffle",
-    "skip",
-    "sort",
-    "take",
-)
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _LEFT_TO_LIBRARY = (".zip", ".zst", ".xz", ".bz2", ".lz4")
 Files = str | list[str]
@@ -39,22 +29,6 @@ class _Method(Component):
     seed: Index | None = None
     contiguous: bool | None = None
     reverse: bool | list[bool] | None = None
-
-
-class _Some:
-    """A run of records, with nothing copied."""
-
-    def __init__(self, records: Records, source: DataSource, indices: range) -> None:
-        self._records, self._source, self._indices = records, source, indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int) -> Record:
-        return self._records[self._indices[index]]
-
-    def origin(self, index: int) -> str:
-        return origin_of(self._records, self._indices[index], self._source)
 
 
 @registry.register("loader")
@@ -104,10 +78,10 @@ class HFDataLoader(Loader):
         return [str(file) for file in [file for file in files if any(word in file.stem for word in words)] or files]
 
     def _handler(self, component: Component, key: str) -> Callable[[Records], Records]:
-        if component.type in _TABLE_METHODS:
+        if component.type in TABLE_METHODS:
             seeded = {"seed": self.source.seed} if component.type == "shuffle" else {}
             options = parse(_Method, component.model_dump(), key).model_dump(exclude={"type"}, exclude_none=True)
-            return functools.partial(_call_method, component.type, seeded | options, key, self.source)
+            return functools.partial(call_method, component.type, seeded | options, key, self.source)
         return registry.build("handler", component, key, source=self.source, key_in_recipe=key)
 
     def load(self) -> Records:
@@ -117,7 +91,7 @@ class HFDataLoader(Loader):
                 break
             records = handler(records)
         if self.num_samples and self.num_samples < len(records):
-            return _call_method("take", {"n": self.num_samples}, f"{self.key}.num_samples", self.source, records)
+            return call_method("take", {"n": self.num_samples}, f"{self.key}.num_samples", self.source, records)
         return records
 
     def tokenizer(self) -> Any | None:
@@ -141,14 +115,16 @@ class HFDataLoader(Loader):
         library = tables.library()
         try:
             if self.load_func == "load_dataset":
-                return library.load_dataset(self.path, data_files=files, split=self.split, **self.options)
-            saved = library.load_from_disk(self.path)
-            return saved[self.split] if isinstance(saved, library.DatasetDict) else saved
+                table = library.load_dataset(self.path, data_files=files, split=self.split, **self.options)
+            else:
+                saved = library.load_from_disk(self.path)
+                table = saved[self.split] if isinstance(saved, library.DatasetDict) else saved
         except (FileNotFoundError, ConnectionError) as error:
             raise MissingInput(f"{self.key}.path: cannot find '{self.path}' ({type(error).__name__}).") from None
         except Exception as error:
             cause = error.__cause__ or error
             raise InputError(f"{self.key}: cannot read {files or self.path}: {type(cause).__name__}: {cause}") from None
+        return with_faithful_values(table)
 
     def _reads_itself(self, files: list[Path]) -> bool:
         """The library's readers turn some text into dates and numbers, and cannot name a bad line."""
@@ -167,23 +143,3 @@ class HFDataLoader(Loader):
                 raise MissingInput(f"{self.key}.data_files: there is no file '{name}'.")
             files += matches
         return files
-
-
-def _call_method(method: str, options: dict[str, Any], key: str, source: DataSource, records: Any) -> Records:
-    is_ours = isinstance(records, JsonRecords | tables.SampleTable)
-    if is_ours and method in ("take", "skip") and set(options) == {"n"}:
-        every = range(len(records))
-        return _Some(records, source, every[: options["n"]] if method == "take" else every[options["n"] :])
-    library = tables.library()
-    try:
-        if isinstance(records, tables.SampleTable):
-            records = records.as_dataset()
-        if not isinstance(records, library.Dataset):
-            rows = [records[index] for index in range(len(records))]
-            columns = dict.fromkeys(name for row in rows for name in row)
-            records = library.Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns})
-        if method == "take" and "n" in options:
-            options = {"n": min(options["n"], len(records))}
-        return getattr(records, method)(**options)
-    except (TypeError, ValueError, IndexError, KeyError) as error:
-        raise InputError(f"{key}: {method} failed: {error}") from None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from mindtrain.data.written_numbers import as_written
 from mindtrain.errors import InputError
 from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import TextFile
@@ -24,8 +25,22 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-# pandas and Python write a missing value as NaN.
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda _: None)
+def _constant(text: str) -> float | None:
+    """pandas and Python write a missing value as NaN."""
+    return None if text == "NaN" else as_written(text)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=as_written, parse_constant=_constant)
+
+
+def as_json_would_hold(record: dict[str, Any]) -> dict[str, Any]:
+    """Return a record of another format with only JSON's types in it, and with NaN as null."""
+    return _DECODER.decode(json.dumps(record, default=_as_text))
+
+
+def _as_text(value: Any) -> str:
+    """Parquet has types that JSON lacks, and some writers store text as bytes."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def json_objects(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:

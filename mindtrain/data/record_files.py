@@ -2,13 +2,13 @@
 
 import array
 import bisect
-import json
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mindtrain.data.csv_files import csv_rows
-from mindtrain.data.json_files import json_objects
+from mindtrain.data.json_files import as_json_would_hold, json_objects
 from mindtrain.data.tables import scratch_folder
 from mindtrain.errors import InputError
 from mindtrain.limits import RECORD_CHARACTERS
@@ -58,29 +58,29 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
                 if group.total_byte_size > max(group.num_rows, 1) * RECORD_CHARACTERS * _BYTES_A_CHARACTER:
                     raise InputError(f"{path}: a record is longer than the limit of {RECORD_CHARACTERS:,} characters.")
             for batch in file.iter_batches(_PARQUET_ROWS_A_READ, use_threads=False):
-                yield from batch.to_pylist()
+                yield from map(as_json_would_hold, batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is a damaged or incomplete Parquet file: {error}") from None
 
 
-def _as_text(value: Any) -> str:
-    """Parquet has types that JSON lacks, and some writers store text as bytes."""
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-
-
 class JsonRecords:
-    """The records of some files, copied to one scratch file of JSON lines so that any can be read by its index."""
+    """The records of some files, copied to one scratch file so that any can be read by its index.
+
+    The copy is private to this process. It is pickled, because JSON's encoder would respell the numbers.
+    """
 
     def __init__(self, files: list[Path], scratch: Path) -> None:
-        self._path, self._files = scratch / "records.jsonl", files
+        self._path, self._files = scratch / "records.pickle", files
         self._starts, self._lines = array.array("q", [0]), array.array("q")
         self._first_of_file: list[int] = []
-        encode = json.JSONEncoder(default=_as_text).encode
         with self._path.open("wb") as copy:
             for file in files:
                 self._first_of_file.append(len(self))
                 for line, record in numbered_records(file):
-                    self._starts.append(self._starts[-1] + copy.write(encode(record).encode() + b"\n"))
+                    try:
+                        self._starts.append(self._starts[-1] + copy.write(pickle.dumps(record)))
+                    except RecursionError:
+                        raise InputError(f"{file}, line {line}: the record is nested too deeply.") from None
                     self._lines.append(line)
 
     def __len__(self) -> int:
@@ -89,11 +89,11 @@ class JsonRecords:
     def __getitem__(self, index: int) -> dict[str, Any]:
         with self._path.open("rb") as file:
             file.seek(self._starts[index])
-            return json.loads(file.readline())
+            return pickle.load(file)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         with self._path.open("rb") as file:
-            yield from map(json.loads, file)
+            yield from (pickle.load(file) for _ in range(len(self)))
 
     def origin(self, index: int) -> str:
         """Say where a record was written, for an error message."""

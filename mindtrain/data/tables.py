@@ -42,7 +42,6 @@ class SampleTable:
     def __init__(self, path: str) -> None:
         import pyarrow
 
-        self._path = path
         batches = list(pyarrow.ipc.open_stream(pyarrow.memory_map(path)))
         self._length = sum(map(len, batches))
         self._batches = [
@@ -56,9 +55,6 @@ class SampleTable:
         batch, row = divmod(range(self._length)[index], _SAMPLES_A_WRITE)
         columns = zip(_COLUMNS, self._batches[batch])
         return {name: values[ends[row] : ends[row + 1]].astype(np.int64) for name, (ends, values) in columns}
-
-    def as_dataset(self) -> Any:
-        return library().Dataset.from_file(self._path).with_format("numpy")
 
 
 def table_of_samples(samples: Iterable[Sample]) -> SampleTable:
