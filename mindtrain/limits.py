@@ -17,3 +17,5 @@ RECORD_CHARACTERS = 2**24
 
 IMAGE_BYTES = 2**28
 IMAGE_PIXELS = 80_000_000
+IMAGE_SIDE = 65_535
+"""JPEG's own limit. Resizing takes memory for each pixel of a side, however thin the image is."""

@@ -15,7 +15,7 @@ from vision_helpers import picture, talk, torch_mllama, vision_recipe
 
 from mindtrain.cli import main
 from mindtrain.config.generation import GenerationKeys
-from mindtrain.config.recipe import parse_recipe, with_overrides
+from mindtrain.config.recipe import load_recipe, parse_recipe, with_overrides
 from mindtrain.data.tokenizers import ByteTokenizer
 from mindtrain.errors import InputError
 from mindtrain.generation import sampling
@@ -27,6 +27,7 @@ from mindtrain.generation.running import predict
 from mindtrain.generation.streaming import Stream
 from mindtrain.parallel.agreement import Agreement
 from mindtrain.parallel.device import start_device
+from mindtrain.training.job import prepare_job
 
 # The third spans two calls of prefill, and the fourth makes a batch of its own.
 PROMPTS = ["a", "Two words", "A long prompt. " * 10, "你好"]
@@ -201,6 +202,17 @@ def test_prompts_come_from_text_files_records_and_conversations():
     ):
         with pytest.raises(InputError, match=message):
             read_request(ready_job(recipe_for("model", prompts)))
+
+
+@pytest.mark.parametrize(("characters", "said"), [(33, "33"), (100_000, "65536 or more")])
+def test_a_text_longer_than_the_row_is_not_scored(characters, said):
+    def request(*texts):
+        keys = {"run_mode": "predict", "predict_data": list(texts), "model.model_config.seq_length": 32}
+        return read_request(prepare_job(load_recipe("bloom/tiny", keys | {"context.device_target": "CPU"}), 1))
+
+    assert len(request("x" * 32).prompts[0].input_ids) == 32
+    with pytest.raises(InputError, match=f"prompt 2: its {said} tokens are too many to score, .*seq_length allows 32"):
+        request("fits", "x" * characters)
 
 
 def test_check_reads_the_prompts(capsys):

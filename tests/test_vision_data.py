@@ -23,6 +23,7 @@ from mindtrain.models.loading import choose_model
 from mindtrain.training.feed import Feed
 
 LOADER = "train_dataset.data_loader"
+TEXT_ONLY = {f"{LOADER}.text_only": True}
 SHAPES = [
     (1, 1), (1, 5000), (5000, 1), (2, 3), (3, 3), (3, 700), (37, 41), (300, 200), (559, 559), (560, 560), (561, 561),
     (560, 561), (561, 560), (560, 1120), (1120, 560), (1121, 560), (560, 1681), (1680, 560), (560, 2240), (2241, 560),
@@ -75,7 +76,7 @@ def test_each_token_sees_the_images_that_it_does_in_transformers(full_size, plac
 def test_a_tiktoken_file_splits_text_as_tiktoken_does():
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(str.split, TOKENIZER_FILE.open())}
     theirs = tiktoken.Encoding("tiny", pat_str=WORD_PATTERN, mergeable_ranks=ranks, special_tokens={})
-    ours = dataset_of([talk("?", "!")]).loader.tokenizer().tokenizer
+    ours = dataset_of([talk("?", "!")], TEXT_ONLY).loader.tokenizer().tokenizer
     for text in (
         "What is this? It's a yellow triangle,\n\n\n a greenish squar 1012131",
         " \tÜber 图片 🙂\r\n\x00\xad  ",
@@ -146,9 +147,21 @@ def test_text_only_rows_and_images_that_are_cut_off_leave_their_slots_empty():
     assert not batch.pixel_values[:2].any() and not batch.cross_attention_mask[:2].any()
 
 
-def test_a_misspelt_image_field_gets_a_warning(caplog):
-    dataset_of([talk("<image>Q", "A", img="a.png")])
-    assert "talk.json: no record names an image" in caplog.text
+def test_data_with_no_image_is_refused_unless_the_recipe_says_that_it_is_text():
+    misspelt = [talk("<image>Q", "A", img=picture("a.png", 4, 4))]
+    assert f"{LOADER}.text_only: no record of talk.json names an image" in refusal(misspelt)
+    assert not whole_batch(dataset_of(misspelt, TEXT_ONLY)).pixel_values.any()
+    assert "it is True, but talk.json names images" in refusal([talk("Q", "A", image="a.png")], TEXT_ONLY)
+
+
+def test_a_path_that_leads_to_two_different_pictures_is_refused():
+    Path("data").mkdir()
+    records = [talk("Q", "A", image=picture("a.png", 4, 4))]
+    picture("data/a.png", 4, 4)
+    dataset_of(records, folder="data")
+    picture("data/a.png", 4, 4, seed=1)
+    with pytest.raises(InputError, match=f"could be 'data/a.png' or './a.png'. Set {LOADER}.image_dir"):
+        dataset_of(records, folder="data")
 
 
 def test_a_prompt_is_the_start_of_the_training_row():
@@ -220,6 +233,7 @@ def test_bad_images_are_all_named_with_their_records_before_training():
     Path("page.jpg").write_text("<html>Not found</html>")
     Image.new("1", (9000, 9000)).save("large.png")
     Image.new("1", (14000, 14000)).save("huge.png")
+    Image.new("1", (65_536, 1)).save("thin.png")
     os.mkfifo("pipe.png")
     reasons = {
         "absent.png": "there is no image file 'absent.png'",
@@ -228,6 +242,7 @@ def test_bad_images_are_all_named_with_their_records_before_training():
         "cut.jpg": "'cut.jpg' cannot be read",
         "page.jpg": "'page.jpg' is damaged, or is not one of JPEG, PNG",
         "large.png": "'large.png' has 9000 x 9000 pixels, and the limit is 80,000,000",
+        "thin.png": "'thin.png' has 65536 x 1 pixels, and the limit on a side is 65,535",
         "huge.png": "'huge.png' has too many pixels: the limit is 80,000,000",
     }
     lines = refusal([talk("Q", "A", image=name, id=name) for name in ("good.png", *reasons)]).splitlines()
@@ -242,17 +257,22 @@ def test_bad_images_are_all_named_with_their_records_before_training():
         (talk("<image><image>", "A", image="a.png"), {}, "record 1: it names 1 image(s), but its turns have 2"),
         (talk("<|image|>", "A"), {}, "record 1: it names 0 image(s), but its turns have 1"),
         (talk("Q", "A", image=["a.png"] * 3), {}, f"it has 3 images, but {TEMPLATE}.max_num_images is 2"),
+        (talk("Q", "A", image="a.png", images=["b.png"]), {}, "its 'image' and its 'images' name different files"),
         (talk("Q", "A", image=7), {}, "record 1: an image should be a path, not 7"),
         (talk("Q", "A", image="https://example.com/a.png"), {}, "record 1: its image is a URL"),
         (talk(inline("a.png")[:-5], "A"), {}, "record 1: an image's path must stand between"),
         (talk(inline("a.png"), "A", image="a.png"), {}, "both inside its turns and beside them"),
         (talk("Q", image="a.png"), {}, "record 1: 'conversations' has no assistant turn"),
-        (talk("Q" * 64, "A"), {}, "no row has a token to learn from within seq_length 64"),
+        (talk("Q" * 64, "A"), TEXT_ONLY, "no row has a token to learn from within seq_length 64"),
         (talk("Q", "A"), {f"{TEXT}.vocab_size": 512}, "tokenizer: it needs a vocab_size of 576, not 512"),
         (talk("Q", "A"), {"train_dataset.tokenizer.vocab_file": "a.png"}, "a.png, line 1: a tiktoken file has"),
         (talk("Q", "A"), {"train_dataset.tokenizer.pad_token": "<pad>"}, "pad_token: the tokenizer has no token"),
         (talk("Q", "A"), {"train_dataset.tokenizer": {"type": "ByteTokenizer"}}, "not Llama 3.2 Vision's tokenizer"),
-        (talk("Q", "A"), {"do_eval": True, "eval_dataset_task": None}, "eval_dataset_task.type: to read images"),
+        (
+            talk("Q", "A"),
+            TEXT_ONLY | {"do_eval": True, "eval_dataset_task": None},
+            "eval_dataset_task.type: to read images",
+        ),
         (talk("Q", "A"), {f"{TEMPLATE}.mode": "predict"}, "mode: 'predict' makes prompts with no labels"),
     ],
 )

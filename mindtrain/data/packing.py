@@ -24,14 +24,15 @@ def in_order(samples: Iterable[Sample], seq_length: int, cuts: bool = False) -> 
     row: Row = []
     room = seq_length
     for sample in samples:
-        while (length := len(sample.input_ids)) > room:
+        start, length = 0, len(sample.input_ids)
+        while length - start > room:
             if cuts and room:
-                row.append(sample.cut(0, room))
-                sample = sample.cut(room, length)
+                row.append(sample.cut(start, start + room))
+                start += room
             yield row
             row, room = [], seq_length
-        row.append(sample)
-        room -= length
+        row.append(sample.cut(start, length) if start else sample)
+        room -= length - start
     if row:
         yield row
 

@@ -1,7 +1,6 @@
 """All that a prediction needs besides its model, worked out and checked before a device is touched."""
 
 import contextlib
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from mindtrain import registry
 from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.conversations import BadRecord, text_of
+from mindtrain.data.long_texts import SHORT_CHARACTERS, SPARE_TOKENS, enough_of_text
 from mindtrain.data.source import DataSource, Record
 from mindtrain.data.tokenizers import tokenizer_from
 from mindtrain.data.vision.processor import ImageColumns
@@ -18,8 +18,6 @@ from mindtrain.generation.pictures import Pictures
 from mindtrain.generation.prompts import Encoded, Prompt, read_prompts, to_continue, to_score
 from mindtrain.models.predicting import longest_text
 from mindtrain.training.job import Job
-
-logger = logging.getLogger(__name__)
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -46,7 +44,10 @@ def read_request(job: Job) -> Request:
     if pictures:
         pictures.use(tokenizer)
 
+    limit, key = longest_text(job.choice, job.layout)
+
     def encode(record: Record, folder: Path) -> Encoded:
+        record = _within_reach(record, tokenizer, limit)
         if pictures:
             return pictures.encode(record, folder)
         if record.get("images") or record.get("image"):
@@ -54,18 +55,14 @@ def read_request(job: Job) -> Request:
         return to_score(record, tokenizer) if scores else to_continue(record, tokenizer, recipe.predict_template)
 
     prompts = read_prompts(recipe.predict_data, encode, job.outline.embedding.weight.spec.shape[0])
-    limit, key = longest_text(job.choice, job.layout)
-    too_long = [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]
-    if too_long and not scores:
+    if too_long := [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]:
+        problem = "are too many to score" if scores else "leave no room for an answer"
+        others = f" {len(too_long) - 1} more of the {len(prompts)} texts are too long." * (len(too_long) > 1)
+        count = len(too_long[0].input_ids)
         raise InputError(
-            f"{too_long[0].origin}: its {len(too_long[0].input_ids)} tokens leave no room for an answer, "
-            f"as {key} allows {limit} in all."
+            f"{too_long[0].origin}: its {count}{' or more' * (count >= limit + SPARE_TOKENS)} tokens {problem}, "
+            f"as {key} allows {limit} in all. Raise that key, or shorten the text.{others}"
         )
-    if too_long:
-        logger.warning(
-            f"predict_data: {len(too_long)} of {len(prompts)} texts are scored on their first {limit} tokens."
-        )
-        prompts = [replace(prompt, input_ids=prompt.input_ids[:limit]) for prompt in prompts]
     new_tokens = config.max_new_tokens or (limit if config.max_decode_length else _DEFAULT_NEW_TOKENS)
     job.choice = replace(job.choice, config=config.model_copy(update={"max_new_tokens": new_tokens}))
     needed = max(len(prompt.input_ids) for prompt in prompts) + (0 if scores else new_tokens)
@@ -75,6 +72,16 @@ def read_request(job: Job) -> Request:
     stated += [pictures.chat.eos_token_id] if pictures else []
     end_tokens = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
     return Request(tokenizer, prompts, end_tokens, pictures)
+
+
+def _within_reach(value: Any, tokenizer: Any, limit: int) -> Any:
+    """A text that is far too long is refused as surely by its start, which costs much less to tokenise."""
+    if isinstance(value, dict):
+        return {name: _within_reach(item, tokenizer, limit) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_within_reach(item, tokenizer, limit) for item in value]
+    is_long = isinstance(value, str) and len(value) > SHORT_CHARACTERS
+    return enough_of_text(text_of(value, "text"), tokenizer, limit) if is_long else value
 
 
 def _tokenizer(job: Job) -> Any:

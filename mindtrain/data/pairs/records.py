@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mindtrain.data.conversations import BadRecord, text_of
+from mindtrain.data.long_texts import enough_of_text
 from mindtrain.data.source import Record
 from mindtrain.data.token_columns import integers
 
@@ -58,8 +59,9 @@ def encode_answer(tokenizer: Any, prompt: str, answer: str) -> list[int]:
 
 
 def pair_from_text(record: Record, tokenizer: Any, seq_length: int, pad_id: int) -> Pair:
-    answers = answers_of(record)
-    rows = [np.array(encode_answer(tokenizer, text_field(record, "prompt"), answer)) for answer in answers]
+    answers = [enough_of_text(answer, tokenizer, seq_length) for answer in answers_of(record)]
+    prompt = enough_of_text(text_field(record, "prompt"), tokenizer, seq_length)
+    rows = [np.array(encode_answer(tokenizer, prompt, answer)) for answer in answers]
     return _pair(rows, [len(row) for row in rows], seq_length, pad_id)
 
 

@@ -26,8 +26,11 @@ def conversation_of(record: Record) -> Conversation:
         if isinstance(record.get(name), list)
     }
     turns = turns_of({**record, **flattened}, lambda instruction, extra: f"{instruction}\n{extra}".strip())
-    listed = record.get("images") or record.get("image") or []
-    return with_images(turns, listed if isinstance(listed, list) else [listed])
+    given = [record[name] for name in ("images", "image") if record.get(name)]
+    lists = [paths if isinstance(paths, list) else [paths] for paths in given] or [[]]
+    if lists[0] != lists[-1]:
+        raise BadRecord("its 'image' and its 'images' name different files. Keep one of the two")
+    return with_images(turns, lists[0])
 
 
 def with_images(turns: list[Turn], listed: list[Any]) -> Conversation:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mindtrain.data.conversations import BadRecord
-from mindtrain.limits import IMAGE_BYTES, IMAGE_PIXELS
+from mindtrain.limits import IMAGE_BYTES, IMAGE_PIXELS, IMAGE_SIDE
 
 # Pillow knows more, some of which it hands to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -29,6 +29,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > IMAGE_PIXELS:
                 raise BadRecord(f"'{path}' has {image.width} x {image.height} pixels, and {advice}")
+            if max(image.size) > IMAGE_SIDE:
+                size_said = f"'{path}' has {image.width} x {image.height} pixels"
+                raise BadRecord(f"{size_said}, and the limit on a side is {IMAGE_SIDE:,}. Scale it down")
             if image.mode in ("F", "LAB"):
                 raise BadRecord(f"'{path}' has float or Lab pixels. Save it as RGB")
             yield image

@@ -1,7 +1,7 @@
 """An annotation file as tokenised records. Every image is checked here, and none is kept."""
 
+import filecmp
 import itertools
-import logging
 import os
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count
 from mindtrain.data.conversations import BadRecord
+from mindtrain.data.long_texts import enough_of_turns
 from mindtrain.data.record_files import read_records
 from mindtrain.data.samples import shift
 from mindtrain.data.source import DataSource, Loader, Record, each_record
@@ -19,8 +20,6 @@ from mindtrain.data.vision.chat import ChatTokenizer
 from mindtrain.data.vision.images import check_image
 from mindtrain.data.vision.processor import MllamaProcessor
 from mindtrain.errors import InputError, MissingInput
-
-logger = logging.getLogger(__name__)
 
 _RECORDS_AT_ONCE = 256
 _PROBLEMS_SHOWN = 10
@@ -72,6 +71,7 @@ class BaseMultiModalDataLoader(Loader):
         image_dir: str = "",
         shuffle: bool = True,
         num_samples: Count | None = None,
+        text_only: bool = False,
     ) -> None:
         require_vision_model(source, f"{source.key}.data_loader.type")
         self.source, self.shuffle, self.limit = source, shuffle, num_samples
@@ -86,7 +86,7 @@ class BaseMultiModalDataLoader(Loader):
         self.seq_length = built.max_length
         tokenizer = Component(**{"type": "MllamaTokenizer", **(source.section.tokenizer or {})})
         self._tokenizer_maker = registry.build("tokenizer", tokenizer, f"{source.key}.tokenizer", source=source)
-        self.most_images = 0
+        self.most_images, self.is_text_only = 0, text_only
         self.has_image_reader = False
         """Set by the dataset that will ask for the images. Any other would train on the words alone."""
 
@@ -105,8 +105,13 @@ class BaseMultiModalDataLoader(Loader):
             raise InputError(f"{self.source.key}.tokenizer: it needs a vocab_size of {needed}, not {vocab_size}.")
         self._records = read_records([self.file])
         self._check_records()
-        if len(self) and not self.most_images:
-            logger.warning(f"{self.file}: no record names an image, so only text is learnt. The field is 'image'.")
+        if len(self) and not self.most_images and not self.is_text_only:
+            raise InputError(
+                f"{self.key}.text_only: no record of {self.file} names an image. Give each picture's path in a field "
+                f"called 'image' (the first record has {sorted(self._records[0])}), or set this key to True."
+            )
+        if self.most_images and self.is_text_only:
+            raise InputError(f"{self.key}.text_only: it is True, but {self.file} names images. Remove the key.")
         return self
 
     def _check_records(self) -> None:
@@ -140,14 +145,18 @@ class BaseMultiModalDataLoader(Loader):
         # Windows writes backslashes, and macOS stores an accent apart from its letter.
         tidy = name.strip().replace("\\", "/")
         spellings = dict.fromkeys((name, tidy, *(unicodedata.normalize(form, tidy) for form in ("NFC", "NFD"))))
-        places = [root / os.path.expanduser(spelling) for root in roots for spelling in spellings]
-        return next((place for place in places if os.path.isfile(place)), places[0])
+        tried = [[root / os.path.expanduser(spelling) for spelling in spellings] for root in roots]
+        found = [place for places in tried for place in itertools.islice(filter(os.path.isfile, places), 1)]
+        if len(found) > 1 and not (found[0].samefile(found[1]) or filecmp.cmp(found[0], found[1], shallow=False)):
+            raise BadRecord(f"its image could be '{found[0]}' or './{found[1]}'. Set {self.key}.image_dir")
+        return found[0] if found else tried[0][0]
 
     def __len__(self) -> int:
         return min(len(self._records), self.limit or len(self._records))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        ids, labels = self._tokenizer.conversation(conversation_of(self._records[index]).turns)
+        turns, length = conversation_of(self._records[index]).turns, self.seq_length or self.source.seq_length
+        ids, labels = self._tokenizer.conversation(enough_of_turns(turns, self._tokenizer.tokenizer, length))
         return {"input_ids": ids, "targets": shift(labels)}
 
     def images_of(self, index: int) -> RecordImages:
