@@ -62,6 +62,7 @@ def test_a_node_downloads_once_and_then_only_what_has_changed(bucket):
         (folder,) = set(workers.map(fetch, [f"{bucket.address}/data"] * 4))
     bucket.put("data/a", b"new")
     bucket.delete("data/b")
+    (folder / "not in the journal").touch()
     assert contents(fetch(f"{bucket.address}/data/")) == {"a": b"new", "c": b"old"}
     assert sorted(path for _, path in bucket.requests if "?" not in path) == ["data/a", "data/a", "data/b", "data/c"]
     assert fetch(f"s3://{bucket.name}/data/c").read_bytes() == b"old" and folder.is_relative_to(Path.cwd() / "cache")
@@ -164,6 +165,7 @@ def test_a_data_url_that_is_no_folder_of_data_is_refused(bucket, capsys, place, 
         (["alpaca.json", "README.md"], {"data_files": "path/to/data.json"}, "in/alpaca.json"),
         (["x/y.json", "z.json"], {"data_files": "${data_url}/x/y.json"}, "in/x/y.json"),
         (["0.mindrecord", "0.mindrecord.db"], {"dataset_dir": ""}, "in"),
+        (["0.mindrecord", "tokenizer/vocab.model"], {"dataset_dir": "./corpus"}, "in"),
     ],
 )
 def test_where_the_data_is_found_in_data_url(files, loader, expected):

@@ -60,9 +60,10 @@ def _bring_up_to_date(folder: Path, bucket: Bucket, files: dict[str, Stored]) ->
         except ValueError:
             continue
         versions[name] = etag
-    for name in versions.keys() - files.keys():
-        if (folder / name).is_file():
-            (folder / name).unlink()
+    # The journal would miss a file that arrived just before a kill, so the folder itself is searched.
+    for path in list(folder.rglob("*")):
+        if path.is_file() and path.relative_to(folder).as_posix() not in files:
+            path.unlink()
     wanted = [
         name for name, stored in files.items() if versions.get(name) != stored.etag or not (folder / name).exists()
     ]

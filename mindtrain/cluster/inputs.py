@@ -1,11 +1,12 @@
 """From a recipe that has `data_url`, `train_url` or obs:// paths to one that names only local files."""
 
 import glob
+import itertools
 import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindtrain.cluster.downloads import downloaded
 from mindtrain.cluster.mirror import upload_address
@@ -13,6 +14,7 @@ from mindtrain.config.operations import checked_address, is_address
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
+from mindtrain.splits import is_for_the_other_use, split_named_by
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,16 @@ _DATA_PATH = re.compile(
     r"(dataset_dir|dataset_files|dataset_path|data_dir|data_files|data_path|annotation_file|image_dir)(\..+)?"
 )
 _OTHER_PATH = re.compile(r"pretrained_model_dir|load_checkpoint|.*\.(checkpoint_name_or_path|vocab_file)")
+_UNFILLED = re.compile(r"|/?path/.*")
+"""No path at all, or what MindFormers' recipes write in place of one."""
+
+
+class _Match(NamedTuple):
+    """A path of the recipe, parted into the ending that the folder has and what stood before that."""
+
+    start: PurePath
+    ending: str
+    files: set[str]
 
 
 def with_local_inputs(recipe: Recipe, downloads: bool = True) -> Recipe:
@@ -94,16 +106,14 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 def _found_in(folder: Path, texts: dict[str, str], recipe: Recipe) -> dict[str, str]:
     """Return the recipe's paths that `folder` has a counterpart of."""
-    found = {}
+    found, matches = {}, {}
     for key, text in texts.items():
-        is_data = bool(_DATA_PATH.fullmatch(key))
+        is_sought = _DATA_PATH.fullmatch(key) or (_OTHER_PATH.fullmatch(key) and not Path(text).exists())
         if _PLACEHOLDER in text:
             found[key] = text.replace(_PLACEHOLDER, str(folder))
-        elif text and not is_address(text) and (is_data or (_OTHER_PATH.fullmatch(key) and not Path(text).exists())):
-            parts = [part for part in PurePath(text).parts if part not in ("/", "..")]
-            tails = ("/".join(parts[start:]) for start in range(len(parts)))
-            if tail := next((tail for tail in tails if _matches(folder, tail)), None):
-                found[key] = str(folder / tail)
+        elif is_sought and not is_address(text) and (match := _longest_ending(folder, text)):
+            matches[key], found[key] = match, str(folder / match.ending)
+    _refuse_mix_ups(folder, matches, texts)
     loader = f"{'train' if recipe.trains else 'eval'}_dataset.data_loader."
     has_data = any(key.startswith(loader) and _DATA_PATH.fullmatch(key) for key in found)
     if not has_data and not any(_PLACEHOLDER in text for text in texts.values()):
@@ -113,27 +123,55 @@ def _found_in(folder: Path, texts: dict[str, str], recipe: Recipe) -> dict[str, 
     return found
 
 
-def _matches(folder: Path, pattern: str) -> bool:
-    # The prefix of an indexed corpus names two files.
-    return (folder / f"{pattern}.idx").exists() or bool(glob.glob(pattern, root_dir=folder, recursive=True))
+def _longest_ending(folder: Path, text: str) -> _Match | None:
+    parts = PurePath(text).parts
+    for start, part in enumerate(parts):
+        if part != "/" and ".." not in parts[start:]:
+            ending = "/".join(parts[start:])
+            # The prefix of an indexed corpus names two files, and a name that exists is not a pattern.
+            files = {name for name in (ending, f"{ending}.idx") if (folder / name).exists()}
+            if files := files or set(glob.glob(ending, root_dir=folder, recursive=True)):
+                return _Match(PurePath(*parts[:start]), ending, files)
+    return None
+
+
+def _refuse_mix_ups(folder: Path, matches: dict[str, _Match], texts: dict[str, str]) -> None:
+    """Dropping the start of a path can drop all that told it from another."""
+    advice = f"Put the files in folders of the recipe's names, or write each path from {_PLACEHOLDER}."
+    for (key, match), (other_key, other) in itertools.combinations(matches.items(), 2):
+        if match.start != other.start and (shared := match.files & other.files):
+            raise InputError(
+                f"data_url: {key} '{texts[key]}' and {other_key} '{texts[other_key]}' "
+                f"would both be {folder / min(shared)}. {advice}"
+            )
+    for key, match in matches.items():
+        if _DATA_PATH.fullmatch(key) and not is_for_the_other_use(PurePath(texts[key]), key):
+            for name in sorted(match.files) if match.start.parts else ():
+                if is_for_the_other_use(PurePath(name), key):
+                    raise InputError(f"data_url: {key} '{texts[key]}' would take in {folder / name}. {advice}")
 
 
 def _as_the_data(folder: Path, loader: dict[str, str], taken: dict[str, str]) -> dict[str, str]:
-    """The folder has nothing under the recipe's names. Use it where there is no doubt, and never other data."""
+    """The folder has nothing under the recipe's names. It may be the folder that is named, but no file is another."""
     paths = {key: text for key, text in loader.items() if _DATA_PATH.fullmatch(key)}
     if not loader or any(map(is_address, paths.values())):
         return {}
-    files = sorted(path for path in _files_in(folder) if str(path) not in taken.values())
+    files = sorted(path.relative_to(folder) for path in _files_in(folder) if str(path) not in taken.values())
     key = next((key for key in paths if paths[key]), next(iter(paths), next(iter(loader)).rpartition(".")[0]))
-    if key.endswith("_dir") and not taken:
-        return {key: str(folder)}
-    kinds = (".json", ".jsonl") if ".json" in paths.get(key, "") else (PurePath(paths.get(key, "")).suffix,)
-    alike = [path for path in files if path.suffix in kinds]
-    if len(alike) == 1 and len(paths) == 1:
-        return {key: str(alike[0])}
-    names = ", ".join(str(path.relative_to(folder)) for path in files[:5]) + ", ..." * (len(files) > 5)
+    text = paths.get(key, "")
+    suffix, is_unfilled = PurePath(text).suffix, bool(_UNFILLED.fullmatch(text))
+    usable = [file for file in files if not is_for_the_other_use(file, key)]
+    if key.endswith(("dataset_dir", "data_dir")) and not taken:
+        # The loaders part a folder's splits by their names. Data that lies deeper is in a folder of another name.
+        has_own_split = len(usable) == len(files) or any(map(split_named_by, usable))
+        has_data_on_top = any(len(file.parts) == 1 and file.stem.upper() != "README" for file in usable)
+        if has_own_split and (is_unfilled or (has_data_on_top and not suffix)):
+            return {key: str(folder)}
+    alike = [file for file in files if file.suffix in ((".json", ".jsonl") if ".json" in text else (suffix,))]
+    if is_unfilled and len(alike) == len(paths) == 1 and alike[0] in usable:
+        return {key: str(folder / alike[0])}
+    names = ", ".join(map(str, files[:5])) + ", ..." * (len(files) > 5)
     raise InputError(
-        f"data_url: {folder} has nothing that matches {key} '{paths.get(key, '')}'. "
-        f"It holds {names or 'nothing else'}. "
+        f"data_url: {folder} has nothing that matches {key} '{text}'. It holds {names or 'nothing else'}. "
         f"Set that key to a name or pattern in the folder, or use {_PLACEHOLDER} in the recipe."
     )

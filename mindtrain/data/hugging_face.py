@@ -14,6 +14,7 @@ from mindtrain.data.record_files import is_parquet, read_records
 from mindtrain.data.source import DataSource, Loader, Records
 from mindtrain.data.table_methods import TABLE_METHODS, call_method
 from mindtrain.errors import InputError, MissingInput, Problems
+from mindtrain.splits import files_for
 
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _LEFT_TO_LIBRARY = (".zip", ".zst", ".xz", ".bz2", ".lz4")
@@ -55,7 +56,7 @@ class HFDataLoader(Loader):
         self.path, self.data_files = dataset_path or path, data_files
         # --train_dataset_dir sets dataset_dir, and means "the data is here" for this loader too.
         if dataset_dir and self.path in _FILE_FORMATS:
-            self.data_files = self._files_in(Path(dataset_dir)) or dataset_dir
+            self.data_files = self._files_in(Path(dataset_dir).expanduser()) or dataset_dir
         elif dataset_dir:
             self.path = dataset_dir
         if not self.path:
@@ -72,10 +73,8 @@ class HFDataLoader(Loader):
             self.packs |= getattr(built, "packs", False)
 
     def _files_in(self, folder: Path) -> list[str]:
-        """Where some files are named for this split, the others belong to other splits."""
         files = sorted(folder.glob("*.txt" if self.path == "text" else f"*.{self.path}*"))
-        words = ("eval", "valid", "test", "dev") if self.source.key.startswith("eval") else ("train",)
-        return [str(file) for file in [file for file in files if any(word in file.stem for word in words)] or files]
+        return [str(file) for file in files_for(f"{self.key}.dataset_dir", folder, files)]
 
     def _handler(self, component: Component, key: str) -> Callable[[Records], Records]:
         if component.type in TABLE_METHODS:

@@ -17,6 +17,7 @@ from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.tokenizers import AutoTokenizer, tokenizer_from
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.registry import register
+from mindtrain.splits import files_for
 
 logger = logging.getLogger(__name__)
 
@@ -152,6 +153,8 @@ class MindDataset(Loader):
         found = [path] if path.is_file() else sorted(filter(_is_mindrecord, path.rglob("*")))
         if not found:
             raise MissingInput(f"{self.key}: '{name}' holds no *.mindrecord file.")
+        if path.is_dir():
+            found = files_for(self.key, path, found, trusts_one_split=True)
         for file in found:
             if not Path(f"{file}.db").exists():
                 raise InputError(f"{self.key}: {file} needs its index, {file.name}.db, beside it.")

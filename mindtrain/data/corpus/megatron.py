@@ -18,6 +18,7 @@ from mindtrain.data.separators import Separators
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.errors import InputError, Problems
 from mindtrain.registry import register
+from mindtrain.splits import files_for
 
 logger = logging.getLogger(__name__)
 
@@ -119,9 +120,9 @@ class BlendedMegatronDatasetDataLoader(Loader):
         )
         self.prefixes, self.weights = _weighted(own_paths or keys.data_path or [""], self.key)
         if dataset_dir:  # what --train_dataset_dir sets
-            found = sorted(Path(dataset_dir).expanduser().rglob("*.idx"))
+            self.key, folder = f"{source.key}.data_loader.dataset_dir", Path(dataset_dir).expanduser()
+            found = files_for(self.key, folder, sorted(folder.rglob("*.idx")), trusts_one_split=True)
             self.prefixes, self.weights = [*map(str, found)] or [dataset_dir], None
-            self.key = f"{source.key}.data_loader.dataset_dir"
 
     def load(self) -> _Blend:
         streams = [self._stream(prefix) for prefix in self.prefixes]

@@ -33,6 +33,7 @@ from mindtrain.data.source import DataSource, Loader, Record, Records, each_reco
 from mindtrain.data.tokenizers import tokenizer_from
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.rows import IGNORED, PairBatch, RowShape
+from mindtrain.splits import files_for
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +66,23 @@ class _PairLoader(Loader):
 
     def _text_files(self) -> list[Path]:
         paths = [Path(name).expanduser() for name in self.inner.paths if name]
-        files = [file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+        under = {path: sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths}
+        files = [file for found in under.values() for file in found]
         for facts in (file for file in files if file.name == FACTS_FILE):
             _refuse_newer(facts)
-        has_mindrecords = any("mindrecord" in file.name for file in files)
-        return [] if has_mindrecords else [file for file in files if _TEXT_FILE.fullmatch(file.name) and file.is_file()]
+        if any("mindrecord" in file.name for file in files):
+            return []
+        texts = {
+            path: [file for file in found if _TEXT_FILE.fullmatch(file.name) and file.is_file()]
+            for path, found in under.items()
+        }
+        if any(texts.values()) and (empty := next((path for path in paths if not texts[path]), None)):
+            raise MissingInput(f"{self.inner.key}: there is no file of pairs at '{empty}'.")
+        return [
+            file
+            for path in paths
+            for file in (files_for(self.inner.key, path, texts[path]) if path.is_dir() else texts[path])
+        ]
 
     @functools.cached_property
     def loaded_tokenizer(self) -> Any:
