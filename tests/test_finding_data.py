@@ -1,6 +1,8 @@
 """No file is read in place of another, in a folder of the recipe's or under `data_url`."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -101,3 +103,13 @@ def test_a_corpus_folder_with_several_splits_must_be_asked_for_whole():
     with pytest.raises(InputError, match=re.escape("holds both wiki.train.raw and wiki.test.raw")):
         find_files("in", "INPUT")
     assert find_files("in/**", "INPUT") == files
+
+
+def test_prepared_pairs_that_lost_a_file_are_refused():
+    shutil.copytree(Path(__file__).parent / "stored/pairs_v1", "pairs")
+    facts = json.loads((path := Path("pairs/pairs.json")).read_text())
+    path.write_text(json.dumps(facts | {"pairs": 500}))
+    overrides = {"model.arch": {"type": "LlamaRewardModel"}}
+    overrides["train_dataset.data_loader"] = {"type": "MindDataset", "dataset_dir": "pairs"}
+    with pytest.raises(InputError, match=f"pairs was prepared with 500 pairs, but its files hold {facts['pairs']}"):
+        ready_job(small_recipe(".", [], overrides))

@@ -42,12 +42,16 @@ _PAIRS_FINGERPRINTED = 64
 _TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
 
 
-def _refuse_newer(path: Path) -> None:
+def _pairs_written(path: Path) -> int:
+    """Return how many pairs a prepared folder's facts promise. A user's own file of that name promises none."""
     facts = next(json_records(path), {})
-    if facts.get("format") == FORMAT and facts.get("version") != VERSION:
+    if facts.get("format") != FORMAT:
+        return 0
+    if facts.get("version") != VERSION:
         raise InputError(
             f"{path} is in pairs format {facts.get('version')}, and this release reads {VERSION}. Upgrade mindtrain."
         )
+    return facts.get("pairs", 0)
 
 
 class _PairLoader(Loader):
@@ -56,11 +60,19 @@ class _PairLoader(Loader):
     def __init__(self, source: DataSource) -> None:
         self.inner = registry.build("loader", source.section.data_loader, f"{source.key}.data_loader", source=source)
         self.shuffle, self.reads_text = self.inner.shuffle, False
+        self._written: dict[Path, int] = {}
         self._tokenizer = tokenizer_from(None, f"{source.key}.tokenizer", source)
 
     def load(self) -> Records:
         files = self._text_files() if isinstance(self.inner, MindDataset) else []
         records = read_records(files) if files else self.inner.load()
+        if len(self._written) == 1 and not files:
+            ((folder, written),) = self._written.items()
+            if len(records) < min(written, self.inner.num_samples or written):
+                raise InputError(
+                    f"{self.inner.key}: {folder} was prepared with {written} pairs, but its files hold {len(records)}. "
+                    "Copy the folder whole, or prepare it again."
+                )
         self.reads_text = len(records) > 0 and not is_tokenised(records[0])
         return records
 
@@ -68,8 +80,7 @@ class _PairLoader(Loader):
         paths = [Path(name).expanduser() for name in self.inner.paths if name]
         under = {path: sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths}
         files = [file for found in under.values() for file in found]
-        for facts in (file for file in files if file.name == FACTS_FILE):
-            _refuse_newer(facts)
+        self._written = {file.parent: _pairs_written(file) for file in files if file.name == FACTS_FILE}
         if any("mindrecord" in file.name for file in files):
             return []
         texts = {
