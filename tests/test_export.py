@@ -146,3 +146,11 @@ def test_predicting_from_an_alpaca_run_as_chat_gives_the_alpaca_prompt():
 def test_a_chat_template_that_the_recipe_names_is_exported_as_it_is():
     own = "{{ messages[0].content }}"
     assert exported_tokenizer({"instruction": "A bird?", "output": "Wren."}, chat_template=own)[0].chat_template == own
+
+
+def test_a_reward_models_tokenizer_words_a_pair_as_it_was_trained():
+    keys = {"model.arch.type": "LlamaRewardModel", "train_dataset.tokenizer": {"type": "ByteTokenizer"}}
+    record = {"prompt": "A bird? ", "chosen": "Wren.", "rejected": "Cod."}
+    dataset = ready_job(small_recipe(".", [record], keys | {f"{SETTINGS}.seq_length": 128})).datasets["train_dataset"]
+    pair, talk = dataset.pair(0), [turn("user", "A bird? "), turn("assistant", "Wren.")]
+    assert dataset.loader.tokenizer().apply_chat_template(talk) == pair.input_ids[0, : pair.lengths[0]].tolist()

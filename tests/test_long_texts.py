@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
+from helpers import ready_job, small_recipe
 
 from mindtrain.data import long_texts
 from mindtrain.data.long_texts import enough_of_turns
@@ -65,3 +66,12 @@ def test_a_long_pair_is_the_start_of_its_whole_texts(tokenizer):
     pair = pair_from_text({"prompt": "Hi", "chosen": TEXT, "rejected": f"No {TEXT}"}, measuring, 200, 0)
     assert pair.input_ids.tolist() == [encode_answer(tokenizer, "Hi", text)[:200] for text in (TEXT, f"No {TEXT}")]
     assert pair.was_cut and pair.compared.any() and max(sizes) < len(TEXT) / 10
+
+
+def test_the_instruction_handler_tokenises_only_the_start_and_counts_the_cut(monkeypatch, caplog):
+    given, encode = [], ChatTemplate.encode
+    monkeypatch.setattr(ChatTemplate, "encode", lambda self, turns: given.append(turns) or encode(self, turns))
+    handler = {"type": "AlpacaInstructDataHandler", "template": "chat", "tokenizer": {"type": "ByteTokenizer"}}
+    job = ready_job(small_recipe(".", [{"instruction": "Hi", "output": TEXT}], handlers=[handler]))
+    assert f"[[{TEXT[:12]}" in job.datasets["train_dataset"].show(0)
+    assert len(str(given)) < len(TEXT) / 10 and "cut the answers of 1 of 1 records" in caplog.text

@@ -13,14 +13,17 @@ from mindtrain.cli import main
 STORED = Path(__file__).parent / "stored"
 
 
-def test_a_version_1_checkpoint_exports_and_resumes(capsys):
-    assert main(["export", str(STORED / "checkpoint_v1"), "exported"]) == 0
+@pytest.mark.parametrize("stored", ["checkpoint_v1", "checkpoint_v2"])
+def test_a_stored_checkpoint_exports_and_resumes_as_the_same_run_only(stored, capsys):
+    assert main(["export", str(STORED / stored), "exported"]) == 0
     first_row = torch.tensor([json.loads((STORED / "rows.jsonl").read_text().splitlines()[0])["input_ids"]])
     expected = transformers.AutoModelForCausalLM.from_pretrained("exported")(first_row, labels=first_row).loss.item()
 
-    resuming = ["--load_checkpoint", str(STORED / "checkpoint_v1"), "--resume_training", "True", "--epochs", "2"]
+    resuming = ["--load_checkpoint", str(STORED / stored), "--resume_training", "True", "--epochs", "2"]
+    changes = ["--model.model_config.rms_norm_eps=0.1", "--train_dataset.data_loader.shuffle=True", "--seed=1"]
+    assert main(["run", "--config", str(STORED / "recipe.yaml"), *resuming, *changes]) == 2
+    assert "'[rms_norm_eps, seed, train_dataset]'" in capsys.readouterr().err
     assert main(["run", "--config", str(STORED / "recipe.yaml"), *resuming]) == 0
-    assert "Since the checkpoint" not in capsys.readouterr().out
     assert [step["step"] for step in metrics("output")] == [3, 4]
     assert metrics("output")[0]["loss"] == pytest.approx(expected, rel=1e-5)
 

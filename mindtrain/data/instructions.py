@@ -10,6 +10,7 @@ import numpy as np
 
 from mindtrain.config.schema import Count
 from mindtrain.data.conversations import BadRecord, turns_of
+from mindtrain.data.long_texts import enough_of_turns
 from mindtrain.data.samples import Sample, shift
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
 from mindtrain.data.tables import table_of_samples
@@ -25,7 +26,9 @@ logger = logging.getLogger(__name__)
 _RECORDS_A_TASK = 512
 
 
-def _encode(template: AlpacaTemplate | ChatTemplate, records: list[Record]) -> tuple[list[Sample | BadRecord], int]:
+def _encode(
+    template: AlpacaTemplate | ChatTemplate, seq_length: int | None, records: list[Record]
+) -> tuple[list[Sample | BadRecord], int]:
     """Also return how many of the records were instructions, which the template words, and not conversations."""
     results: list[Sample | BadRecord] = []
     instructions = 0
@@ -37,7 +40,7 @@ def _encode(template: AlpacaTemplate | ChatTemplate, records: list[Record]) -> t
 
     for record in records:
         try:
-            ids, learnt = template.encode(turns_of(record, phrase))
+            ids, learnt = template.encode(enough_of_turns(turns_of(record, phrase), template.tokenizer, seq_length))
             results.append(Sample(ids, shift(np.where(learnt, ids, IGNORED)), np.arange(len(ids))))
         except BadRecord as problem:
             results.append(problem)
@@ -76,7 +79,7 @@ class AlpacaInstructDataHandler:
 
     def _samples(self, records: Records) -> Iterator[Sample]:
         template = self.template(self.tokenizer, self.key)
-        encode = functools.partial(_encode, template)
+        encode = functools.partial(_encode, template, self.seq_length)
         tasks = in_groups(each_record(records, f"Tokenising {self.source.key}"), _RECORDS_A_TASK)
         workers = min(self.source.workers, 1 + len(records) // _RECORDS_A_TASK)
         indices, instructions = itertools.count(), 0

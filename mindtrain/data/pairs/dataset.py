@@ -16,6 +16,7 @@ from mindtrain.data.conversations import BadRecord
 from mindtrain.data.digests import Digest, digest_of_values
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.pairs.records import (
+    CHAT_TEMPLATE,
     DEFAULT_PAD_ID,
     FACTS_FILE,
     FORMAT,
@@ -61,6 +62,7 @@ class _PairLoader(Loader):
         self.inner = registry.build("loader", source.section.data_loader, f"{source.key}.data_loader", source=source)
         self.shuffle, self.reads_text = self.inner.shuffle, False
         self._written: dict[Path, int] = {}
+        self.has_our_wording = False
         self._tokenizer = tokenizer_from(None, f"{source.key}.tokenizer", source)
 
     def load(self) -> Records:
@@ -74,6 +76,7 @@ class _PairLoader(Loader):
                     "Copy the folder whole, or prepare it again."
                 )
         self.reads_text = len(records) > 0 and not is_tokenised(records[0])
+        self.has_our_wording = self.reads_text or bool(self._written)
         return records
 
     def _text_files(self) -> list[Path]:
@@ -102,9 +105,12 @@ class _PairLoader(Loader):
     def tokenizer(self) -> Any | None:
         """Also where the rows are stored tokenised, so that checkpoints and exports carry it."""
         try:
-            return self.loaded_tokenizer
+            tokenizer = self.loaded_tokenizer
         except MissingInput:
             return None
+        if self.has_our_wording:
+            tokenizer.chat_template = CHAT_TEMPLATE
+        return tokenizer
 
 
 @registry.register("dataset")

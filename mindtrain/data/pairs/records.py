@@ -7,6 +7,7 @@ import numpy as np
 from mindtrain.data.conversations import BadRecord, text_of
 from mindtrain.data.long_texts import enough_of_text
 from mindtrain.data.source import Record
+from mindtrain.data.templates import in_jinja
 from mindtrain.data.token_columns import integers
 
 SIDES = ("chosen", "rejected")
@@ -14,6 +15,11 @@ DEFAULT_PAD_ID = 2
 FACTS_FILE, FORMAT, VERSION = "pairs.json", "mindtrain-pairs", 1
 # Existing reward models were trained on this very text, so it must not change.
 _TEMPLATE = "根据以下问题，写一个合适的回答。\n\n### 问题：\n{}\n\n### 回答：\n{}"
+CHAT_TEMPLATE = (
+    '{% if messages | map(attribute="role") | list != ["user", "assistant"] %}'
+    '{{ raise_exception("Only one question with one answer was trained on.") }}{% endif %}'
+    "{{ " + in_jinja(_TEMPLATE, "(messages[0].content | trim)", "(messages[1].content | trim)") + " }}"
+)
 _ANSWER_FIELDS = (("pos_resp", "neg_resp"), SIDES)
 
 

@@ -58,6 +58,7 @@ class CheckpointSeries(Callback):
         others = [series.prefix for series in trainer.series if series is not self]
         self.prefix = store.prefix_for(self.prefix, own, taken.union(others))
         self.tokenizer = trainer.job.datasets[TRAIN].loader.tokenizer()
+        trainer.job.datasets[TRAIN].fingerprint()  # of the files as they are now, and not as a save may find them
         self.saved_at = time.monotonic()
         if store.is_complete(self._folder(trainer.step)):
             self.saved_step, self.complete = trainer.step, [self._folder(trainer.step)]
