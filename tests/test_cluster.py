@@ -40,6 +40,8 @@ class Faults(Callback):
             time.sleep(600 if trainer.step == 19 else 0.5)
         if os.environ.get("STOP_AT") == str(trainer.step) and trainer.rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
+        if os.environ.get("RAISE_AT") == str(trainer.step) and trainer.rank == 1:
+            raise ZeroDivisionError("on one rank only")
 
     def on_train_end(self, trainer):
         if os.environ.get("STOP_AT") and trainer.rank == 0:
@@ -116,6 +118,13 @@ def test_after_a_stop_no_rank_is_killed_while_it_finishes(unbroken):
     finished = command("launch", *words, env=os.environ | {"STOP_AT": "2"})
     assert finished.returncode == 1 and "Stopped by SIGTERM, and saved after step 2" in finished.stderr
     assert Path("rank_0_ended").exists()
+
+
+def test_an_exception_on_one_rank_is_raised_after_all_have_saved(unbroken):
+    words = ["--workers", 2, "--config", unbroken / "recipe.yaml", "--output_dir", "out"]
+    finished = command("launch", *words, env=os.environ | {"RAISE_AT": "6"})
+    assert finished.returncode == 1 and "Rank 1 " in finished.stderr and "on one rank only" in finished.stderr
+    assert Path("out/checkpoint/CKP-00000006/manifest.json").exists() and len(metrics("out")) == 6
 
 
 # On one core, and at the lowest priority, a receiver is overtaken by the thread that it wakes, as on a busy host.
