@@ -5,6 +5,7 @@ import html.parser
 import json
 import re
 import struct
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from mindtrain.cli import main
 from mindtrain.report import charts
 from mindtrain.report.operators import read_operators
+from mindtrain.report.runs import read_run
+from mindtrain.report.series import Points
 from mindtrain.training.profiling import profile_problems
 from mindtrain.training.throughput import model_flops, quoted_peak
 
@@ -225,10 +228,28 @@ def test_the_report_overlays_runs_loads_nothing_and_keeps_text_as_text(run):
 
 
 def test_a_long_run_is_drawn_in_few_points_and_keeps_its_spike():
-    drawn = charts.chart("Loss", {0: dict.fromkeys(range(1, 100_001), 1.0) | {31_234: 9.0}})
+    steps = np.arange(1, 100_001)
+    drawn = charts.chart("Loss", {0: Points(steps, np.where(steps == 31_234, 9.0, 1.0))})
     levels = {text: y for y, text in drawn.y_ticks}
     top = min(float(point.split(",")[1]) for point in drawn.lines[0].band.split())
     assert len(drawn.lines[0].readings) <= 1000 and top == pytest.approx((levels["8"] + levels["10"]) / 2, abs=0.2)
+
+
+def test_steps_may_jump_go_back_and_repeat():
+    lines = [(0, 7), (1, 6), (2, 5), (10, 4), (2, 3), (3, None), (10**30, 1)]
+    Path("metrics.jsonl").write_text("".join(json.dumps({"step": step, "loss": loss}) + "\n" for step, loss in lines))
+    steps, losses = read_run(Path()).points("loss")
+    assert steps.tolist() == [0, 1, 2, 3, 10] and np.array_equal(losses, [7, 6, 3, np.nan, 4], equal_nan=True)
+
+
+def test_a_run_is_held_in_little_more_than_a_float_a_value():
+    line = dict.fromkeys(("loss", "lr", "grad_norm", "tokens"), 0.5)
+    Path("metrics.jsonl").write_text("".join(json.dumps({"step": step} | line) + "\n" for step in range(1, 5001)))
+    tracemalloc.start()
+    read_run(Path())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 8 * 4 * 5000
 
 
 @pytest.mark.parametrize("words", ["absent", "empty", "good --output good/metrics.jsonl"])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindtrain.report.runs import Series
+from mindtrain.report.series import Points
 
 WIDTH, HEIGHT = 420, 220
 LEFT, RIGHT, TOP, BOTTOM = 54, 406, 10, 194
@@ -53,19 +53,18 @@ def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
     return [gap * count for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def _condensed(series: Series) -> np.ndarray:
+def _condensed(points: Points) -> np.ndarray:
     """Return rows of step, mean, least and greatest. A long run's spikes survive in the last two."""
-    points = np.array(sorted(series.items()), float)
-    rows = []
-    for group in np.array_split(points, min(len(points), _MAX_POINTS)):
-        values = group[np.isfinite(group[:, 1]), 1]
-        rows.append((group[-1, 0], *((values.mean(), values.min(), values.max()) if len(values) else [math.nan] * 3)))
+    count, rows = min(len(points.steps), _MAX_POINTS), []
+    for steps, group in zip(np.array_split(points.steps, count), np.array_split(points.values, count)):
+        values = group[np.isfinite(group)]
+        rows.append((steps[-1], *((values.mean(), values.min(), values.max()) if len(values) else [math.nan] * 3)))
     return np.array(rows)
 
 
-def chart(title: str, by_run: dict[int, Series], as_share: bool = False) -> Chart | None:
+def chart(title: str, by_run: dict[int, Points], as_share: bool = False) -> Chart | None:
     """Return None if there is nothing to draw."""
-    tables = {run: _condensed(series) for run, series in by_run.items() if series}
+    tables = {run: _condensed(points) for run, points in by_run.items() if len(points.steps)}
     everything = np.vstack([np.empty((0, 4)), *tables.values()])
     if not np.isfinite(everything[:, 1]).any():
         return None
@@ -84,7 +83,7 @@ def chart(title: str, by_run: dict[int, Series], as_share: bool = False) -> Char
         is_finite = np.isfinite(table[:, 1])
         finite, follows = table[is_finite], np.append(False, is_finite[:-1])[is_finite]
         path = "".join(f"{'L' if joins else 'M'}{x(row[0])} {y(row[1])}" for row, joins in zip(finite, follows))
-        outline = [*finite[:, (0, 2)], *finite[::-1, (0, 3)]] if len(by_run[run]) > len(table) else []
+        outline = [*finite[:, (0, 2)], *finite[::-1, (0, 3)]] if len(by_run[run].steps) > len(table) else []
         is_alone = ~follows & ~np.append(follows[1:], False)[: len(follows)]
         lines.append(
             Line(

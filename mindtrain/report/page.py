@@ -1,18 +1,18 @@
 """One HTML page of one or more runs. It loads nothing from anywhere, and every text in it is escaped."""
 
 import datetime
-import math
-import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from mindtrain import __version__
 from mindtrain.report import charts
 from mindtrain.report.charts import Chart, chart, short
 from mindtrain.report.operators import TOP
 from mindtrain.report.runs import Run
+from mindtrain.report.series import Points
 
 # Section -> metric -> title. Any other metric is drawn under its own name.
 _SECTIONS = {
@@ -37,17 +37,17 @@ _DRAWN_IF_VARYING = ("tokens", "loss_scale")
 def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     sections = {section: dict(titles) for section, titles in _SECTIONS.items()}
     for name in dict.fromkeys(name for run in runs for name in run.series):
-        values = {value for run in runs for value in run.series.get(name, {}).values()}
-        is_dull = name in _DRAWN_IF_VARYING and len(values) == 1
-        repeats_loss = all(run.series.get(name) == run.series.get("loss") for run in runs)
+        is_dull = name in _DRAWN_IF_VARYING and np.ptp(np.concatenate([run.points(name).values for run in runs])) == 0
+        repeats_loss = all(run.points(name).equals(run.points("loss")) for run in runs)
         if not (name in _NOT_DRAWN or is_dull or repeats_loss or any(name in titles for titles in _SECTIONS.values())):
             sections["Evaluation" if name.startswith("eval_") else "Other figures"][name] = name
 
     def drawn(name: str, title: str) -> Chart | None:
-        by_run = {index: dict(run.series.get(name, {})) for index, run in enumerate(runs)}
-        for series in by_run.values():
-            if name in _SECTIONS["Throughput"] and len(series) > 2:
-                del series[min(series)]  # the first step may include compiling, and would flatten the rest
+        by_run = {index: run.points(name) for index, run in enumerate(runs)}
+        for index, (steps, values) in by_run.items():
+            if name in _SECTIONS["Throughput"] and len(steps) > 2:
+                # The first step may include compiling, and would flatten the rest.
+                by_run[index] = Points(steps[1:], values[1:])
         return chart(title, by_run, as_share=name == "mfu")
 
     return {section: list(filter(None, map(drawn, titles, titles.values()))) for section, titles in sections.items()}
@@ -56,23 +56,26 @@ def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
 def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Return the columns that any run has a value for."""
 
-    def column(name: str, reduce: Callable[[list[float]], float], show: Callable[[float], str] = short) -> list[str]:
-        series = ([value for _, value in sorted(run.series.get(name, {}).items())] for run in runs)
-        return [show(reduce(values)) if values else "" for values in series]
+    def column(name: str, reduce: Callable[[np.ndarray], float], show: Callable[[float], str] = short) -> list[str]:
+        series = (run.points(name).values for run in runs)
+        return [show(float(reduce(values))) if len(values) else "" for values in series]
 
-    def last(values: list[float]) -> float:
+    def last(values: np.ndarray) -> float:
         return values[-1]
 
-    def total(values: list[float]) -> float:
-        return sum(filter(math.isfinite, values))
+    def total(values: np.ndarray) -> float:
+        return values[np.isfinite(values)].sum()
+
+    def last_step(run: Run) -> int:
+        return max(run.points(name).steps[-1] for name in run.series)
 
     columns = {
-        "Steps": [f"{max(map(max, run.series.values())):,}" if run.series else "" for run in runs],
+        "Steps": [f"{last_step(run):,}" if run.series else "" for run in runs],
         "Last loss": column("loss", last),
         "Last evaluation loss": column("eval_loss", last),
         "Tokens": column("tokens", total),
-        "Median tokens/s": column("tokens_per_second", statistics.median),
-        "Median MFU": column("mfu", statistics.median, lambda share: short(share, as_share=True)),
+        "Median tokens/s": column("tokens_per_second", np.median),
+        "Median MFU": column("mfu", np.median, lambda share: short(share, as_share=True)),
         "Time in steps": column("step_seconds", total, lambda s: str(datetime.timedelta(seconds=round(min(s, 1e9))))),
         "Skipped steps": column("overflow", total),
     }

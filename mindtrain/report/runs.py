@@ -12,9 +12,10 @@ from pydantic import ValidationError
 
 from mindtrain.errors import InputError
 from mindtrain.report.operators import SUMMARY, Profile
+from mindtrain.report.series import Points, Series
 
-Series = dict[int, float]
-"""By step. NaN stands for a value that was not finite."""
+_LARGEST_STEP = 2**53
+"""The charts hold steps as floats."""
 
 
 @dataclass
@@ -28,6 +29,9 @@ class Run:
     recipe: dict[str, str] = field(default_factory=dict)
     profiles: list[Profile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def points(self, name: str) -> Points:
+        return self.series.get(name, Series()).points()
 
 
 def read_run(place: Path) -> Run:
@@ -71,11 +75,13 @@ def _read_metrics(path: Path, run: Run) -> None:
     skipped = 0
     with path.open("rb") as lines:
         for values in map(_parsed, filter(bytes.strip, lines)):
-            if not isinstance(step := values.pop("step", None), int):
+            if not isinstance(step := values.pop("step", None), int) or abs(step) > _LARGEST_STEP:
                 skipped += 1
                 continue
             for name, value in _numbers(values).items():
-                run.series.setdefault(name, {})[step] = value
+                if name not in run.series:
+                    run.series[name] = Series()
+                run.series[name].add(step, value)
             if isinstance(load := values.get("expert_load"), dict) and load and all(map(_is_row, load.values())):
                 run.expert_load = (step, load)
     if skipped:
