@@ -24,15 +24,17 @@ logger = logging.getLogger(__name__)
 TIMED = ("step_seconds", "tokens_per_second", "tflops_per_device", "mfu")
 """The metrics that depend on the clock."""
 
-# Dense 16-bit TFLOP/s, as commonly quoted. The first match wins.
+# Dense 16-bit TFLOP/s of the matrix units: cores x clock x 8,192, from CANN's platform files. The first match wins.
 _PEAKS = {
-    "910B1": 414,
-    "910B2": 376,
-    "910B3": 313,
-    "910B4": 280,
-    "910_93": 376,
-    "910(Pro|Premium)?A": 320,
-    "910(Pro)?B?$": 280,
+    "910B1|910_939": 364,
+    "910B2|910_938": 354,
+    "910B3|910_937": 295,
+    "910B4|910_93": 246,
+    "910PremiumA": 320,
+    "910ProA": 288,
+    "910ProB": 283,
+    "910B$": 221,
+    "910A?$": 262,
 }
 
 
