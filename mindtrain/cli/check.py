@@ -3,10 +3,17 @@
 import argparse
 import logging
 from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mindtrain.cli.common import Report, add_report_arguments, run_report
+from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
 from mindtrain.config.sections import Recipe
-from mindtrain.errors import MindtrainError, MissingInput
+from mindtrain.errors import InputError, MindtrainError, MissingInput
+
+if TYPE_CHECKING:
+    from mindtrain.planning.fit import Fit
+    from mindtrain.planning.subject import Subject
+    from mindtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -14,48 +21,46 @@ logger = logging.getLogger(__name__)
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_report_arguments(parser)
     parser.add_argument("--samples", type=int, default=2, help="how many rows to show (default: %(default)s)")
-    return run_report(
-        parser, words, {"parameters": None, "global_batch_size": None, "fits": None}, _fill, _describe, downloads=True
-    )
+    parser.add_argument("--local_worker_num", type=positive, help="CPU workers on this machine (default: all of them)")
+    blank: Report = {"parameters": None, "global_batch_size": None, "fits": None, "needed_to_run": []}
+    return run_report(parser, words, blank, _fill, _describe, downloads=True)
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.generation.request import read_request
-    from mindtrain.parallel.device import missing_speed_up_file
+    from mindtrain.parallel.device import speed_up_problems
     from mindtrain.parallel.layout import launched_ranks
-    from mindtrain.rehearsal.estimate import estimate_memory, memory_cap_mib, parameter_count
-    from mindtrain.rehearsal.remedies import remedies
+    from mindtrain.planning.fit import CPU, fit_of, outline_quietly, states_its_rows
+    from mindtrain.planning.subject import Subject
     from mindtrain.training.job import TRAIN, prepare_job
+    from mindtrain.training.profiling import profile_problems
 
-    job = prepare_job(recipe, options.devices or launched_ranks(), options.chip, fetch=False)
-    on_ascend, too_large = recipe.context.device_target == "Ascend", []
-    if on_ascend and (missing := missing_speed_up_file(recipe.context)):
-        logger.warning(
-            f"context.ascend_config.parallel_speed_up_json_path: there is no file '{missing}'; a run needs it."
-        )
+    devices, on_cpu = options.devices or launched_ranks(), recipe.context.device_target == CPU
+    workers = options.local_worker_num or devices or 1
+    if on_cpu and (outline := outline_quietly(recipe, devices, options.chip)).outline is not None:
+        fit = fit_of(outline, options.chip, workers, states_its_rows(outline))
+        if fit.cannot_run:  # no data is read for a job that this machine can never run
+            report |= _of_layout(outline) | fit.subject.as_report() | _of_fit(fit)
+            raise InputError(*outline.problems.found, fit.shortfall)
+
+    job, too_large = prepare_job(recipe, devices, options.chip, fetch=False), []
+    report["needed_to_run"] += [] if on_cpu else speed_up_problems(recipe.context)
     if recipe.predicts and job.outline and not job.problems.found:
         with job.problems.collect(), job.problems.collect(MissingInput, job.missing_data):
             report["prompts"] = len(read_request(job).prompts)
     if job.layout:
-        report |= {"global_batch_size": job.layout.global_batch, "devices": job.layout.ranks, "layout": str(job.layout)}
-    if job.choice:
-        report |= {"model": job.choice.model_class.__name__, "parameters": parameter_count(job)}
+        report |= _of_layout(job)
     if job.outline:
-        stages = estimate_memory(job)
-        report["estimated_memory"] = [vars(stage) | {"total_mib": stage.total_mib} for stage in stages]
-        if on_ascend:
-            report["memory_cap_mib"] = cap = memory_cap_mib(recipe, options.chip)
-            worst = max(stages, key=lambda stage: stage.total_mib)
-            report["fits"] = worst.total_mib <= cap
-            if not report["fits"]:
-                fitting = remedies(job, options.chip, cap)
-                report["would_fit"] = [vars(remedy) for remedy in fitting]
-                advice = f" It would fit with {'; or with '.join(map(str, fitting))}." if fitting else ""
-                too_large.append(
-                    f"The job does not fit: stage {worst.stage} needs an estimated {worst.total_mib:,} MiB a device "
-                    f"({worst.state_mib:,} for weights and optimiser state), "
-                    f"and max_device_memory is {cap:,.0f}.{advice}"
-                )
+        fit = fit_of(job, options.chip, workers)
+        report |= _of_fit(fit)
+        if on_cpu and fit.cannot_run:
+            job.problems.add(fit.shortfall)
+        elif not fit.fits:
+            too_large.append(fit.shortfall + ("" if on_cpu else _remedies(job, options.chip, report)))
+    if job.choice:
+        subject = Subject.of(job)
+        report |= subject.as_report()
+        _judge_unfetched_weights(job, subject, report)
     if job.weights:
         report["weights"] = job.weights.description
     elif job.resume_candidates:
@@ -66,9 +71,9 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         report["samples"] = [dataset.show(row) for row in range(min(options.samples, len(dataset)))]
     if TRAIN in job.samplers:
         report["steps"] = job.total_steps
+    if job.layout and (TRAIN in job.samplers or not recipe.trains):
+        job.problems.add(*profile_problems(job))
     job.problems.add(*job.missing_weights, *job.missing_data)
-    for absent in job.unfetched_weights:
-        logger.warning(absent)
     if job.problems.found:
         job.problems.add(*too_large)
         job.problems.raise_any()
@@ -76,9 +81,48 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         raise MindtrainError(*too_large)
 
 
+def _of_layout(job: "Job") -> Report:
+    return {"global_batch_size": job.layout.global_batch, "devices": job.layout.ranks, "layout": str(job.layout)}
+
+
+def _of_fit(fit: "Fit") -> Report:
+    return {
+        "chip": fit.chip,
+        "estimated_memory": [vars(stage) | {"total_mib": stage.total_mib} for stage in fit.stages],
+        "least_memory_mib": fit.least_mib,
+        "memory_cap_mib": fit.cap_mib,
+        "memory_cap_reason": fit.cap_reason,
+        "fits": fit.fits,
+    }
+
+
+def _remedies(job: "Job", chip: str, report: Report) -> str:
+    from mindtrain.rehearsal.remedies import remedies
+
+    fitting = remedies(job, chip)
+    report["would_fit"] = [vars(remedy) for remedy in fitting]
+    return f" It would fit with {'; or with '.join(map(str, fitting))}." if fitting else ""
+
+
+def _judge_unfetched_weights(job: "Job", subject: "Subject", report: Report) -> None:
+    """A run downloads or merges some weights that are not ready here, and is refused for want of others."""
+    recipe = job.recipe
+    are_pretrained = not (recipe.load_checkpoint or job.choice.config.checkpoint_name_or_path)
+    is_local = Path(recipe.pretrained_model_dir).expanduser().is_dir()
+    if job.unfetched_weights and are_pretrained and subject.misfits:
+        job.problems.add(
+            f"model.model_config: the weights of {subject.source} cannot be loaded, because "
+            f"{'; '.join(map(str, subject.misfits))}. Leave those keys out, or name another pretrained_model_dir."
+        )
+    for absent in job.unfetched_weights:
+        if are_pretrained and is_local and not recipe.src_strategy_path_or_dir:
+            report["needed_to_run"].append(absent)
+        else:
+            logger.warning(absent)
+
+
 def _describe(report: Report) -> Iterator[str]:
-    if report["parameters"]:
-        yield f"Model: {report['model']}, {report['parameters']:,} parameters"
+    yield from describe_subject(report)
     if "weights" in report:
         yield f"Weights: {report['weights']}"
     if "layout" in report:
@@ -89,12 +133,13 @@ def _describe(report: Report) -> Iterator[str]:
     if "prompts" in report:
         yield f"Prompts: {report['prompts']:,}"
     for stage in report.get("estimated_memory", ()):
-        cap = f" of {report['memory_cap_mib']:,.0f}" if "memory_cap_mib" in report else ""
+        runtime = f", the process itself {stage['runtime_mib']:,}" if stage["runtime_mib"] else ""
         yield (
-            f"Estimated memory, stage {stage['stage']}: {stage['total_mib']:,}{cap} MiB "
-            f"(state {stage['state_mib']:,}, activations {stage['activations_mib']:,})"
+            f"Estimated memory, stage {stage['stage']}: {stage['total_mib']:,} of {report['memory_cap_mib']:,.0f} MiB "
+            f"(state {stage['state_mib']:,}, activations {stage['activations_mib']:,}{runtime})"
         )
     for number, text in enumerate(report.get("samples", ()), 1):
         yield f"Row {number}, with the supervised tokens in [[ ]]:\n{text}"
-    if not report["errors"]:
+    yield from (f"A run will be refused until this is mended: {needed}" for needed in report["needed_to_run"])
+    if not (report["errors"] or report["needed_to_run"]):
         yield "No errors."

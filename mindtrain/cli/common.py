@@ -113,6 +113,16 @@ def run_report(
     return exit_code
 
 
+def describe_subject(report: Report) -> Iterator[str]:
+    """Yield the lines that say which model, and which card, the figures after them are for."""
+    if report.get("parameters"):
+        name = f"{report['model_name']}: " if report["model_name"] else ""
+        yield f"Model: {name}{report['model']}, {report['parameters']:,} parameters"
+    if "memory_cap_mib" in report:
+        cap = f"{report['memory_cap_mib']:,.0f} MiB ({report['memory_cap_reason']})"
+        yield f"Device: {report['chip']}, of which the job can have {cap}"
+
+
 def _refuse(message: str) -> None:
     raise InputError(message)
 

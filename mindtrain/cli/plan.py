@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mindtrain.cli.common import Report, add_report_arguments, run_report
+from mindtrain.cli.common import Report, add_report_arguments, describe_subject, run_report
 from mindtrain.config.recipe import dump_recipe, with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
@@ -13,8 +13,6 @@ from mindtrain.errors import InputError, MindtrainError
 if TYPE_CHECKING:
     from mindtrain.planning.search import Plan
 
-# The estimate can be a tenth low, and a real run also needs operator workspace and communication buffers.
-_USABLE_SHARE = 0.9
 _MOST_REHEARSED = 3
 
 
@@ -26,10 +24,11 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
-    from mindtrain.parallel.layout import PARTITION_RULE, as_written, can_partition
+    from mindtrain.parallel.cards import CardMemory
+    from mindtrain.parallel.layout import PARTITION_RULE, Layout, as_written, can_partition
     from mindtrain.planning.roofline import Machine
     from mindtrain.planning.search import MOST_DEVICES, Search, on_one_device
-    from mindtrain.rehearsal.estimate import memory_cap_mib
+    from mindtrain.planning.subject import Subject
     from mindtrain.rehearsal.rehearse import for_ascend
     from mindtrain.training.job import prepare_job
     from mindtrain.training.run_folder import make_output_dir
@@ -39,18 +38,16 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         raise InputError("run_mode: plan lays out training, so it needs train or finetune.")
     recipe = for_ascend(recipe)
     written = as_written(recipe, options.devices)
-    devices, cap = options.devices or written.ranks, memory_cap_mib(recipe, options.chip)
+    devices = options.devices or written.ranks
     job = prepare_job(on_one_device(recipe), 1, options.chip, reads_inputs=False)
     job.problems.raise_any()
     machine = Machine((recipe.peak_tflops or quoted_peak(options.chip) or 280) * 1e12)
-    search = Search(job, written.global_batch, options.chip, cap * _USABLE_SHARE, machine)
+    search, subject = Search(job, written.global_batch, options.chip, machine), Subject.of(job)
     plans = search.ranked(devices)
-    report |= {
-        "devices": devices,
-        "global_batch_size": written.global_batch,
-        "memory_cap_mib": cap,
-        "fits": bool(plans),
-    }
+    # With no plan, the card is that of plain data parallelism, which has the fewest groups and so the most room.
+    card = plans[0].card if plans else CardMemory.of(recipe, options.chip, Layout(devices, 1, 1, dp=devices))
+    report |= subject.as_report() | card.as_report()
+    report |= {"devices": devices, "global_batch_size": written.global_batch, "fits": bool(plans)}
     if not plans:
         report["smallest_devices"] = smallest = search.smallest_cluster()
         advice = (
@@ -60,11 +57,12 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         )
         rules = "Data shards must divide the global batch, and each needs a row for every pipeline stage."
         raise MindtrainError(
-            f"No layout of {devices} device(s) fits at a global batch of {written.global_batch}. {advice} {rules}"
-            + ("" if can_partition(devices) else f" {PARTITION_RULE}")
+            f"No layout of {devices} {card.chip} device(s) fits {subject} at a global batch of {written.global_batch}. "
+            f"{advice} {rules}" + ("" if can_partition(devices) else f" {PARTITION_RULE}")
         )
     report["plans"] = [_as_report(plan) for plan in plans[: max(options.top, _MOST_REHEARSED * options.rehearse, 1)]]
     report["chosen"] = _confirmed(recipe, plans, options.chip, report) if options.rehearse else 0
+    report |= plans[report["chosen"]].card.as_report()
     path = make_output_dir(recipe) / f"planned_for_{devices}.yaml"
     path.write_text(dump_recipe(with_overrides(recipe, plans[report["chosen"]].overrides())), encoding="utf-8")
     report["recipe"] = str(path)
@@ -75,6 +73,7 @@ def _as_report(plan: "Plan") -> Report:
     return {
         "layout": str(layout),
         "estimated_peak_mib": plan.peak_mib,
+        "memory_cap_mib": plan.card.cap_mib,
         "estimated_step_seconds": round(plan.seconds, 4),
         "sharded": ["optimiser"] * layout.sharded_optimizer + ["gradient sums"] * plan.shards_sums,
         "layers": [stage.layers for stage in plan.stages],
@@ -96,7 +95,7 @@ def _confirmed(recipe: Recipe, plans: "list[Plan]", chip: str, report: Report) -
         if None in peaks:
             raise MindtrainError("The job compiled, but MindSpore printed no memory plan.")
         report["plans"][number]["peak_memory_mib"] = max(peaks)
-        if max(peaks) <= report["memory_cap_mib"]:
+        if max(peaks) <= plan.card.cap_mib:
             return number
     report["fits"] = False
     raise MindtrainError("The best layouts fit by the estimate, but not by the compiler's plan. Try more devices.")
@@ -108,6 +107,7 @@ def _runs(counts: list[int]) -> str:
 
 
 def _describe(report: Report) -> Iterator[str]:
+    yield from describe_subject(report)
     if report["plans"]:
         yield f"Layouts of {report['devices']} device(s), by estimated step time. No card has checked these times."
     for number, plan in enumerate(report["plans"], 1):
@@ -118,7 +118,7 @@ def _describe(report: Report) -> Iterator[str]:
         yield f"   layers: {layers}; recomputed: {recomputed}; sharded: {sharded}"
         yield (
             f"   estimated {plan['estimated_step_seconds']:.3g} s a step, and {plan['estimated_peak_mib']:,} MiB "
-            f"of {report['memory_cap_mib']:,.0f}{compiled}"
+            f"of {plan['memory_cap_mib']:,.0f}{compiled}"
         )
     if report["recipe"]:
         yield f"Wrote layout {report['chosen'] + 1} to {report['recipe']}"

@@ -4,7 +4,7 @@ import argparse
 import logging
 from collections.abc import Iterator
 
-from mindtrain.cli.common import Report, add_report_arguments, run_report
+from mindtrain.cli.common import Report, add_report_arguments, describe_subject, run_report
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 
@@ -18,8 +18,10 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
+    from mindtrain.parallel.cards import CardMemory
     from mindtrain.parallel.layout import launched_ranks
-    from mindtrain.rehearsal.estimate import memory_cap_mib
+    from mindtrain.planning.subject import Subject
+    from mindtrain.rehearsal.estimate import estimate_memory
     from mindtrain.rehearsal.rehearse import for_ascend, rehearse
     from mindtrain.training.job import prepare_job
 
@@ -33,24 +35,28 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         logger.warning(f"{absent} Using the shapes that the recipe implies: rows of {job.rows.seq_length} tokens.")
     if recipe.predicts:
         logger.warning(f"Compiling for the longest texts that the recipe allows: {job.rows.seq_length} tokens.")
-    if options.stages and (skipped := sorted(set(range(job.layout.pp)) - set(options.stages))):
+    if skipped := sorted(set(range(job.layout.pp)) - set(options.stages or range(job.layout.pp))):
         names = ", ".join(map(str, skipped))
         logger.warning(f"Sends to and Receives from stage(s) {names} were not paired, as --stages leaves them out.")
-    cap = memory_cap_mib(recipe, options.chip)
-    report |= {"chip": options.chip, "layout": str(job.layout), "memory_cap_mib": cap}
+    subject, card = Subject.of(job), CardMemory.of(recipe, options.chip, job.layout)
+    report |= subject.as_report() | card.as_report() | {"layout": str(job.layout)}
     report["ranks"] = ranks = rehearse(job, options.chip, options.stages)
     if any(rank["peak_memory_mib"] is None for rank in ranks):
         raise MindtrainError("The job compiled, but MindSpore printed no memory plan. See the logs beside the graphs.")
-    worst = max(ranks, key=lambda rank: rank["peak_memory_mib"])
-    report["fits"] = worst["peak_memory_mib"] <= cap
+    estimated = {stage.stage: stage.total_mib for stage in estimate_memory(job) if stage.stage in skipped}
+    peaks = {f"rank {rank['rank']} of {subject} has a planned": rank["peak_memory_mib"] for rank in ranks}
+    peaks |= {f"stage {stage} of {subject} has an estimated": peak for stage, peak in estimated.items()}
+    worst = max(peaks, key=peaks.__getitem__)
+    report |= {"estimated_stages": estimated, "fits": peaks[worst] <= card.cap_mib}
     if not report["fits"]:
         raise MindtrainError(
-            f"The job does not fit: rank {worst['rank']} has a planned peak of {worst['peak_memory_mib']:,} MiB, "
-            f"and max_device_memory is {cap:,.0f} MiB."
+            f"The job does not fit: {worst} peak of {peaks[worst]:,} MiB, "
+            f"and it can have {card.cap_mib:,.0f} of an {card.chip}: {card.reason}."
         )
 
 
 def _describe(report: Report) -> Iterator[str]:
+    yield from describe_subject(report)
     if not report["ranks"]:
         return
     yield f"Compiled for {report['chip']}, with no NPU; nothing was computed. Layout: {report['layout']}"
@@ -76,5 +82,7 @@ def _describe(report: Report) -> Iterator[str]:
         if paired := ", ".join(f"{count} in {graph}" for graph, count in rank["paired_transfers"].items()):
             yield f"  paired         Sends and Receives: {paired}"
         yield f"  graph          {rank['graph']}"
+    for stage, peak in report.get("estimated_stages", {}).items():
+        yield f"Stage {stage} was not compiled: an estimated {peak:,} MiB of {report['memory_cap_mib']:,.0f}"
     if report["fits"]:
-        yield "It fits. The peak leaves out operator workspace, and about 200 MB for each communication group."
+        yield "It fits. The planned peak leaves out operator workspace."

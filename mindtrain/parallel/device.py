@@ -1,5 +1,6 @@
 """Handing a recipe's `context` and `parallel` sections to MindSpore, and joining the other ranks."""
 
+import contextlib
 import logging
 import os
 from pathlib import Path
@@ -9,6 +10,8 @@ from mindspore import communication
 
 from mindtrain import internals
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
+from mindtrain.errors import InputError
+from mindtrain.parallel.cards import CardMemory, full_chip_name
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.leaving import leave_cluster_at_exit
 
@@ -25,7 +28,14 @@ def has_ascend() -> bool:
 
 def ascend_name() -> str:
     """Return the chip's full name, such as Ascend910B3. The dry run has no chip, and so no name."""
-    return ms.hal.get_device_name(0) if has_ascend() else ""
+    return ms.hal.get_device_name(0, "Ascend") if has_ascend() else ""
+
+
+def known_chip() -> str | None:
+    """Return the name of this machine's chip, if it has one whose memory is known."""
+    with contextlib.suppress(InputError):
+        return full_chip_name(ascend_name())
+    return None
 
 
 def device_problems(context: Context) -> list[str]:
@@ -36,6 +46,10 @@ def device_problems(context: Context) -> list[str]:
             "context.device_target: this machine has no Ascend NPU. Train here with --device_target CPU, "
             "run a small job on virtual cards with --virtual, or compile one of any size with `mindtrain rehearse`."
         ]
+    return speed_up_problems(context)
+
+
+def speed_up_problems(context: Context) -> list[str]:
     missing = missing_speed_up_file(context)
     return [f"context.ascend_config.parallel_speed_up_json_path: there is no file '{missing}'."] if missing else []
 
@@ -53,7 +67,7 @@ def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> 
     ms.set_recursion_limit(context.max_call_depth)
     _set_compiler_variables(context)
     if on_ascend:
-        _start_ascend(context, alone=layout.ranks == 1)
+        _start_ascend(context, _pool_size(recipe, layout), alone=layout.ranks == 1)
     else:
         _start_cpu(layout.ranks)
     if layout.ranks > 1 or "MS_ROLE" in os.environ:
@@ -106,11 +120,20 @@ def _start_cpu(workers: int) -> None:
     _cpu_is_started = True
 
 
-def _start_ascend(context: Context, alone: bool) -> None:
+def _pool_size(recipe: Recipe, layout: Layout) -> str | None:
+    """MindSpore refuses a cap above the card's free memory, and one just below it leaves HCCL no room."""
+    chip = known_chip()
+    if chip is None or not (card := CardMemory.of(recipe, chip, layout)).lowers_the_cap:
+        return recipe.context.max_device_memory
+    logger.info(f"The memory pool is capped at {card.cap_mib:,.0f} MiB on this {chip}: {card.reason}.")
+    return f"{card.cap_mib / 1024:.3f}GB"
+
+
+def _start_ascend(context: Context, pool_size: str | None, alone: bool) -> None:
     # Under a launcher, each worker's card comes from its environment.
     ms.set_device("Ascend", context.device_id if alone else None)
     memory = {
-        "max_size": context.max_device_memory,
+        "max_size": pool_size,
         "increase_size": context.mempool_block_size,
         "optimize_level": context.memory_optimize_level,
     }

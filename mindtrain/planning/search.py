@@ -14,6 +14,7 @@ from mindtrain.errors import InputError
 from mindtrain.layers.moe import MixtureOfExperts
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.building import build_model
+from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import CARDS_A_SERVER, Layout, can_partition
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.planning.roofline import Machine, Work, step_seconds
@@ -24,7 +25,10 @@ from mindtrain.training.job import Job
 from mindtrain.training.throughput import model_flops
 
 MOST_DEVICES = 16384
+_SHARD_SIZE_KEY = "parallel.parallel_optimizer_config.optimizer_weight_shard_size"
 _WIDEST_TENSOR_GROUP = 2 * CARDS_A_SERVER
+_USABLE_SHARE = 0.9
+"""The estimate can be a tenth low, and a real run also needs operator workspace."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Plan:
     shards_sums: bool
     stages: list[Stage]
     seconds: float
+    card: CardMemory
 
     @property
     def peak_mib(self) -> int:
@@ -52,7 +57,7 @@ class Plan:
             "parallel.dataset_strategy": None,
             "parallel.enable_parallel_optimizer": layout.sharded_optimizer,
             "parallel.parallel_optimizer_config.gradient_accumulation_shard": self.shards_sums,
-            "parallel.parallel_optimizer_config.optimizer_weight_shard_size": -1,
+            _SHARD_SIZE_KEY: -1,
             "parallel_config.data_parallel": layout.dp,
             "parallel_config.model_parallel": layout.mp,
             "parallel_config.pipeline_stage": layout.pp,
@@ -76,8 +81,10 @@ def _divisors(number: int) -> list[int]:
 class Search:
     """`job` is the recipe on one device. Its model is built once for each tensor degree, and the rest is arithmetic."""
 
-    def __init__(self, job: Job, global_batch: int, chip: str, cap_mib: float, machine: Machine) -> None:
-        self.job, self.global_batch, self.cap_mib, self.machine = job, global_batch, cap_mib, machine
+    def __init__(self, job: Job, global_batch: int, chip: str, machine: Machine) -> None:
+        self.job, self.global_batch, self.chip, self.machine = job, global_batch, chip, machine
+        # No plan limits the number of a weight's shards, which would take more communication groups.
+        self._recipe = with_overrides(job.recipe, {_SHARD_SIZE_KEY: -1})
         self.kernels = job.kernels(chip)
         self.kernels.is_quiet = True
         self.experts = getattr(job.choice.config, "num_experts", 1)
@@ -179,22 +186,24 @@ class Search:
                         )
 
     def _plan(self, layout: Layout, shards_sums: bool) -> Plan | None:
-        if self._least_state_mib > self.cap_mib * layout.ranks:
+        card = CardMemory.of(self._recipe, self.chip, layout)
+        usable = card.cap_mib * _USABLE_SHARE
+        if self._least_state_mib > usable * layout.ranks:
             return None
         if (profile := self.profile(layout.mp, layout.ep > 1)) is None:
             return None
         threshold = self.job.recipe.parallel.parallel_optimizer_config.parallel_optimizer_threshold
         sharding = OptimizerSharding(gradient_accumulation_shard=shards_sums, parallel_optimizer_threshold=threshold)
-        balancer = Balancer(profile, layout, sharding, self.cap_mib, self.machine)
-        if balancer.sizing.state_mib(tuple(itertools.chain(*profile.parts))) > self.cap_mib * layout.pp:
+        balancer = Balancer(profile, layout, sharding, usable, self.machine)
+        if balancer.sizing.state_mib(tuple(itertools.chain(*profile.parts))) > usable * layout.pp:
             return None
         stages = balancer.balanced()
         sent = profile.parts.layers[0].boundary * layout.micro_rows
         seconds = step_seconds(
             [stage.seconds for stage in stages], [stage.update_seconds for stage in stages], sent, layout, self.machine
         )
-        plan = Plan(layout, shards_sums, stages, seconds)
-        if plan.peak_mib > self.cap_mib:
+        plan = Plan(layout, shards_sums, stages, seconds, card)
+        if plan.peak_mib > usable:
             return None
         config = self.job.choice.config.model_copy(update={"offset": plan.overrides()[f"{SETTINGS_KEY}.offset"]})
         return None if config.problems(layout, self.job.rows) else plan

@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindtrain.checkpoint.sources import specs_of
-from mindtrain.config.sections import OptimizerSharding, Recipe
-from mindtrain.kernels.choice import chip_family
+from mindtrain.config.sections import OptimizerSharding
 from mindtrain.models.building import unsplit_outline
 from mindtrain.parallel.layout import Layout
 from mindtrain.rehearsal.parts import Part, Weight, parts_of
 from mindtrain.training.job import Job
 
 MIB = 2**20
-_CARD_MIB = {"ascend910": 30 * 1024, "ascend910b": 59 * 1024, "ascend910_93": 59 * 1024}
 _ADAM_BYTES = 8
 _COPIES_IN_UPDATE = 3.5
 """Of the largest gradient: its scaled form and the kernel's three outputs, less what is free again by then."""
@@ -31,16 +29,12 @@ class StageMemory:
     """Weights, their float32 originals, the optimiser's moments, and any running sums of gradients."""
     activations_mib: int
     """All else at the peak: activations, gathered weights and gradients."""
+    runtime_mib: int = 0
+    """On a CPU, the process itself: its libraries and its compiled graphs."""
 
     @property
     def total_mib(self) -> int:
-        return self.state_mib + self.activations_mib
-
-
-def memory_cap_mib(recipe: Recipe, chip: str) -> float:
-    """Return the recipe's cap, or else what MindSpore can usually take of that chip."""
-    small_card = chip.upper().endswith("910B4")
-    return recipe.context.memory_cap_mib or _CARD_MIB["ascend910" if small_card else chip_family(chip)]
+        return self.state_mib + self.activations_mib + self.runtime_mib
 
 
 def parameter_count(job: Job) -> int:

@@ -9,6 +9,7 @@ from mindtrain.config.sections import SEMI_AUTO_PARALLEL
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.building import build_model
+from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import CARDS_A_SERVER, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rehearsal.estimate import estimate_memory
@@ -22,19 +23,24 @@ class Remedy:
     overrides: dict[str, Any]
     devices: int
     total_mib: int
+    memory_cap_mib: float
+
+    @property
+    def fits(self) -> bool:
+        return self.total_mib <= self.memory_cap_mib
 
     def __str__(self) -> str:
         flags = " ".join(f"--{key} {value}" for key, value in self.overrides.items())
         return f"{flags} ({self.devices} device(s), an estimated {self.total_mib:,} MiB each)"
 
 
-def remedies(job: Job, chip: str, cap_mib: float) -> list[Remedy]:
+def remedies(job: Job, chip: str) -> list[Remedy]:
     """Return the first layout found that fits, and a way to train fewer weights on the same devices if there is one."""
     tried = (_tried(job, chip, overrides, {}) for overrides in _ever_leaner(job, chip))
-    found = [next((remedy for remedy in tried if remedy and remedy.total_mib <= cap_mib), None)]
+    found = [next((remedy for remedy in tried if remedy and remedy.fits), None)]
     if lighter := getattr(job.choice.config, "lighter_settings", None):
         found.append(_tried(job, chip, {}, lighter))
-    return [remedy for remedy in found if remedy and remedy.total_mib <= cap_mib]
+    return [remedy for remedy in found if remedy and remedy.fits]
 
 
 def _ever_leaner(job: Job, chip: str) -> Iterator[dict[str, Any]]:
@@ -71,8 +77,9 @@ def _tried(job: Job, chip: str, overrides: dict[str, Any], settings: dict[str, A
         recipe = with_overrides(job.recipe, overrides)
         layout = plan_layout(recipe, None)
         outline = build_model(recipe, choice, Mesh(layout, connect=False), kernels, job.rows)
+        cap = CardMemory.of(recipe, chip, layout).cap_mib
     except InputError:
         return None
     stages = estimate_memory(replace(job, recipe=recipe, layout=layout, choice=choice, outline=outline))
     overrides = overrides | {f"{SETTINGS_KEY}.{key}": value for key, value in settings.items()}
-    return Remedy(overrides, layout.ranks, max(stage.total_mib for stage in stages))
+    return Remedy(overrides, layout.ranks, max(stage.total_mib for stage in stages), cap)

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from pathlib import Path
 
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.parallel.cards import CHIP_VARIABLE
+from mindtrain.planning.host import host_memory_mib
+from mindtrain.planning.subject import Subject
 from mindtrain.rehearsal.estimate import estimate_memory
 from mindtrain.training.job import Job, prepare_job
 
@@ -38,16 +39,9 @@ def for_virtual_cards(recipe: Recipe, ranks: int) -> Recipe:
     return recipe
 
 
-def _host_mib() -> float:
-    """Return the machine's memory, or its container's limit."""
-    limit = Path("/sys/fs/cgroup/memory.max")
-    limits = [int(text) for text in (limit.read_text().split() if limit.is_file() else ()) if text.isdecimal()]
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits]) / 2**20
-
-
 def refuse_if_too_large(job: Job, growth: float = 1) -> None:
     """`growth` is how many times its usual memory the job is going to take."""
-    layout, usable = job.layout, _host_mib() * _USABLE_SHARE
+    layout, usable = job.layout, host_memory_mib() * _USABLE_SHARE
     processes = (layout.ranks + 1) * _PROCESS_MIB
     if processes > usable:
         raise InputError(
@@ -57,7 +51,7 @@ def refuse_if_too_large(job: Job, growth: float = 1) -> None:
     cards = sum(stage.total_mib for stage in estimate_memory(job)) * layout.stage_ranks
     if (needed := processes + cards * _HOST_COPIES * growth) > usable:
         raise InputError(
-            f"model.model_config: the job is too large for virtual cards: it needs about {needed / 1024:,.0f} GiB, and "
-            f"this machine can spare {usable / 1024:,.0f}. Keep the layout, and make the model and seq_length small "
-            "with overrides."
+            f"model.model_config: the job is too large for virtual cards: {Subject.of(job)} needs about "
+            f"{needed / 1024:,.0f} GiB, and this machine can spare {usable / 1024:,.0f}. Keep the layout, and make the "
+            "model and seq_length small with overrides."
         )

@@ -14,8 +14,11 @@ from mindtrain.cluster.mirror import Mirror
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
-from mindtrain.parallel.device import device_problems, start_device
+from mindtrain.kernels.choice import DEFAULT_CHIP
+from mindtrain.parallel.device import device_problems, known_chip, start_device
 from mindtrain.parallel.layout import launched_ranks, plan_layout
+from mindtrain.planning.fit import CPU, outline_quietly, refuse_what_cannot_fit, states_its_rows
+from mindtrain.planning.host import workers_known_here
 from mindtrain.training.job import Job, prepare_job
 from mindtrain.training.profiling import profile_problems
 from mindtrain.training.run_folder import RunFolder, make_output_dir
@@ -37,13 +40,20 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
     if recipe.trains and recipe.output_path.is_dir():
         with RunFolder(recipe).locked(only_looking=True):
             pass  # refuses a folder in use before the data is prepared; rank 0 takes the lock later
+    on_cpu = recipe.context.device_target == CPU
+    found_chip = None if on_cpu else known_chip()
+    knows_memory, chip, workers = on_cpu or found_chip, found_chip or DEFAULT_CHIP, workers_known_here(ranks)
+    if knows_memory and not problems and (outline := outline_quietly(recipe, ranks, chip)).outline is not None:
+        refuse_what_cannot_fit(outline, chip, workers, states_its_rows(outline))
     if mirror and recipe.trains and not problems:
         Mirror(mirror.bucket, make_output_dir(recipe)).restore()
     with phase("opening the weights and preparing the data"):
-        job = prepare_job(recipe, ranks, known_problems=problems)
+        job = prepare_job(recipe, ranks, chip, known_problems=problems)
     job.require_everything()
     if problems := profile_problems(job):
         raise InputError(*problems)
+    if knows_memory:
+        refuse_what_cannot_fit(job, chip, workers)  # the data has now settled the shape of a row
     return job
 
 

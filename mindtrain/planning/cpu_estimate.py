@@ -1,0 +1,67 @@
+"""A CPU worker's peak resident memory, from arithmetic and factors fitted by benchmarks/cpu_memory.py.
+
+A card's estimate does not carry over. On a CPU, an operator that broadcasts holds about four times its float32 result
+from compiling to the end of the run, so memory follows the sum over all layers, even where no gradient is taken.
+"""
+
+import math
+from typing import NamedTuple
+
+from mindspore import nn
+
+from mindtrain.kernels.attention import PortableAttention
+from mindtrain.kernels.masked_attention import PortableMaskedAttention
+from mindtrain.layers.head import LanguageModelHead
+from mindtrain.layers.moe import Experts
+from mindtrain.rehearsal.estimate import MIB, StageMemory, estimate_memory
+from mindtrain.training.job import Job
+
+IDLE_PROCESS_MIB = 500
+"""Python with MindSpore imported, which is all that msrun's scheduler is."""
+_WORKER_MIB = 780
+
+
+class Terms(NamedTuple):
+    """What memory grows with. As a job's sizes, all but the first are bytes in one micro-batch."""
+
+    weights: float = 0
+    """How many there are, which stands for the size of the graph."""
+    logits: float = 0
+    scores: float = 0
+    hidden: float = 0
+    expert_copies: float = 0
+
+
+_TRAINING = Terms(weights=2.6 * MIB, logits=14, scores=5.7, hidden=6.2, expert_copies=1.4)
+_FORWARD = Terms(weights=0.6 * MIB, logits=5.7, scores=2, hidden=2.8, expert_copies=0.5)
+"""The memory for each unit of a size, in a graph that trains and in one that evaluates or predicts."""
+
+
+def estimate_on_cpu(job: Job) -> StageMemory:
+    recipe, sizes = job.recipe, sizes_of(job.outline)
+    if recipe.predicts:
+        sizes = sizes._replace(logits=0)  # only each row's last token is given logits
+    graphs = [_TRAINING] * recipe.trains + [_FORWARD] * (recipe.evaluates or recipe.predicts)
+    costs = Terms(*(size * sum(factors) for size, *factors in zip(sizes, *graphs)))
+    gradients = sum(4 * math.prod(weight.spec.shape) for weight in job.outline.trainable_params()) * recipe.trains
+    activations = gradients + sum(costs) - costs.weights
+    state = estimate_memory(job)[0].state_mib
+    return StageMemory(0, state, math.ceil(activations / MIB), _WORKER_MIB + math.ceil(costs.weights / MIB))
+
+
+def sizes_of(model: nn.Cell) -> Terms:
+    totals = map(sum, zip(*(_own_sizes(cell) for _, cell in model.cells_and_names())))
+    return Terms(*totals)._replace(weights=len(list(model.get_parameters())))
+
+
+def _own_sizes(cell: nn.Cell) -> Terms:
+    kept = vars(cell).get("kept_bytes", 0)
+    if isinstance(cell, LanguageModelHead):
+        return Terms(logits=kept)
+    if isinstance(cell, PortableAttention | PortableMaskedAttention):
+        return Terms(scores=kept)
+    if isinstance(cell, Experts):
+        # Each block of rows is given its own copy of its expert's matrices.
+        one_expert = sum(4 * math.prod(weight.spec.shape[1:]) for weight in cell.get_parameters())
+        return Terms(hidden=kept, expert_copies=cell.permutation.blocks * one_expert)
+    return Terms(hidden=kept)
