@@ -1,5 +1,6 @@
 """Compiling for Ascend with no NPU, and the choice of kernels."""
 
+import csv
 import json
 import os
 import subprocess
@@ -43,6 +44,8 @@ def test_both_stages_compile_with_fused_kernels_and_no_data():
         True,
         "--context.ascend_config.parallel_speed_up_json_path",
         "absent_too.json",
+        "--chip",
+        "Ascend910B4",
     )
     assert (code, report["fits"], [rank["rank"] for rank in report["ranks"]]) == (0, True, [0, 4])
     assert all(name in " ".join(report["notes"]) for name in ("absent.json", "absent_too.json"))
@@ -66,6 +69,10 @@ def test_both_stages_compile_with_fused_kernels_and_no_data():
             operation for operation in RankGraph(Path(rank["graph"])).operations() if operation.name == "GetNext"
         )
         assert {result.shape for result in fed.results} == {(2, 160), (2, 1)}, "only this shard's rows, and no mask"
+    with Path("out/rehearsal/rank_0/execute_order/comm_execute_order.csv").open() as launches:
+        groups = {row["group"] for row in csv.DictReader(launches)}
+    # One more is allowed for, which only a tied table uses.
+    assert f"for {len(groups) + 1} communication group(s)" in report["memory_cap_reason"]
     assert [path.name for path in Path("out").iterdir()] == ["rehearsal"]
     assert Path("out/rehearsal/strategy/strategy_rank_4.ckpt").stat().st_size
 

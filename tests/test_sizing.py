@@ -73,10 +73,11 @@ def machine(monkeypatch):
         ({"dp": 8}, 1),
         ({"dp": 2, "mp": 4}, 3),  # all ranks, the tensor group, and the copies of a slice
         ({"dp": 2, "mp": 4, "ep": 8}, 3),  # the experts' group is all ranks again
-        ({"dp": 2, "mp": 4, "pp": 4}, 7),  # a stage's ranks too, and three for the pipeline
+        ({"dp": 2, "mp": 4, "pp": 4}, 7),  # a stage's ranks too, two neighbours, and the two ends
+        ({"mp": 4, "pp": 2}, 5),  # all ranks, a stage's for the layers and for the compiler, a neighbour, and the ends
     ],
 )
-def test_groups_of_the_same_ranks_count_once(degrees, groups):
+def test_a_ranks_communication_groups_are_counted(degrees, groups):
     assert communication_groups(Layout(8, 1, 1, **degrees)) == groups
 
 

@@ -41,16 +41,17 @@ def free_mib(chip: str) -> int:
 
 def communication_groups(layout: Layout, weight_shards: int = -1) -> int:
     """Return how many groups a rank may belong to. `weight_shards` is `optimizer_weight_shard_size`."""
-    # A group is its size and the distance between its ranks, so two uses of the same ranks count once.
+    # A group is its size and the distance between its ranks.
     of_layers = {(layout.mp, 1), (layout.cp, layout.mp), (layout.cp * layout.mp, 1), (layout.ep, 1)}
     of_copies = {(layout.stage_ranks // pieces, pieces) for pieces in (1, layout.mp, layout.ep)}
     if layout.sharded_optimizer and weight_shards > 0:
         # The copies are divided into those that share a weight's shards, and those that hold the same shard.
         for size, stride in [group for group in of_copies if group[0] > weight_shards]:
             of_copies |= {(weight_shards, stride), (size // weight_shards, stride * weight_shards)}
-    groups = {(layout.ranks, 1), *of_layers, *of_copies}
-    # A pipeline sends forwards and backwards, and its two ends add up the gradients of a tied table.
-    return sum(size > 1 for size, _ in groups) + 3 * (layout.pp > 1)
+    # The compiler makes its own groups for the copies, even where a layer has one of the same ranks.
+    partial = sum(1 < size < layout.ranks for size, _ in (*of_layers, *of_copies))
+    # A stage has a group with each neighbour, and the two ends have one to add up the gradients of a tied table.
+    return (layout.ranks > 1) + partial + (min(layout.pp, 3) if layout.pp > 1 else 0)
 
 
 @dataclass(frozen=True)
