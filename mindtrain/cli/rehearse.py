@@ -40,6 +40,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         logger.warning(f"Sends to and Receives from stage(s) {names} were not paired, as --stages leaves them out.")
     subject, card = Subject.of(job), CardMemory.of(recipe, options.chip, job.layout)
     report |= subject.as_report() | card.as_report() | {"layout": str(job.layout)}
+    report["assumes_even_experts"] = job.layout.ep > 1
     report["ranks"] = ranks = rehearse(job, options.chip, options.stages)
     if any(rank["peak_memory_mib"] is None for rank in ranks):
         raise MindtrainError("The job compiled, but MindSpore printed no memory plan. See the logs beside the graphs.")
@@ -85,4 +86,5 @@ def _describe(report: Report) -> Iterator[str]:
     for stage, peak in report.get("estimated_stages", {}).items():
         yield f"Stage {stage} was not compiled: an estimated {peak:,} MiB of {report['memory_cap_mib']:,.0f}"
     if report["fits"]:
-        yield "It fits. The planned peak leaves out operator workspace."
+        condition = " while every rank's experts are evenly loaded" * report["assumes_even_experts"]
+        yield f"It fits{condition}. The planned peak leaves out operator workspace."

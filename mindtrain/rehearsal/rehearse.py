@@ -96,10 +96,6 @@ def rehearse(job: Job, chip: str, stages: list[int] | None = None) -> list[dict[
     planned = compile_ranks(planning, ranks, folder / "balanced" if has_varying_sizes else folder)
     # Only this compile goes through the back end. Experts' loads do not change what crosses between stages.
     paired = _pair_transfers(job, planned)
-    if has_varying_sizes:
-        logger.warning(
-            "With expert_parallel, memory and traffic are those of evenly loaded ranks; a busy one needs more."
-        )
     figures = []
     for compiled, real in zip(planned, compile_ranks(request, ranks, folder) if has_varying_sizes else planned):
         for note in compiled.notes:
