@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import cpu_memory
 import numpy as np
 import pytest
 import torch
@@ -185,6 +186,13 @@ def test_sizes_too_large_even_to_outline_are_refused_from_the_settings(machine, 
     monkeypatch.setattr(fit, "prepare_job", lambda *_, **__: pytest.fail("The model was outlined."))
     with pytest.raises(InputError, match=rf"does not fit this machine.*{key.split('.')[-1]} \({value:,}\)"):
         running.prepare(load_recipe("quickstart", {key: value}), 1)
+
+
+@pytest.mark.parametrize(("name", "measured_mib"), [("qwen3_tied", 4863), ("bloom", 3724), ("many_experts", 2755)])
+def test_the_cpu_estimate_is_near_the_peaks_that_the_benchmark_measured(capsys, tmp_path, name, measured_mib):
+    report = answer(capsys, "check", load_recipe(cpu_memory.write_recipe(name, tmp_path)))[1]
+    assert report["estimated_memory"][0]["total_mib"] == pytest.approx(measured_mib, rel=0.25)
+    assert report["least_memory_mib"] < measured_mib
 
 
 def test_a_nodes_workers_share_its_memory(capsys, machine, monkeypatch):
