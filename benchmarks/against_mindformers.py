@@ -34,6 +34,7 @@ def write_job(name: str, folder: Path) -> Path:
 
     recipe = read_recipe(find_recipe(JOBS[name]))
     settings, family = recipe["model"]["model_config"], "Qwen3Moe" if name == "moe" else "Qwen3"
+    settings |= recipe["model"].pop("fallback_config")
     published = {key: settings.pop(key) for key in (*SIZES, "rope_theta", "num_hidden_layers", "type")}
     published |= {"num_hidden_layers": 4, "architectures": [f"{family}ForCausalLM"], "tie_word_embeddings": False}
     published |= {"model_type": "qwen3_moe" if name == "moe" else "qwen3", "max_position_embeddings": 40960}

@@ -13,14 +13,16 @@ remote_save_url: ""
 model:
   arch:
     type: BloomRewardModel
-  model_config:
-    type: BloomConfig
-    checkpoint_name_or_path: ""
+  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  fallback_config:
     vocab_size: 250880
     hidden_size: 4096
     num_layers: 30
     num_heads: 32
     expand_ratio: 4
+  model_config:
+    type: BloomConfig
+    checkpoint_name_or_path: ""
     seq_length: 1024
     hidden_act: gelu  # as pretrained
     hidden_dropout_rate: 0.1

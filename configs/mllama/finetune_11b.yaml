@@ -11,6 +11,43 @@ only_save_strategy: False
 model:
   arch:
     type: MllamaForConditionalGeneration
+  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  fallback_config:
+    vision_model:
+      model_config:
+        image_size: 560
+        patch_size: 14
+        num_channels: 3
+        max_num_tiles: 4
+        supported_aspect_ratios: [[1, 1], [1, 2], [1, 3], [1, 4], [2, 1], [2, 2], [3, 1], [4, 1]]
+        num_hidden_layers: 32
+        num_global_layers: 8
+        hidden_size: 1280
+        num_attention_heads: 16
+        intermediate_size: 5120
+        hidden_act: gelu
+        norm_eps: 1e-5
+        intermediate_layers_indices: [3, 7, 15, 23, 30]  # the inputs of these layers
+        vision_output_dim: 7680
+    text_model:
+      model_config:
+        vocab_size: 128256
+        num_layers: 40
+        cross_attention_layers: [3, 8, 13, 18, 23, 28, 33, 38]
+        hidden_size: 4096
+        num_heads: 32
+        n_kv_heads: 8
+        intermediate_size: 14336
+        rms_norm_eps: 1e-5
+        theta: 500000
+        max_position_embedding: 131072
+        extend_method: LLAMA3
+        scaling_factor:
+          factor: 8
+          low_freq_factor: 1
+          high_freq_factor: 4
+          original_max_position_embeddings: 8192
+
   model_config:
     type: MllamaConfig
     stage: 2  # 1 trains only the cross-attention layers of the text model
@@ -43,20 +80,6 @@ model:
       model_config:
         type: MllamaVisionConfig
         model_type: mllama_vision_model
-        image_size: &image_size 560
-        patch_size: 14
-        num_channels: 3
-        max_num_tiles: 4
-        supported_aspect_ratios: [[1, 1], [1, 2], [1, 3], [1, 4], [2, 1], [2, 2], [3, 1], [4, 1]]
-        num_hidden_layers: 32
-        num_global_layers: 8
-        hidden_size: 1280
-        num_attention_heads: 16
-        intermediate_size: 5120
-        hidden_act: gelu
-        norm_eps: 1e-5
-        intermediate_layers_indices: [3, 7, 15, 23, 30]  # the inputs of these layers
-        vision_output_dim: 7680
         # For MindFormers only; they change nothing here.
         length_penalty: 1.0
         min_length: 0
@@ -67,22 +90,6 @@ model:
         type: MllamaForCausalLM
       model_config:
         type: MllamaTextConfig
-        vocab_size: 128256
-        num_layers: 40
-        cross_attention_layers: [3, 8, 13, 18, 23, 28, 33, 38]
-        hidden_size: 4096
-        num_heads: 32
-        n_kv_heads: 8
-        intermediate_size: 14336
-        rms_norm_eps: 1e-5
-        theta: 500000
-        max_position_embedding: 131072
-        extend_method: LLAMA3
-        scaling_factor:
-          factor: 8
-          low_freq_factor: 1
-          high_freq_factor: 4
-          original_max_position_embeddings: 8192
         bos_token_id: 128000
         eos_token_id: 128009
         pad_token_id: 128004
@@ -111,7 +118,6 @@ train_dataset: &train_dataset
       type: MllamaProcessor
       mode: train
       max_num_images: 1
-      image_size: *image_size
       image_mean: [0.48145466, 0.4578275, 0.40821073]
       image_std: [0.26862954, 0.26130258, 0.27577711]
       # For MindFormers only; they change nothing here.

@@ -5,7 +5,8 @@ pretrained_model_dir: Qwen/Qwen3-8B
 output_dir: ./output/qwen3_8b
 
 model:
-  model_config:
+  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  fallback_config:
     type: Qwen3Config
     vocab_size: 151936
     hidden_size: 4096

@@ -5,7 +5,8 @@ pretrained_model_dir: Qwen/Qwen3-30B-A3B
 output_dir: ./output/qwen3_30b_a3b
 
 model:
-  model_config:
+  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  fallback_config:
     type: Qwen3MoeConfig
     vocab_size: 151936
     hidden_size: 2048
@@ -15,15 +16,16 @@ model:
     head_dim: 128
     intermediate_size: 6144
     rope_theta: 1000000
-
     num_experts: 128
     num_experts_per_tok: 8
     moe_intermediate_size: 768
+    norm_topk_prob: True
+
+  model_config:
     moe_grouped_gemm: True
     gated_linear_unit: True
     router_dense_type: float32
-    # These three keep the router as it was pretrained.
-    norm_topk_prob: True
+    # These two keep the router as it was pretrained.
     moe_router_pre_softmax: True
     routed_scaling_factor: 1.0
     moe_token_drop_policy: probs  # applies once capacity_factor is set

@@ -125,3 +125,16 @@ def _merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
         both_mappings = isinstance(below, dict) and isinstance(value, dict)
         merged[key] = _merge(below, value) if both_mappings else value  # type: ignore[arg-type]
     return merged
+
+
+def with_fallback_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Lay `model_config` over `model.fallback_config`, which stands in for the config.json of a pretrained model."""
+    model = values.get("model")
+    if not isinstance(model, dict) or "fallback_config" not in model:
+        return values
+    model = {key: value for key, value in model.items() if value is not None}
+    fallback = model.pop("fallback_config", {})
+    if not isinstance(fallback, dict):
+        raise InputError(f"model.fallback_config: should be a mapping, not {fallback!r:.60}.")
+    is_pretrained = values.get("pretrained_model_dir") not in (None, "", "None")
+    return {**values, "model": model if is_pretrained else _merge({"model_config": fallback}, model)}

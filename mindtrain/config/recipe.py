@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from mindtrain.config.files import find_recipe, read_recipe
+from mindtrain.config.files import find_recipe, read_recipe, with_fallback_config
 from mindtrain.config.overrides import apply_override
 from mindtrain.config.schema import Section, parse
 from mindtrain.config.sections import Recipe
@@ -57,7 +57,7 @@ def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
 
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
     problems = Problems()
-    kept = set_aside(values, "", "", problems)
+    kept = set_aside(with_fallback_config(values), "", "", problems)
     for key, owner in _SECTION_OWNERS.items():
         if isinstance(kept.get(key), dict):
             kept[key] = set_aside(kept[key], key, owner, problems)
