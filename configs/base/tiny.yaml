@@ -25,7 +25,8 @@ train_dataset:
       - type: PackingHandler
         seq_length: 160
 
-eval_dataset:  # used with --do_eval True
+do_eval: False  # a twin is quicker without
+eval_dataset:
   data_loader:
     type: HFDataLoader
     path: json

@@ -47,7 +47,8 @@ train_dataset:
       max_num_images: 2
       image_size: 16
 
-eval_dataset:  # used with --do_eval True
+do_eval: False  # a twin is quicker without
+eval_dataset:
   data_loader:
     type: BaseMultiModalDataLoader
     annotation_file: ${recipe_dir}/pictures/eval.json

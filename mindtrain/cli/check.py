@@ -34,6 +34,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.planning.subject import Subject
     from mindtrain.training.job import TRAIN, prepare_job
     from mindtrain.training.profiling import profile_problems
+    from mindtrain.training.same_run import check_resume
 
     devices, on_cpu = options.devices or launched_ranks(), recipe.context.device_target == CPU
     workers = options.local_worker_num or devices or 1
@@ -61,6 +62,8 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         subject = Subject.of(job)
         report |= subject.as_report()
         _judge_unfetched_weights(job, subject, report)
+    with job.problems.collect():
+        check_resume(job)
     if job.weights:
         report["weights"] = job.weights.description
     elif job.resume_candidates:

@@ -142,6 +142,8 @@ def prepare_job(
         for key in job.datasets:
             with collect(), collect(MissingInput, job.missing_data):
                 _load_dataset(job, key)
+        if recipe.trains and recipe.do_eval is None and any(text.startswith(EVAL) for text in job.missing_data):
+            job.missing_data.append(f"do_eval: set it to False to train without evaluating on {EVAL}.")
         implied, job.rows = job.rows, _shape_of_rows(job)
         if job.rows != implied:
             _outline(job, on_chip)

@@ -22,6 +22,7 @@ from mindtrain.planning.host import workers_known_here
 from mindtrain.training.job import Job, prepare_job
 from mindtrain.training.profiling import profile_problems
 from mindtrain.training.run_folder import RunFolder, make_output_dir
+from mindtrain.training.same_run import check_resume
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
     with phase("opening the weights and preparing the data"):
         job = prepare_job(recipe, ranks, chip, known_problems=problems)
     job.require_everything()
+    check_resume(job)
     if problems := profile_problems(job):
         raise InputError(*problems)
     if knows_memory:
