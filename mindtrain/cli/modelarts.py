@@ -9,8 +9,15 @@ from mindtrain.cli import launch
 from mindtrain.cli import main as run_command
 from mindtrain.cluster import RESUME_VARIABLE, modelarts
 from mindtrain.config.overrides import FLAGS
-from mindtrain.config.sections import Recipe
+from mindtrain.config.sections import Degrees, Recipe, Recompute, Runner
 from mindtrain.config.upstream import PENDING, WITHOUT_EFFECT
+
+# Typed as a job's hyperparameters, these are meant to change the training, and so must never be dropped.
+_NESTED_KEYS = (
+    *(key for section in (Runner, Degrees, Recompute) for key in section.model_fields),
+    *("learning_rate", "lr", "lr_end", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "max_steps"),
+    *("seq_length", "num_layers", "compute_dtype", "data_files", "save_checkpoint_steps", "keep_checkpoint_max"),
+)
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -50,7 +57,7 @@ def _is_refusal(option: list[str]) -> bool:
 
 
 def _is_ours(name: str, launch_names: set[str]) -> bool:
-    """Preset images add options of their own. One that looks like a misspelling of ours is kept, to be refused."""
+    """Preset images add options of their own. One that looks like a setting of ours is kept, to be refused."""
     known = {
         "config",
         "options",
@@ -60,6 +67,7 @@ def _is_ours(name: str, launch_names: set[str]) -> bool:
         *Recipe.spellings,
         *WITHOUT_EFFECT,
         *PENDING,
+        *_NESTED_KEYS,
     }
     if "." in name or difflib.get_close_matches(name, known, n=1, cutoff=0.85):
         return True
