@@ -84,6 +84,7 @@ _TRAINING_ONLY = [
     "qwen3 dp mode0 accumulate",
     "qwen3 shard mode0 no_sink",
     "qwen3 mp mode2 interleave no_flash",
+    "qwen3 mp pp mode2",
     "qwen3 shard in_pairs",
     "qwen3 shard shard_sums accumulate",
     "qwen3 shard deep recompute regather one_graph",

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _ALWAYS = (signal.SIGTERM, signal.SIGINT)
-_FATAL_BY_DEFAULT = {"SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGVTALRM", "SIGPROF", "SIGPWR"}
+# SIGVTALRM and SIGPROF come from timers of the process itself, whose handlers in C Python cannot see.
+_FATAL_BY_DEFAULT = {"SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM", "SIGPWR"}
 
 
 @contextlib.contextmanager

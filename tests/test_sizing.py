@@ -176,9 +176,8 @@ def test_a_cpu_job_that_cannot_fit_is_refused_before_its_data_is_read(capsys, ma
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("model.model_config.hidden_size", 10**10),
-        ("model.model_config.num_experts", 10**9),
-        ("runner_config.batch_size", 10**7),
+        ("model.model_config.seq_length", 10**7),
+        ("runner_config.batch_size", 10**6),
     ],
 )
 def test_sizes_too_large_even_to_outline_are_refused_from_the_settings(machine, monkeypatch, key, value):

@@ -34,7 +34,7 @@ def _over_micro_batches(accumulate: ops.Primitive, stock: Rule) -> Rule:
 
     The compiler removes a cast that is put before it. CANN documents that its in-place Add widens the term.
     """
-    if accumulate.attrs.get("group"):
+    if accumulate.get_attr_dict().get("group"):
         return stock  # With sharded sums, it widens the gradient to reduce it over ranks first.
     add, placeholder = internals.InplaceAddExt(), Tensor(0.0, ms.float16)
 

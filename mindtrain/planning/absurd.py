@@ -6,6 +6,7 @@ An outline holds no weights, but each layer has small tables: of positions, of a
 from collections.abc import Iterator
 from typing import Any
 
+from mindtrain import limits
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
@@ -18,7 +19,10 @@ _ENTRIES_AN_EXPERT = 64
 
 
 def absurd_sizes(recipe: Recipe, choice: ModelChoice, layout: Layout, memory_mib: int) -> InputError | None:
-    """Return the refusal, if the tables are too large to build and the job certainly could not fit."""
+    """Return the refusal, if the tables are too large to build and the job certainly could not fit.
+
+    A size past a stated limit is refused as that, before anything is built.
+    """
     config, layers = choice.config, choice.config.num_hidden_layers
 
     def size(key: str, otherwise: int = 0) -> int:
@@ -35,7 +39,7 @@ def absurd_sizes(recipe: Recipe, choice: ModelChoice, layout: Layout, memory_mib
     # The query matrices, one layer's experts, each layer's hidden states, and one layer's attention scores.
     weights = width * (layers * heads * head_dim + experts * size("moe_intermediate_size"))
     least_mib = 4 * (weights + tokens * (layers * width + heads * length)) // 2**20
-    if entries <= _MOST_TABLE_ENTRIES or least_mib <= memory_mib:
+    if entries <= _MOST_TABLE_ENTRIES or least_mib <= memory_mib or length > limits.SEQ_LENGTH:
         return None
     sizes = {"hidden_size": width, "num_experts": experts, "seq_length": length, "batch_size": layout.micro_rows}
     return InputError(

@@ -21,6 +21,7 @@ from mindtrain.planning.host import host_memory_mib, swap_mib
 from mindtrain.planning.subject import Subject
 from mindtrain.rehearsal.estimate import StageMemory, estimate_memory
 from mindtrain.training.job import Job, prepare_job
+from mindtrain.training.job_limits import require_within_limits
 
 CPU = "CPU"
 _CERTAIN_SHARE = 0.5
@@ -113,7 +114,9 @@ def _absurdity(recipe: Recipe, devices: int | None) -> InputError | None:
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
     try:
+        require_within_limits(recipe)
         choice, layout = choose_model(recipe), plan_layout(recipe, devices)
+        require_within_limits(choice.config)
     except InputError:
         return None  # these are reported with the job's other problems
     return absurd_sizes(recipe, choice, layout, host_memory_mib() + swap_mib())

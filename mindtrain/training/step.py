@@ -75,7 +75,8 @@ class Update(nn.Cell):
         for index in self.shared:
             grads = grads[:index] + (self.pipeline_ends.sum(grads[index]),) + grads[index + 1 :]
         scale = self.scale.value * 1.0
-        figures, norm, finite = self.over_all_ranks(figures.reshape(-1), grads, scale)
+        # The strategy search may hand each rank the rows of several. Over all ranks, their mean sums to the same.
+        figures, norm, finite = self.over_all_ranks(ops.ReduceMean()(figures, 0), grads, scale)
         rate = ops.gather(self.rates, ops.minimum(self.count, self.rates.shape[0] - 1), 0)
         report = ops.concat((figures, ops.stack((norm, rate, scale))))
 
