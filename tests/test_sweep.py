@@ -7,3 +7,8 @@ import sweep
 @pytest.mark.parametrize("case", ["qwen3_moe pp", "mllama pp 910a"])
 def test_a_pipeline_that_several_tensors_cross(case, tmp_path):
     assert sweep.beyond_limits(sweep.train(case, tmp_path) | sweep.predict(case, tmp_path)) == {}
+
+
+def test_layouts_in_which_the_compiler_gathers_the_figures_or_shards_the_sums(tmp_path):
+    for case in ("qwen3 mp mode2 interleave no_flash", "qwen3 shard shard_sums accumulate"):
+        assert sweep.beyond_limits(sweep.train(case, tmp_path)) == {}, case
