@@ -108,6 +108,15 @@ def test_a_mistyped_load_checkpoint_is_refused_unless_the_run_will_write_it(monk
     assert saved_steps("CKP") == [1, 2]
 
 
+def test_a_run_that_started_from_another_runs_checkpoint_resumes_as_itself(monkeypatch):
+    stand_in = StandIn(monkeypatch)
+    assert (
+        stand_in.run("--output_dir=pretrained", steps=9) == 0 == stand_in.run("--load_checkpoint=pretrained", steps=2)
+    )
+    assert stand_in.run("--load_checkpoint=pretrained", RESUME, steps=4) == 0
+    assert [step["step"] for step in metrics("out")] == [1, 2, 3, 4]
+
+
 def test_a_model_folders_own_weights_win_and_a_test_run_is_asked_which_it_means(monkeypatch):
     torch_model("llama", "model")
     stand_in = StandIn(monkeypatch)

@@ -111,16 +111,20 @@ def holds_other_weights(path: Path) -> bool:
     return path.is_file() or any(file for pattern in patterns for file in path.glob(pattern))
 
 
+def last_run_named(output_dir: Path, key: str, path: Path) -> bool:
+    """Whether the recipe of the last run in `output_dir` had this path under `key`."""
+    named = read_recipe(file) if (file := output_dir / store.RECIPE).is_file() else {}
+    for part in key.split("."):
+        named = named.get(part, {})
+    return bool(named) and path.resolve() == Path(str(named)).expanduser().resolve()
+
+
 def _require_clear_choice(recipe: Recipe, key: str, name: str) -> None:
     """A training recipe names the weights that it starts from, but whoever tests it may well mean its result."""
     output = recipe.output_path
-    if not (trained := store.checkpoints_at(output)) or not (output / store.RECIPE).is_file():
-        return
-    path, started_from = Path(name).expanduser(), read_recipe(output / store.RECIPE)
-    for part in key.split("."):
-        started_from = started_from.get(part, {})
+    path, trained = Path(name).expanduser(), store.checkpoints_at(output)
     is_the_result = store.is_within(path, output) and not holds_other_weights(path)
-    if started_from and path.resolve() == Path(str(started_from)).expanduser().resolve() and not is_the_result:
+    if trained and last_run_named(output, key, path) and not is_the_result:
         as_before = "another --output_dir" if key == "load_checkpoint" else f"--load_checkpoint {name}"
         raise InputError(
             f"load_checkpoint: which weights are meant? {key} names those that training started from, and "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mindtrain import hub
 from mindtrain.checkpoint import store
-from mindtrain.checkpoint.choosing import holds_other_weights
+from mindtrain.checkpoint.choosing import holds_other_weights, last_run_named
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, NewerFormat, read_manifest
 from mindtrain.cluster import RESUME_VARIABLE
@@ -49,6 +49,8 @@ def resume_candidates(recipe: Recipe) -> list[Path]:
         is_same_run = read_manifest(found[0] / MANIFEST).run == last_run
     except InputError:
         is_same_run = False
+    if own and not is_same_run and last_run_named(output, "load_checkpoint", named):
+        return _healthy(own)  # those were only its starting weights
     return store.before_divergence(own) * is_same_run + (found if store.is_complete(named) else _healthy(found))
 
 

@@ -44,11 +44,11 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
     on_cpu = recipe.context.device_target == CPU
     found_chip = None if on_cpu else known_chip()
     knows_memory, chip, workers = on_cpu or found_chip, found_chip or DEFAULT_CHIP, workers_known_here(ranks)
-    if knows_memory and not problems and (outline := outline_quietly(recipe, ranks, chip)).outline is not None:
-        refuse_what_cannot_fit(outline, chip, workers, states_its_rows(outline))
-    if mirror and recipe.trains and not problems:
-        Mirror(mirror.bucket, make_output_dir(recipe)).restore()
     with phase("opening the weights and preparing the data"):
+        if knows_memory and not problems and (outline := outline_quietly(recipe, ranks, chip)).outline is not None:
+            refuse_what_cannot_fit(outline, chip, workers, states_its_rows(outline))
+        if mirror and recipe.trains and not problems:
+            Mirror(mirror.bucket, make_output_dir(recipe)).restore()
         job = prepare_job(recipe, ranks, chip, known_problems=problems)
     job.require_everything()
     check_resume(job)
