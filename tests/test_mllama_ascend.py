@@ -50,7 +50,7 @@ def test_with_data_sinking_an_image_that_goes_bad_ends_the_run_at_its_step():
         "import os; from mindtrain.config.recipe import load_recipe\n"
         "from mindtrain.training.job import prepare_job; from mindtrain.training.trainer import Trainer\n"
         f"job = prepare_job(load_recipe({save_recipe(recipe)!r}), 1)\n"
-        "os.remove('5.png'); Trainer(job).run()"
+        "job.datasets['train_dataset'].fingerprint(); os.remove('5.png'); Trainer(job).run()"
     )
     assert "record 6: there is no image file '5.png'" in on_virtual_cards("-c", script).stderr
-    assert len(metrics("output")) == 5
+    assert len(metrics("output")) == 5 and Path("output/checkpoint/CKP-00000005/manifest.json").exists()

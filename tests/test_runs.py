@@ -93,7 +93,8 @@ def test_two_workers_match_one_process_and_evaluation_matches_torch(tmp_path):
     region = whole(saved[0].shapes["adam_m/head.weight"])
     np.testing.assert_allclose(*(checkpoint.read("adam_m/head.weight", region) for checkpoint in saved), atol=1e-6)
 
-    assert main(["run", "--config", recipe, "--output_dir", "one", "--run_mode", "eval"]) == 0
+    base = f"--load_checkpoint={tmp_path / 'model'}"
+    assert main(["run", "--config", recipe, "--output_dir", "one", "--run_mode", "eval", base]) == 0
     evaluated = json.loads(Path("one/eval.json").read_text())
     assert evaluated["eval_loss"] == pytest.approx(torch_loss(reference, held_out).item(), rel=1e-5)
     assert metrics("one") == one

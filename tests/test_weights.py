@@ -14,7 +14,7 @@ from helpers import FAMILIES, as_torch_names, random_samples, ready_job, small_r
 
 from mindtrain.checkpoint.exporting import export
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.manifest import Manifest, Progress
+from mindtrain.checkpoint.manifest import Manifest, Progress, read_manifest, save_manifest
 from mindtrain.checkpoint.saving import Slice, save_rank
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.errors import InputError
@@ -118,7 +118,9 @@ def test_export_folds_the_router_scale_and_rounds_to_the_recipes_dtype(tmp_path)
 def test_an_export_stops_generating_at_the_eos_that_was_trained(tmp_path):
     torch_model("llama", tmp_path / "model", eos_token_id=2)
     manifest = save_at_mp(job_for(tmp_path), tmp_path / "saved", 1) / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"special_ids":{}', '"special_ids":{"eos_token_id":7}'))
+    saved = read_manifest(manifest)
+    saved.model.special_ids["eos_token_id"] = 7
+    save_manifest(manifest, saved)
     export(tmp_path / "saved", tmp_path / "exported")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "exported").eos_token_id == [7, 2]
 
@@ -315,6 +317,6 @@ def test_a_flipped_bit_and_a_newer_format_are_refused(tmp_path):
         with pytest.raises(InputError, match="rank_1.safetensors is corrupt: head.weight"):
             Checkpoint(folder).read("head.weight", region)
     manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match="format 2.*Upgrade mindtrain"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(InputError, match="format 3.*Upgrade mindtrain"):
         Checkpoint(folder)
