@@ -53,4 +53,4 @@ def test_with_data_sinking_an_image_that_goes_bad_ends_the_run_at_its_step():
         "job.datasets['train_dataset'].fingerprint(); os.remove('5.png'); Trainer(job).run()"
     )
     assert "record 6: there is no image file '5.png'" in on_virtual_cards("-c", script).stderr
-    assert len(metrics("output")) == 5 and Path("output/checkpoint/CKP-00000005/manifest.json").exists()
+    assert len(metrics("output")) == 5 and Path("output/checkpoint/mllama-00000005/manifest.json").exists()

@@ -12,7 +12,7 @@ from mindtrain.training.job import prepare_job
 DECODER = dict(vocab_size=320, hidden_size=64, intermediate_size=80, num_hidden_layers=5, num_attention_heads=8)
 DECODER |= dict(num_key_value_heads=4)
 TOWER = dict(hidden_size=32, intermediate_size=48, attention_heads=4, num_hidden_layers=2, num_global_layers=1)
-TOWER |= dict(image_size=28, intermediate_layers_indices=[1], vision_output_dim=64)
+TOWER |= dict(image_size=28, intermediate_layers_indices=[1], intermediate_layers_are="outputs", vision_output_dim=64)
 TEXT = DECODER | dict(cross_attention_layers=[2], bos_token_id=1, eos_token_id=2, pad_token_id=3)
 TEXT |= dict(rope_scaling={"rope_type": "default"})
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
