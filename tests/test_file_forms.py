@@ -17,7 +17,7 @@ from helpers import ready_job, small_recipe
 from mindtrain import limits
 from mindtrain.config.files import SHIPPED, read_recipe, shipped_recipes
 from mindtrain.config.recipe import load_recipe
-from mindtrain.data.record_files import read_records
+from mindtrain.data.file_records import FileRecords
 from mindtrain.errors import InputError
 from mindtrain.training.job import prepare_job
 
@@ -166,12 +166,12 @@ def test_a_record_past_the_limit_is_refused_in_bounded_memory(start):
     ids=lambda value: value[:14],
 )
 def test_records_in_any_form(name, text, save):
-    assert list(read_records([saved(name, save(text))])) == RECORDS
+    assert list(FileRecords([saved(name, save(text))])) == RECORDS
 
 
 def test_records_that_straddle_reads_keep_their_lines():
     records = [{"text": "字" * (number * 997 % 9000), "flag": True, "n": -1.5e-3} for number in range(60)]
-    read = read_records([saved("a.jsonl", LINES), saved("b.json", json.dumps(records, indent=1))])
+    read = FileRecords([saved("a.jsonl", LINES), saved("b.json", json.dumps(records, indent=1))])
     assert list(read)[3:] == records and read[62] == records[59]
     assert read.origin(2).endswith("a.jsonl, line 3, record 3")
     assert read.origin(62).endswith(f"b.json, line {2 + 59 * 5}, record 60")
@@ -198,7 +198,7 @@ def test_records_that_straddle_reads_keep_their_lines():
 )
 def test_ambiguous_records_are_named(name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        read_records([saved(name, content)])
+        FileRecords([saved(name, content)])
 
 
 @pytest.mark.parametrize(("path", "name"), [("csv", "a.csv"), ("parquet", "a.parquet"), ("json", "a.parquet")])

@@ -40,7 +40,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 
 def _rows(options: argparse.Namespace, tokenizer: Any, tally: Counter[str]) -> Iterator[dict[str, Any]]:
-    from mindtrain.data.conversations import BadRecord
+    from mindtrain.data.fields import BadRecord
     from mindtrain.data.pairs.records import pair_from_text
     from mindtrain.data.record_files import numbered_records, place
 

@@ -1,5 +1,6 @@
 """The typed sections of a recipe. docs/recipes.md says what each key does."""
 
+import datetime
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from mindtrain.config.operations import OperationKeys
-from mindtrain.config.schema import Component, Count, Index, Integer, NonNegative, Positive, Section
+from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Positive, Section
 
 DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "data_parallel", "semi_auto_parallel", "auto_parallel"
 _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALLEL, "3": "hybrid_parallel"}
@@ -164,6 +165,11 @@ class Dataset(Section):
     python_multiprocessing: bool = False
     prefetch_size: Count = 1
     numa_enable: bool = False
+    ignore_fields: list[str] = []
+    max_dropped_share: Fraction = 0.1
+    special_tokens_in_text: Literal["refuse", "token", "text"] = "refuse"
+    chat_template_kwargs: dict[str, Any] = {}
+    template_date: datetime.date = datetime.date(2024, 7, 26)
 
     @property
     def is_placeholder(self) -> bool:
@@ -200,7 +206,10 @@ class Recipe(OperationKeys):
 
     predict_data: list[str] = []
     predict_batch_size: Count | None = None
-    predict_template: Literal["none", "chat", "alpaca"] = "none"
+    predict_template: Literal["auto", "none", "chat", "alpaca"] = "auto"
+    predict_encoding: str | None = None
+    predict_columns: dict[str, str] = {}
+    predict_sheet: str | None = None
     processor: Component = Component(type="TextProcessor")
 
     trainer: Component = Component(type="CausalLanguageModelingTrainer")

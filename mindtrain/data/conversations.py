@@ -3,15 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.source import Record
-from mindtrain.data.written_numbers import SpellingLost
 
 Turn = dict[str, str]
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-
-
-class BadRecord(ValueError):
-    """The caller adds which record it is."""
 
 
 def turns_of(record: Record, phrase: Callable[[str, str], str]) -> list[Turn]:
@@ -60,17 +56,3 @@ def _listed_turn(item: Any, field: str) -> Turn:
 
 def _turn(role: str, content: Any, field: str) -> Turn:
     return {"role": role, "content": text_of(content, field)}
-
-
-def text_of(value: Any, field: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
-        raise BadRecord(f"'{field}' should be text, not {repr(value)[:60]}")
-    if isinstance(value, SpellingLost):
-        raise BadRecord(
-            f"the datasets library read '{field}' as the number {value}, which may not be how it was written. "
-            "Name local files, plain or gzipped, as data_files, with no data_dir or slice of a split"
-        )
-    try:
-        return str(value).encode().decode()
-    except UnicodeEncodeError:
-        raise BadRecord(f"'{field}' holds half of a surrogate pair, which is not text") from None

@@ -9,8 +9,9 @@ from typing import Any, Literal
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count, Index, parse
 from mindtrain.data import tables
+from mindtrain.data.file_records import FileRecords
 from mindtrain.data.library_values import with_faithful_values
-from mindtrain.data.record_files import is_parquet, read_records
+from mindtrain.data.record_files import is_parquet
 from mindtrain.data.source import DataSource, Loader, Records
 from mindtrain.data.table_methods import TABLE_METHODS, call_method
 from mindtrain.errors import InputError, MissingInput, Problems
@@ -105,7 +106,7 @@ class HFDataLoader(Loader):
             }
             local = [Path(file) for file in files.get(self.split, [])]
             if local and all(map(Path.is_file, local)) and self._reads_itself(local):
-                return read_records(local)
+                return FileRecords(local)
             # The library takes every name as a pattern.
             files = {
                 split: [name if "://" in name else glob.escape(name) for name in names]

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from mindtrain.config.schema import Count
-from mindtrain.data.conversations import BadRecord, turns_of
+from mindtrain.data.conversations import turns_of
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.long_texts import enough_of_turns
 from mindtrain.data.samples import Sample, shift
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of

@@ -1,15 +1,12 @@
 """Files of records as people save them: JSON, JSON lines, CSV and Parquet. Values stay as written."""
 
-import array
-import bisect
-import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mindtrain.data.csv_files import csv_rows
+from mindtrain.data.file_options import FileOptions
 from mindtrain.data.json_files import as_json_would_hold, json_objects
-from mindtrain.data.tables import scratch_folder
 from mindtrain.errors import InputError
 from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import open_text
@@ -28,7 +25,7 @@ def is_parquet(path: Path) -> bool:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def numbered_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def numbered_records(path: Path, options: FileOptions | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield a file's records, each with its line if the format has lines. The content decides the format."""
     if is_parquet(path):
         yield from ((_NO_LINE, record) for record in _parquet_rows(path))
@@ -61,45 +58,3 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
                 yield from map(as_json_would_hold, batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is a damaged or incomplete Parquet file: {error}") from None
-
-
-class JsonRecords:
-    """The records of some files, copied to one scratch file so that any can be read by its index.
-
-    The copy is private to this process. It is pickled, because JSON's encoder would respell the numbers.
-    """
-
-    def __init__(self, files: list[Path], scratch: Path) -> None:
-        self._path, self._files = scratch / "records.pickle", files
-        self._starts, self._lines = array.array("q", [0]), array.array("q")
-        self._first_of_file: list[int] = []
-        with self._path.open("wb") as copy:
-            for file in files:
-                self._first_of_file.append(len(self))
-                for line, record in numbered_records(file):
-                    try:
-                        self._starts.append(self._starts[-1] + copy.write(pickle.dumps(record)))
-                    except RecursionError:
-                        raise InputError(f"{file}, line {line}: the record is nested too deeply.") from None
-                    self._lines.append(line)
-
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        with self._path.open("rb") as file:
-            file.seek(self._starts[index])
-            return pickle.load(file)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        with self._path.open("rb") as file:
-            yield from (pickle.load(file) for _ in range(len(self)))
-
-    def origin(self, index: int) -> str:
-        """Say where a record was written, for an error message."""
-        which = bisect.bisect_right(self._first_of_file, index) - 1
-        return place(self._files[which], self._lines[index], index - self._first_of_file[which] + 1)
-
-
-def read_records(files: list[Path]) -> JsonRecords:
-    return JsonRecords(files, scratch_folder())

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import DataSource, Record, Records, origin_of
 from mindtrain.data.token_columns import integers
 from mindtrain.errors import InputError

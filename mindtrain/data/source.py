@@ -1,12 +1,13 @@
 """What the classes of one dataset section are given, and what a loader gives back."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tqdm import tqdm
 
 from mindtrain.config.sections import Dataset
+from mindtrain.data.summary import Summary
 from mindtrain.rows import IGNORED
 
 Record = Mapping[str, Any]
@@ -29,6 +30,11 @@ class DataSource:
     """Whether the model's config asks for document boundaries."""
     model: Any = None
     """The model's config, for datasets whose rows depend on more of it."""
+    takes_pairs: bool = False
+    """Whether each record is a better and a worse answer."""
+    sample_size: int | None = None
+    """For `check`: a loader that has more records than this, and has not prepared them yet, may read only so many."""
+    summary: Summary = field(default_factory=Summary)
 
 
 class Records(Protocol):

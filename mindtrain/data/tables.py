@@ -1,17 +1,18 @@
-"""Tables of records on disk, so that preparing data takes little memory."""
+"""Tables of tokenised records in mapped files, so that preparing and reading them takes little memory."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mindtrain.data.samples import Sample
 from mindtrain.data.workers import in_groups
 
-_COLUMNS = ("input_ids", "targets", "position_ids")
+SAMPLE_COLUMNS = ("input_ids", "targets", "position_ids")
 _SAMPLES_A_WRITE = 256
 
 
@@ -36,36 +37,63 @@ def scratch_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=_scratch().name))
 
 
-class SampleTable:
-    """Samples in a mapped Arrow file. Reading its columns directly is much faster than `datasets` is by row."""
+class Ragged(NamedTuple):
+    """Lists of integers, end to end."""
 
-    def __init__(self, path: str) -> None:
-        import pyarrow
+    lengths: np.ndarray
+    values: np.ndarray
 
-        batches = list(pyarrow.ipc.open_stream(pyarrow.memory_map(path)))
-        self._length = sum(map(len, batches))
-        self._batches = [
-            [(column.offsets.to_numpy(), column.values.to_numpy()) for column in batch.columns] for batch in batches
-        ]
+    @classmethod
+    def of(cls, lists: Iterable[Any]) -> "Ragged":
+        arrays = [np.asarray(each, np.int32) for each in lists]
+        return cls(np.array([len(each) for each in arrays], np.int32), np.concatenate([np.zeros(0, np.int32), *arrays]))
+
+
+Block = dict[str, Ragged]
+"""Some consecutive records, by column."""
+
+
+class Table:
+    """A folder with two files for each column: its records' lengths, and their values."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.columns = {
+            path.stem: Ragged(_mapped(path), _mapped(path.with_suffix(".values")))
+            for path in sorted(folder.glob("*.lengths"))
+        }
+        self.starts = {
+            name: np.concatenate([[0], np.cumsum(column.lengths, dtype=np.int64)])
+            for name, column in self.columns.items()
+        }
 
     def __len__(self) -> int:
-        return self._length
+        return min((len(column.lengths) for column in self.columns.values()), default=0)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        batch, row = divmod(range(self._length)[index], _SAMPLES_A_WRITE)
-        columns = zip(_COLUMNS, self._batches[batch])
-        return {name: values[ends[row] : ends[row + 1]].astype(np.int64) for name, (ends, values) in columns}
+        index = range(len(self))[index]
+        return {
+            name: self.columns[name].values[starts[index] : starts[index + 1]].astype(np.int64)
+            for name, starts in self.starts.items()
+        }
 
 
-def table_of_samples(samples: Iterable[Sample]) -> SampleTable:
-    import pyarrow
+def _mapped(path: Path) -> np.ndarray:
+    return np.asarray(np.memmap(path, "<i4", "r")) if path.stat().st_size else np.zeros(0, np.int32)
 
-    schema = pyarrow.schema({name: pyarrow.list_(pyarrow.int32()) for name in _COLUMNS})
-    path = str(scratch_folder() / "samples.arrow")
-    with pyarrow.ipc.new_stream(path, schema) as writer:
-        for chunk in in_groups(samples, _SAMPLES_A_WRITE):
-            ends = np.cumsum([0, *(len(sample.input_ids) for sample in chunk)], dtype=np.int32)
-            values = (np.concatenate(column).astype(np.int32) for column in zip(*chunk))
-            columns = [pyarrow.ListArray.from_arrays(ends, each) for each in values]
-            writer.write_batch(pyarrow.record_batch(columns, schema=schema))
-    return SampleTable(path)
+
+def table_of_blocks(blocks: Iterable[Block]) -> Table:
+    folder, files = scratch_folder(), {}
+    with contextlib.ExitStack() as opened:
+        for block in blocks:
+            for name, column in block.items():
+                for file, array in zip((f"{name}.lengths", f"{name}.values"), column):
+                    if file not in files:
+                        files[file] = opened.enter_context((folder / file).open("wb"))
+                    files[file].write(np.ascontiguousarray(array, "<i4").data)
+    return Table(folder)
+
+
+def table_of_samples(samples: Iterable[Sample]) -> Table:
+    groups = in_groups(samples, _SAMPLES_A_WRITE)
+    return table_of_blocks(dict(zip(SAMPLE_COLUMNS, map(Ragged.of, zip(*group)))) for group in groups)

@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from mindtrain.data.conversations import BadRecord, Turn
+from mindtrain.data.conversations import Turn
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.tokenizers import leading_ids
 from mindtrain.errors import InputError
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import Record
 
 _LARGEST = 2**31 - 1

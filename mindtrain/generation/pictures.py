@@ -8,7 +8,7 @@ import numpy as np
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, parse
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import Record
 from mindtrain.data.vision.annotations import Conversation, conversation_of
 from mindtrain.data.vision.processor import ImageColumns

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.pairs.records import answers_of, encode_answer, text_field
 from mindtrain.data.record_files import numbered_records, place
 from mindtrain.data.source import Record

@@ -8,7 +8,7 @@ from typing import Any
 from mindtrain import registry
 from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
-from mindtrain.data.conversations import BadRecord, text_of
+from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.long_texts import SHORT_CHARACTERS, SPARE_TOKENS, enough_of_text
 from mindtrain.data.source import DataSource, Record
 from mindtrain.data.tokenizers import tokenizer_from

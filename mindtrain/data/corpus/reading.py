@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mindtrain.data.conversations import BadRecord, text_of
+from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.record_files import is_parquet, numbered_records, place
 from mindtrain.errors import InputError
 from mindtrain.text_files import open_text

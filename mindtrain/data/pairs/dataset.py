@@ -12,8 +12,9 @@ import xxhash
 
 from mindtrain import registry
 from mindtrain.data.causal import FILLER, dropout_seed
-from mindtrain.data.conversations import BadRecord
 from mindtrain.data.digests import Digest, digest_of_values
+from mindtrain.data.fields import BadRecord
+from mindtrain.data.file_records import FileRecords
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.pairs.records import (
     CHAT_TEMPLATE,
@@ -28,7 +29,7 @@ from mindtrain.data.pairs.records import (
     pair_from_text,
 )
 from mindtrain.data.preview import show_sample
-from mindtrain.data.record_files import json_records, read_records
+from mindtrain.data.record_files import json_records
 from mindtrain.data.samples import Sample, shift
 from mindtrain.data.source import DataSource, Loader, Record, Records, each_record
 from mindtrain.data.tokenizers import tokenizer_from
@@ -67,7 +68,7 @@ class _PairLoader(Loader):
 
     def load(self) -> Records:
         files = self._text_files() if isinstance(self.inner, MindDataset) else []
-        records = read_records(files) if files else self.inner.load()
+        records = FileRecords(files) if files else self.inner.load()
         if len(self._written) == 1 and not files:
             ((folder, written),) = self._written.items()
             if len(records) < min(written, self.inner.num_samples or written):

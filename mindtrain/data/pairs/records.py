@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindtrain.data.conversations import BadRecord, text_of
+from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.long_texts import enough_of_text
 from mindtrain.data.source import Record
 from mindtrain.data.templates import in_jinja

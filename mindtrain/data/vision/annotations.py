@@ -3,7 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from mindtrain.data.conversations import BadRecord, Turn, turns_of
+from mindtrain.data.conversations import Turn, turns_of
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import Record
 
 IMAGE = "<|image|>"

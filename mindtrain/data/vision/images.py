@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
 from mindtrain.limits import IMAGE_BYTES, IMAGE_PIXELS, IMAGE_SIDE
 
 # Pillow knows more, some of which it hands to outside programs.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
+from mindtrain.data.file_records import FileRecords
 from mindtrain.data.long_texts import enough_of_turns
-from mindtrain.data.record_files import read_records
 from mindtrain.data.samples import shift
 from mindtrain.data.source import DataSource, Loader, Record, each_record
 from mindtrain.data.vision.annotations import conversation_of
@@ -103,7 +103,7 @@ class BaseMultiModalDataLoader(Loader):
         self._tokenizer = self.processor.chat_tokenizer(self._tokenizer_maker.load(), f"{self.source.key}.tokenizer")
         if (vocab_size := self.source.model.vocab_size) < (needed := self._tokenizer.image_token_id):
             raise InputError(f"{self.source.key}.tokenizer: it needs a vocab_size of {needed}, not {vocab_size}.")
-        self._records = read_records([self.file])
+        self._records = FileRecords([self.file])
         self._check_records()
         if len(self) and not self.most_images and not self.is_text_only:
             raise InputError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from mindtrain import hub, registry
 from mindtrain.config.schema import Count, Number, Positive
-from mindtrain.data.conversations import BadRecord
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.vision.annotations import with_images
 from mindtrain.data.vision.chat import ChatTokenizer
 from mindtrain.data.vision.tiling import Tiles, Tiling

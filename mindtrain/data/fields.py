@@ -1,0 +1,43 @@
+"""The names that a record's fields go by in other tools, and how a field's value is read as text."""
+
+from typing import Any
+
+from mindtrain.data.written_numbers import SpellingLost
+
+# Within each group, the first name that a record has is the one that is read.
+MESSAGES = ("messages", "conversations", "conversation")
+SYSTEM = ("system", "system_prompt")
+QUESTION = ("instruction", "prompt", "question", "query")
+CONTEXT = ("input", "context")
+ANSWER = ("output", "completion", "response", "answer")
+CHOSEN = ("pos_resp", "chosen")
+REJECTED = ("neg_resp", "rejected", "rejected_response", "rejected_messages")
+TOOLS = ("tools", "functions")
+LABEL = ("label", "kto_tag")
+IMAGES = ("images", "image")
+OTHER_MEDIA = ("videos", "video", "audios", "audio")
+
+STRUCTURED = (*MESSAGES, *TOOLS, "history", "documents", "chat_template_kwargs", "rejected_messages")
+"""These hold a list or an object, which a table's cell writes as JSON."""
+TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "rejected_response")
+KNOWN = frozenset(
+    (*SYSTEM, *QUESTION, *CONTEXT, *ANSWER, *CHOSEN, *REJECTED, *LABEL, *IMAGES, *STRUCTURED, "text", "reasoning")
+)
+
+
+class BadRecord(ValueError):
+    """The caller adds which record it is."""
+
+
+def text_of(value: Any, field: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+        raise BadRecord(f"'{field}' should be text, not {repr(value)[:60]}")
+    if isinstance(value, SpellingLost):
+        raise BadRecord(
+            f"the datasets library read '{field}' as the number {value}, which may not be how it was written. "
+            "Name local files, plain or gzipped, as data_files, with no data_dir or slice of a split"
+        )
+    try:
+        return str(value).encode().decode()
+    except UnicodeEncodeError:
+        raise BadRecord(f"'{field}' holds half of a surrogate pair, which is not text") from None
