@@ -122,8 +122,9 @@ def _copy_tokenizer(checkpoint: Checkpoint, name: str, target: Path) -> None:
         if name:
             raise InputError(f"--tokenizer: '{name}' has no tokenizer files.")
         logger.warning(f"{reason} The export has none; name one with --tokenizer.")
-    if record.generation:
-        _write_json(target / "generation_config.json", _stopping_at_trained_eos(record.generation, record))
+    if record.generation or record.end_token_ids:
+        stated = record.generation or {key: value for key, value in record.special_ids.items() if value is not None}
+        _write_json(target / "generation_config.json", _stopping_at_trained_eos(stated, record))
 
 
 def _copy_tokenizer_files(folder: Path, target: Path) -> None:
@@ -133,9 +134,10 @@ def _copy_tokenizer_files(folder: Path, target: Path) -> None:
 
 
 def _stopping_at_trained_eos(settings: dict[str, Any], record: ModelRecord) -> dict[str, Any]:
-    trained, stated = record.special_ids.get("eos_token_id"), settings.get("eos_token_id")
+    trained, stated = [*record.end_token_ids, record.special_ids.get("eos_token_id")], settings.get("eos_token_id")
     stops = [] if stated is None else stated if isinstance(stated, list) else [stated]
-    return settings if trained is None or trained in stops else settings | {"eos_token_id": [trained, *stops]}
+    absent = [token for token in dict.fromkeys(trained) if token is not None and token not in stops]
+    return settings | {"eos_token_id": [*absent, *stops]} if absent else settings
 
 
 def _write_weights(

@@ -81,6 +81,8 @@ class ModelRecord(BaseModel):
     published: dict[str, Any] = {}
     generation: dict[str, Any] = {}
     special_ids: dict[str, int | None] = {}
+    end_token_ids: list[int] = []
+    """Those that ended the taught turns, which need not be the tokenizer's EOS."""
 
 
 class Manifest(BaseModel):

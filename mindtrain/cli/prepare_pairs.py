@@ -2,56 +2,75 @@
 
 import argparse
 import json
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mindtrain.cli.preparing import add_shared_arguments, at_least, parse_with_tokenizer
 from mindtrain.errors import InputError
+
+if TYPE_CHECKING:
+    from mindtrain.data.summary import Summary
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_shared_arguments(parser)
     parser.add_argument("--pad_token_id", type=at_least(0), default=2, help="default: %(default)s, as in MindRLHF")
+    parser.add_argument("--ignore_fields", nargs="+", default=[], metavar="FIELD", help="fields not to read")
+    parser.add_argument(
+        "--special_tokens_in_text",
+        choices=("refuse", "token", "text"),
+        default="refuse",
+        help="what a text means where it spells a special token (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max_dropped_share",
+        type=float,
+        default=0.1,
+        help="the share of pairs that may be lost (default: %(default)s)",
+    )
     options, tokenizer = parse_with_tokenizer(parser, words)
 
     from mindtrain.data.mindrecord_writing import new_folder, write_mindrecords
     from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION
+    from mindtrain.data.summary import Summary
 
     lists = [f"{side}_{name}" for side in ("chosen", "rejected") for name in ("input_ids", "attention_mask")]
     schema = {name: {"type": "int32", "shape": [-1]} for name in (*lists, "position_id", "loss_mask")}
-    tally: Counter[str] = Counter()
+    summary = Summary()
     with new_folder(options.output) as draft:
         pairs = write_mindrecords(
-            draft, "pairs", schema | {"end_ind": {"type": "int64"}}, _rows(options, tokenizer, tally)
+            draft, "pairs", schema | {"end_ind": {"type": "int64"}}, _rows(options, tokenizer, summary)
         )
         if not pairs:
-            raise InputError(
-                f"--seq_length: in none of the {tally['identical']} pairs of {options.inputs[0]} "
-                f"do the answers differ within {options.seq_length} tokens."
-            )
+            raise InputError(f"{options.inputs[0]} holds no pairs.")
         facts = {"pairs": pairs, "seq_length": options.seq_length, "pad_token_id": options.pad_token_id}
         (draft / FACTS_FILE).write_text(json.dumps({"format": FORMAT, "version": VERSION} | facts, indent=2) + "\n")
-    print(
-        f"Wrote {pairs} pairs to {options.output}; {tally['cut']} of them are cut short. "
-        f"Dropped {tally['identical']} that are identical within {options.seq_length} tokens."
-    )
+    print(f"Wrote {pairs} pairs to {options.output}.", *summary.facts(), *summary.losses(), sep="\n  ")
     return 0
 
 
-def _rows(options: argparse.Namespace, tokenizer: Any, tally: Counter[str]) -> Iterator[dict[str, Any]]:
-    from mindtrain.data.fields import BadRecord
-    from mindtrain.data.pairs.records import pair_from_text
-    from mindtrain.data.record_files import numbered_records, place
+def _rows(options: argparse.Namespace, tokenizer: Any, summary: "Summary") -> Iterator[dict[str, Any]]:
+    from mindtrain.config.schema import Component
+    from mindtrain.config.sections import Dataset
+    from mindtrain.data.conversations.reading import Reader
+    from mindtrain.data.file_records import FileRecords
+    from mindtrain.data.pairs.records import pair_from_columns
+    from mindtrain.data.source import DataSource
+    from mindtrain.data.tables import table_of_blocks
+    from mindtrain.data.templates.renderer import Renderer
+    from mindtrain.data.templates.reward import RewardTemplate
+    from mindtrain.data.tokenising import Tokeniser
 
-    for path in options.inputs:
-        for number, (line, record) in enumerate(numbered_records(path), 1):
-            try:
-                pair = pair_from_text(record, tokenizer, options.seq_length, options.pad_token_id)
-            except BadRecord as problem:
-                raise InputError(f"{place(path, line, number)}: {problem}.") from None
-            if pair.compared.any():
-                tally["cut"] += pair.was_cut
-                yield pair.columns()
-            else:
-                tally["identical"] += 1
+    source = DataSource("pairs", Dataset(data_loader=Component(type="HFDataLoader")), 0, summary=summary)
+    renderer = Renderer(RewardTemplate(tokenizer, "--tokenizer"), options.special_tokens_in_text, options.seq_length)
+    tokeniser = Tokeniser(Reader.ignoring(options.ignore_fields), renderer, takes_pairs=True)
+    table = table_of_blocks(tokeniser.blocks(FileRecords(options.inputs, getattr(options, "files", None)), source))
+    summary.seq_length = options.seq_length
+    for index in range(len(table)):
+        pair = pair_from_columns(table[index], options.seq_length, options.pad_token_id)
+        if pair.compared.any():
+            summary.cut += pair.was_cut
+            yield pair.columns()
+        else:
+            summary.drop(f"their answers do not differ within --seq_length {options.seq_length}", f"pair {index + 1}")
+    summary.require_few_dropped(str(options.inputs[0]), options.max_dropped_share, "--max_dropped_share")

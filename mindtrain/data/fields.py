@@ -29,7 +29,13 @@ class BadRecord(ValueError):
     """The caller adds which record it is."""
 
 
+class Dropped(BadRecord):
+    """A sound record that cannot be taught as it is meant. The text completes "they were dropped, because ..."."""
+
+
 def text_of(value: Any, field: str) -> str:
+    if type(value) is str and value.isascii():
+        return value
     if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
         raise BadRecord(f"'{field}' should be text, not {repr(value)[:60]}")
     if isinstance(value, SpellingLost):

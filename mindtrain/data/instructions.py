@@ -1,51 +1,23 @@
-"""`AlpacaInstructDataHandler`: instruction records and conversations become tokenised samples."""
+"""`AlpacaInstructDataHandler`: instructions and conversations become tokenised samples, or pairs for a reward model."""
 
 import functools
-import itertools
-import logging
-from collections.abc import Iterator
-from typing import Any, Literal
-
-import numpy as np
+import tempfile
+from pathlib import Path
+from typing import Any
 
 from mindtrain.config.schema import Count
-from mindtrain.data.conversations import turns_of
-from mindtrain.data.fields import BadRecord
-from mindtrain.data.long_texts import enough_of_turns
-from mindtrain.data.samples import Sample, shift
-from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
-from mindtrain.data.tables import table_of_samples
-from mindtrain.data.templates import AlpacaTemplate, ChatTemplate
+from mindtrain.data.conversations.reading import FORMS_OF_MESSAGES, Reader
+from mindtrain.data.digests import digest_of_files, digest_of_values
+from mindtrain.data.source import DataSource, Records
+from mindtrain.data.tables import table_of_blocks
+from mindtrain.data.templates.alpaca import AlpacaTemplate
+from mindtrain.data.templates.base import Template
+from mindtrain.data.templates.choosing import TemplateName, template_named
+from mindtrain.data.templates.renderer import Renderer
+from mindtrain.data.tokenising import Tokeniser
 from mindtrain.data.tokenizers import tokenizer_from
-from mindtrain.data.workers import in_groups, map_in_order
 from mindtrain.errors import InputError
 from mindtrain.registry import register
-from mindtrain.rows import IGNORED
-
-logger = logging.getLogger(__name__)
-
-_RECORDS_A_TASK = 512
-
-
-def _encode(
-    template: AlpacaTemplate | ChatTemplate, seq_length: int | None, records: list[Record]
-) -> tuple[list[Sample | BadRecord], int]:
-    """Also return how many of the records were instructions, which the template words, and not conversations."""
-    results: list[Sample | BadRecord] = []
-    instructions = 0
-
-    def phrase(instruction: str, extra: str) -> str:
-        nonlocal instructions
-        instructions += 1
-        return template.phrase(instruction, extra)
-
-    for record in records:
-        try:
-            ids, learnt = template.encode(enough_of_turns(turns_of(record, phrase), template.tokenizer, seq_length))
-            results.append(Sample(ids, shift(np.where(learnt, ids, IGNORED)), np.arange(len(ids))))
-        except BadRecord as problem:
-            results.append(problem)
-    return results, instructions
 
 
 @register("handler")
@@ -55,57 +27,50 @@ class AlpacaInstructDataHandler:
         source: DataSource,
         key_in_recipe: str,
         seq_length: Count | None = None,
-        template: Literal["alpaca", "chat"] = "alpaca",
+        template: TemplateName = "alpaca",
         tokenizer: dict[str, Any] | None = None,
     ) -> None:
-        self.source, self.key = source, key_in_recipe
+        if template == "reward" and not source.takes_pairs:
+            raise InputError(f"{key_in_recipe}.template: 'reward' words pairs for a reward model, and teaches no text.")
+        self.source, self.key, self.template_name = source, key_in_recipe, template
         self.seq_length = seq_length or source.seq_length
-        self.template: type[AlpacaTemplate | ChatTemplate] = ChatTemplate if template == "chat" else AlpacaTemplate
         self._tokenizer = tokenizer_from(tokenizer, f"{key_in_recipe}.tokenizer", source)
         keys = source.section.tokenizer if tokenizer is None else tokenizer
         self._names_chat_template = bool(keys and keys.get("chat_template"))
 
     @functools.cached_property
+    def template(self) -> Template:
+        source, tokenizer = self.source, self._tokenizer.load()
+        self._tokenizer_digest = _digest_of(tokenizer)
+        return template_named(self.template_name, tokenizer, self.key, source.conversations, not source.takes_pairs)
+
+    @property
     def tokenizer(self) -> Any:
-        return self._tokenizer.load()
+        """Checkpoints and exports carry this, so it says how the model was prompted."""
+        template, forms = self.template, self.source.summary.forms
+        if isinstance(template, AlpacaTemplate):
+            of_messages = sum(count for form, count in forms.items() if form.startswith(FORMS_OF_MESSAGES))
+            template.remember(2 * of_messages <= forms.total(), self._names_chat_template)
+        else:
+            template.remember()
+        return template.tokenizer
+
+    def cache_key(self) -> str:
+        source = self.source
+        settings = self.template.name, self.seq_length, source.takes_pairs, source.conversations.model_dump_json()
+        return digest_of_values(*settings, self._tokenizer_digest)
 
     def __call__(self, records: Records) -> Records:
-        table = table_of_samples(self._within_length(self._samples(records), len(records)))
-        if not len(table):
-            raise InputError(
-                f"{self.key}.seq_length: all {len(records)} records were dropped, "
-                f"because their prompts leave no room for an answer in {self.seq_length} tokens."
-            )
+        source, keys = self.source, self.source.conversations
+        renderer = Renderer(self.template, keys.special_tokens_in_text, self.seq_length)
+        tokeniser = Tokeniser(Reader.ignoring(keys.ignore_fields), renderer, source.takes_pairs)
+        table = table_of_blocks(tokeniser.blocks(records, source))
+        source.summary.require_few_dropped(source.key, source.section.max_dropped_share)
         return table
 
-    def _samples(self, records: Records) -> Iterator[Sample]:
-        template = self.template(self.tokenizer, self.key)
-        encode = functools.partial(_encode, template, self.seq_length)
-        tasks = in_groups(each_record(records, f"Tokenising {self.source.key}"), _RECORDS_A_TASK)
-        workers = min(self.source.workers, 1 + len(records) // _RECORDS_A_TASK)
-        indices, instructions = itertools.count(), 0
-        for results, count in map_in_order(encode, tasks, workers, self.source.section.python_multiprocessing):
-            instructions += count
-            for result, index in zip(results, indices):
-                if isinstance(result, BadRecord):
-                    raise InputError(f"{origin_of(records, index, self.source)}: {result}.")
-                yield result
-        # Checkpoints and exports carry this tokenizer, and must prompt the model as it was taught.
-        if isinstance(template, AlpacaTemplate) and not self._names_chat_template:
-            self.tokenizer.chat_template = template.as_chat_template(words_questions=2 * instructions >= len(records))
 
-    def _within_length(self, samples: Iterator[Sample], total: int) -> Iterator[Sample]:
-        dropped = cut = 0
-        for sample in samples:
-            kept = sample.cut(0, self.seq_length or len(sample.input_ids))
-            if kept.target_count:
-                cut += kept.target_count < sample.target_count
-                yield kept
-            else:
-                dropped += 1
-        if dropped:
-            logger.warning(f"{self.source.key}: dropped {dropped} of {total} records, whose prompts fill a whole row.")
-        if cut:
-            logger.warning(
-                f"{self.source.key}: cut the answers of {cut} of {total} records at seq_length {self.seq_length}."
-            )
+def _digest_of(tokenizer: Any) -> str:
+    """What a tokenizer saves is all that decides its tokens, whatever its class."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return digest_of_files(sorted(filter(Path.is_file, Path(folder).rglob("*"))))

@@ -46,14 +46,13 @@ class Summary(BaseModel):
         for name, value in saved:
             setattr(self, name, value)
 
-    def require_few_dropped(self, key: str, most: float) -> None:
-        lost = self.dropped.total()
+    def require_few_dropped(self, key: str, most: float, option: str = "") -> None:
+        lost, option = self.dropped.total(), option or f"{key}.max_dropped_share"
         if lost and (lost >= self.records or lost > most * self.records):
-            allow = f" If that is intended, raise {key}.max_dropped_share from {most:g}." * (lost < self.records)
+            reasons = (f"{count:,} because {self._why(reason)}" for reason, count in self.dropped.items())
+            allow = f" If that is intended, raise {option} from {most:g}." * (lost < self.records)
             raise InputError(
-                f"{key}: {lost:,} of its {self.records:,} records would be dropped: "
-                f"{'; '.join(f'{count:,} because {self._why(reason)}' for reason, count in self.dropped.items())}."
-                + allow
+                f"{key}: {lost:,} of its {self.records:,} records would be dropped: {'; '.join(reasons)}.{allow}"
             )
 
     def log(self, key: str) -> None:
@@ -69,8 +68,8 @@ class Summary(BaseModel):
             median, most, nearly_all, longest = self.percentiles().values()
             yield f"lengths in tokens: median {median:,}, 90% {most:,}, 99% {nearly_all:,}, longest {longest:,}."
         if self.targets:
-            padding = 1 - self.tokens / (self.rows * self.seq_length)
-            yield f"{self.targets / self.tokens:.1%} of the tokens are supervised; {padding:.1%} of the rows is padding."
+            supervised, padding = self.targets / self.tokens, 1 - self.tokens / (self.rows * self.seq_length)
+            yield f"{supervised:.1%} of the tokens are supervised; {padding:.1%} of the rows is padding."
 
     def losses(self) -> Iterator[str]:
         if names := [f"{name[:60]!r}" for name, _ in self.unused_fields.most_common()]:

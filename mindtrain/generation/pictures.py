@@ -1,6 +1,6 @@
 """Prompts with pictures, and the columns that they add to each call of the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,29 +8,11 @@ import numpy as np
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, parse
-from mindtrain.data.fields import BadRecord
-from mindtrain.data.source import Record
-from mindtrain.data.vision.annotations import Conversation, conversation_of
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.rows import Prompts
 from mindtrain.training.job import Job
 
 _KEY = "train_dataset.modal_to_text_transform.model_transform_template"
-_NO_ANSWER = {"role": "assistant", "content": ""}
-
-
-def _question(record: Record) -> Conversation:
-    """An annotation's last answer is left out, so an evaluation file can be asked as it is."""
-    name = next((name for name in ("messages", "conversations") if isinstance(record.get(name), list)), None)
-    if name is None:
-        asked = next((record[key] for key in ("prompt", "text", "instruction") if record.get(key) is not None), None)
-        name, record = "messages", {**record, "messages": [{"role": "user", "content": asked}]}
-    turns, images = conversation_of({**record, name: [*record[name], _NO_ANSWER]})
-    while turns and turns[-1]["role"] == "assistant":
-        turns = turns[:-1]
-    if not turns:
-        raise BadRecord("it asks nothing")
-    return Conversation(turns, images)
 
 
 class Pictures:
@@ -54,12 +36,12 @@ class Pictures:
     def use(self, tokenizer: Any) -> None:
         self.chat = self.processor.chat_tokenizer(tokenizer, "train_dataset.tokenizer")
 
-    def encode(self, record: Record, folder: Path) -> Iterator[tuple[dict[str, Any], list[int]]]:
-        turns, images = _question(record)
-        paths = [str(folder / Path(image).expanduser()) for image in images]
+    def find(self, names: Sequence[str], folder: Path) -> list[str]:
+        """Return the pictures' paths. A bad picture is named here, before anything compiles."""
+        paths = [folder / Path(name).expanduser() for name in names]
         for path in paths:
-            self.processor.tiling.read(Path(path))  # a bad picture is named before anything compiles
-        yield {"messages": turns, "images": paths}, self.chat.prompt(turns).tolist()
+            self.processor.tiling.read(path)
+        return list(map(str, paths))
 
     def columns(self, texts: Sequence[Sequence[int]] = (), paths: Sequence[Sequence[str]] = ()) -> ImageColumns:
         """Return a whole batch's columns, for texts of the greatest length. Rows beyond `texts` are empty."""

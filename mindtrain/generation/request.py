@@ -2,20 +2,22 @@
 
 import contextlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from mindtrain import registry
 from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
-from mindtrain.data.fields import BadRecord, text_of
-from mindtrain.data.long_texts import SHORT_CHARACTERS, SPARE_TOKENS, enough_of_text
-from mindtrain.data.source import DataSource, Record
+from mindtrain.data.file_options import FileOptions
+from mindtrain.data.long_texts import SPARE_TOKENS
+from mindtrain.data.source import DataSource
+from mindtrain.data.templates.base import TAUGHT_WITH, taught_with
+from mindtrain.data.templates.choosing import NAMES
 from mindtrain.data.tokenizers import tokenizer_from
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.generation.pictures import Pictures
-from mindtrain.generation.prompts import Encoded, Prompt, read_prompts, to_continue, to_score
+from mindtrain.generation.prompts import Prompt, read_prompts
+from mindtrain.generation.wording import Wording
 from mindtrain.models.predicting import longest_text
 from mindtrain.training.job import Job
 
@@ -39,22 +41,16 @@ def read_request(job: Job) -> Request:
     recipe, config, scores = job.recipe, job.choice.config, job.choice.model_class.takes_pairs
     if not recipe.predict_data:
         raise MissingInput("predict_data: give one or more prompts, or a file of them.")
-    tokenizer = _tokenizer(job)
+    tokenizer, template = _tokenizer_and_template(job)
     pictures = Pictures(job) if job.rows.images else None
     if pictures:
         pictures.use(tokenizer)
-
     limit, key = longest_text(job.choice, job.layout)
-
-    def encode(record: Record, folder: Path) -> Encoded:
-        record = _within_reach(record, tokenizer, limit)
-        if pictures:
-            return pictures.encode(record, folder)
-        if record.get("images") or record.get("image"):
-            raise BadRecord(f"it has a picture, which {job.choice.model_class.__name__} cannot see")
-        return to_score(record, tokenizer) if scores else to_continue(record, tokenizer, recipe.predict_template)
-
-    prompts = read_prompts(recipe.predict_data, encode, job.outline.embedding.weight.spec.shape[0])
+    wording = Wording(tokenizer, template, recipe.conversations, limit, pictures)
+    files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
+    encode = wording.to_score if scores else wording.to_continue
+    prompts = read_prompts(recipe.predict_data, files, encode, job.outline.embedding.weight.spec.shape[0])
+    wording.summary.log("predict_data")
     if too_long := [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]:
         problem = "are too many to score" if scores else "leave no room for an answer"
         others = f" {len(too_long) - 1} more of the {len(prompts)} texts are too long." * (len(too_long) > 1)
@@ -69,23 +65,13 @@ def read_request(job: Job) -> Request:
     images = max(job.rows.images, *(len(prompt.shown.get("images", ())) for prompt in prompts))
     job.rows = replace(job.rows, seq_length=min(limit, needed), images=images)
     stated = [config.eos_token_id, job.choice.generation.get("eos_token_id"), tokenizer.eos_token_id]
-    stated += [pictures.chat.eos_token_id] if pictures else []
+    stated += [wording.end_tokens]
     end_tokens = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
     return Request(tokenizer, prompts, end_tokens, pictures)
 
 
-def _within_reach(value: Any, tokenizer: Any, limit: int) -> Any:
-    """A text that is far too long is refused as surely by its start, which costs much less to tokenise."""
-    if isinstance(value, dict):
-        return {name: _within_reach(item, tokenizer, limit) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_within_reach(item, tokenizer, limit) for item in value]
-    is_long = isinstance(value, str) and len(value) > SHORT_CHARACTERS
-    return enough_of_text(text_of(value, "text"), tokenizer, limit) if is_long else value
-
-
-def _tokenizer(job: Job) -> Any:
-    """The one that the recipe names; or else the checkpoint's, or the pretrained folder's."""
+def _tokenizer_and_template(job: Job) -> tuple[Any, str]:
+    """The tokenizer is the one that the recipe names; or else the checkpoint's, or the pretrained folder's."""
     recipe = job.recipe
     section = recipe.train_dataset or Dataset(data_loader=Component(type="MindDataset"))
     source = DataSource(
@@ -96,11 +82,30 @@ def _tokenizer(job: Job) -> Any:
         trust_remote_code=recipe.trust_remote_code,
         model=job.choice.config,
     )
-    keys = registry.build("processor", recipe.processor, "processor").tokenizer_keys
-    named = tokenizer_from(keys, "processor.tokenizer", source)
-    if not (saved := job.saved_tokenizer):
-        return named.load()
-    if keys or section.tokenizer:
-        with contextlib.suppress(MissingInput):
-            return named.load()
-    return tokenizer_from({"pretrained_model_dir": str(saved)}, "load_checkpoint", source).load()
+    handler = _instruction_handler(section)
+    own_keys = registry.build("processor", recipe.processor, "processor").tokenizer_keys
+    named = tokenizer_from(own_keys or handler.get("tokenizer"), "processor.tokenizer", source)
+    if not job.saved_tokenizer:
+        tokenizer = named.load()
+    else:
+        tokenizer = saved = tokenizer_from({"pretrained_model_dir": str(job.saved_tokenizer)}, "", source).load()
+        if own_keys or section.tokenizer:
+            with contextlib.suppress(MissingInput):
+                tokenizer = named.load()
+        if remembered := taught_with(saved):
+            tokenizer.init_kwargs[TAUGHT_WITH] = remembered
+            if not (own_keys or {}).get("chat_template"):
+                tokenizer.chat_template = saved.chat_template
+    if recipe.predict_template != "auto":
+        return tokenizer, recipe.predict_template
+    if (remembered_name := taught_with(tokenizer).get("template")) in NAMES:
+        return tokenizer, remembered_name
+    if handler and job.saved_tokenizer and not job.choice.model_class.takes_pairs:
+        # A checkpoint of format 1 does not say how it was taught, but its recipe does.
+        return tokenizer, str(handler.get("template") or "alpaca").lower()
+    return tokenizer, "reward" if job.choice.model_class.takes_pairs else "none"
+
+
+def _instruction_handler(section: Dataset) -> dict[str, Any]:
+    handlers = [each for each in section.data_loader.options.get("handler") or () if isinstance(each, dict)]
+    return next((each for each in handlers if each.get("type") == "AlpacaInstructDataHandler"), {})

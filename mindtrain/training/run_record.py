@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 from mindtrain import registry
 from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
 from mindtrain.config.sections import Recipe
+from mindtrain.data.templates.base import taught_with
 from mindtrain.training.job import TRAIN, Job
 
 
@@ -23,6 +24,7 @@ def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
         published=choice.published,
         generation=choice.generation,
         special_ids=special_ids if tokenizer else {},
+        end_token_ids=taught_with(tokenizer).get("end_token_ids", []),
     )
 
 

@@ -1,11 +1,6 @@
-"""`RewardModelDataset`. Pairs are read, and text is tokenised, as each batch needs them."""
+"""`RewardModelDataset`: two rows for each pair, and the span in which they are compared."""
 
-import functools
-import logging
-import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,152 +9,65 @@ from mindtrain import registry
 from mindtrain.data.causal import FILLER, dropout_seed
 from mindtrain.data.digests import Digest, digest_of_values
 from mindtrain.data.fields import BadRecord
-from mindtrain.data.file_records import FileRecords
-from mindtrain.data.mindrecord import MindDataset
-from mindtrain.data.pairs.records import (
-    CHAT_TEMPLATE,
-    DEFAULT_PAD_ID,
-    FACTS_FILE,
-    FORMAT,
-    SIDES,
-    VERSION,
-    Pair,
-    is_tokenised,
-    pair_from_columns,
-    pair_from_text,
-)
+from mindtrain.data.pairs.loader import DEFAULT_SEQ_LENGTH, PairLoader
+from mindtrain.data.pairs.records import DEFAULT_PAD_ID, SIDES, Pair, pair_from_columns
 from mindtrain.data.preview import show_sample
-from mindtrain.data.record_files import json_records
 from mindtrain.data.samples import Sample, shift
-from mindtrain.data.source import DataSource, Loader, Record, Records, each_record
-from mindtrain.data.tokenizers import tokenizer_from
-from mindtrain.errors import InputError, MissingInput
+from mindtrain.data.source import DataSource, Record, each_record, origin_of
+from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED, PairBatch, RowShape
-from mindtrain.splits import files_for
 
-logger = logging.getLogger(__name__)
-
-_DEFAULT_SEQ_LENGTH = 1024
 _PAIRS_FINGERPRINTED = 64
-_TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
-
-
-def _pairs_written(path: Path) -> int:
-    """Return how many pairs a prepared folder's facts promise. A user's own file of that name promises none."""
-    facts = next(json_records(path), {})
-    if facts.get("format") != FORMAT:
-        return 0
-    if facts.get("version") != VERSION:
-        raise InputError(
-            f"{path} is in pairs format {facts.get('version')}, and this release reads {VERSION}. Upgrade mindtrain."
-        )
-    return facts.get("pairs", 0)
-
-
-class _PairLoader(Loader):
-    """The recipe's loader, with the tokenizer that text needs. `MindDataset` may also be pointed at text files."""
-
-    def __init__(self, source: DataSource) -> None:
-        self.inner = registry.build("loader", source.section.data_loader, f"{source.key}.data_loader", source=source)
-        self.shuffle, self.reads_text = self.inner.shuffle, False
-        self._written: dict[Path, int] = {}
-        self.has_our_wording = False
-        self._tokenizer = tokenizer_from(None, f"{source.key}.tokenizer", source)
-
-    def load(self) -> Records:
-        files = self._text_files() if isinstance(self.inner, MindDataset) else []
-        records = FileRecords(files) if files else self.inner.load()
-        if len(self._written) == 1 and not files:
-            ((folder, written),) = self._written.items()
-            if len(records) < min(written, self.inner.num_samples or written):
-                raise InputError(
-                    f"{self.inner.key}: {folder} was prepared with {written} pairs, but its files hold {len(records)}. "
-                    "Copy the folder whole, or prepare it again."
-                )
-        self.reads_text = len(records) > 0 and not is_tokenised(records[0])
-        self.has_our_wording = self.reads_text or bool(self._written)
-        return records
-
-    def _text_files(self) -> list[Path]:
-        paths = [Path(name).expanduser() for name in self.inner.paths if name]
-        under = {path: sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths}
-        files = [file for found in under.values() for file in found]
-        self._written = {file.parent: _pairs_written(file) for file in files if file.name == FACTS_FILE}
-        if any("mindrecord" in file.name for file in files):
-            return []
-        texts = {
-            path: [file for file in found if _TEXT_FILE.fullmatch(file.name) and file.is_file()]
-            for path, found in under.items()
-        }
-        if any(texts.values()) and (empty := next((path for path in paths if not texts[path]), None)):
-            raise MissingInput(f"{self.inner.key}: there is no file of pairs at '{empty}'.")
-        return [
-            file
-            for path in paths
-            for file in (files_for(self.inner.key, path, texts[path]) if path.is_dir() else texts[path])
-        ]
-
-    @functools.cached_property
-    def loaded_tokenizer(self) -> Any:
-        return self._tokenizer.load()
-
-    def tokenizer(self) -> Any | None:
-        """Also where the rows are stored tokenised, so that checkpoints and exports carry it."""
-        try:
-            tokenizer = self.loaded_tokenizer
-        except MissingInput:
-            return None
-        if self.has_our_wording:
-            tokenizer.chat_template = CHAT_TEMPLATE
-        return tokenizer
 
 
 @registry.register("dataset")
 class RewardModelDataset:
     def __init__(self, source: DataSource) -> None:
-        self.source, self.loader = source, _PairLoader(source)
+        self.source, self.loader = source, PairLoader(source)
         self.pad_id = DEFAULT_PAD_ID if source.section.pad_token_id is None else source.section.pad_token_id
         if 0 < source.vocab_size <= self.pad_id:
             raise InputError(f"{source.key}.pad_token_id: it is outside the model's vocab_size of {source.vocab_size}.")
-        self.shape = RowShape(source.seq_length or _DEFAULT_SEQ_LENGTH, paired=True)
+        self.shape = RowShape(self.loader.seq_length or DEFAULT_SEQ_LENGTH, paired=True)
+        if source.seq_length not in (None, self.shape.seq_length):
+            raise InputError(
+                f"model.model_config.seq_length: it is {source.seq_length}, "
+                f"but {source.key} makes rows of {self.shape.seq_length}."
+            )
 
     def load(self) -> None:
         self._records = records = self.loader.load()
-        key, total = self.source.key, min(len(records), getattr(self.loader.inner, "num_samples", None) or 2**63)
-        if not total:
-            raise InputError(f"{key}: it has no records.")
-        if not (self.source.seq_length or self.loader.reads_text):
+        source, summary = self.source, self.source.summary
+        if not (total := min(len(records), getattr(self.loader.inner, "num_samples", None) or 2**63)):
+            raise InputError(f"{source.key}: it has no records.")
+        if not (self.loader.seq_length or summary.forms):
             self.shape = RowShape(np.size(records[0]["chosen_input_ids"]), paired=True)
-        digest, counts = Digest(), np.zeros((total, 3), np.int32)
-        for index, record in zip(range(total), each_record(records, f"Checking {key}")):
+        digest, counts, length = Digest(), np.zeros((total, 3), np.int32), self.shape.seq_length
+        for index, record in zip(range(total), each_record(records, f"Checking {source.key}")):
             pair = self._read(record, index)
-            counts[index] = pair.compared.any(), pair.lengths.sum(), pair.was_cut
+            compared = np.minimum(pair.lengths - pair.compared.argmax(), pair.compared.sum()).clip(0).sum()
+            counts[index] = max(compared, pair.compared.any()), pair.lengths.sum(), pair.was_cut
             digest.add(pair.input_ids, pair.lengths, pair.compared)
-        differs, tokens, was_cut = counts.T
+        compared, tokens, was_cut = counts.T
         self._fingerprint = digest_of_values(self.loader.shuffle, str(digest))
-        self._kept, length = np.flatnonzero(differs), self.shape.seq_length
+        self._kept = np.flatnonzero(compared)
         self._tokens = tokens[self._kept]
-        if not len(self._kept):
-            raise InputError(f"{key}: in none of its {total} pairs do the answers differ within seq_length {length}.")
-        if dropped := total - len(self._kept):
-            logger.warning(
-                f"{key}: dropped {dropped} of {total} pairs, which are identical within seq_length {length}."
-            )
-        if cut := np.count_nonzero(was_cut[self._kept]):
-            logger.warning(f"{key}: cut {cut} of {total} pairs short at seq_length {length}.")
+        summary.records, summary.cut = summary.records or total, int(was_cut[self._kept].sum())
+        if len(same := np.flatnonzero(compared == 0)):
+            reason = f"their answers do not differ within seq_length {length}"
+            summary.drop(reason, origin_of(records, int(same[0]), source), len(same))
+        summary.rows, summary.seq_length = 2 * len(self), length
+        summary.tokens, summary.targets = int(self._tokens.sum()), int(compared.sum())
+        summary.require_few_dropped(source.key, source.section.max_dropped_share)
+        summary.log(source.key)
 
     def _read(self, record: Record, index: int) -> Pair:
-        length, vocab_size = self.shape.seq_length, self.source.vocab_size
+        vocab_size = self.source.vocab_size
         try:
-            if self.loader.reads_text:
-                pair = pair_from_text(record, self.loader.loaded_tokenizer, length, self.pad_id)
-            else:
-                pair = pair_from_columns(record, length, self.pad_id)
+            pair = pair_from_columns(record, self.shape.seq_length, self.pad_id)
             if len(outside := pair.input_ids[(pair.input_ids < 0) | (pair.input_ids >= vocab_size)]):
                 raise BadRecord(f"it holds the token {outside[0]}, outside the model's vocab_size of {vocab_size}")
         except BadRecord as problem:
-            origin = getattr(self._records, "origin", lambda index: f"{self.source.key}, record {index + 1}")
-            raise InputError(f"{origin(index)}: {problem}.") from None
+            raise InputError(f"{origin_of(self._records, index, self.source)}: {problem}.") from None
         return pair
 
     def __len__(self) -> int:

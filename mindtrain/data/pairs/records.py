@@ -1,26 +1,16 @@
-"""Reading a record, of text or of MindRLHF's columns, as a pair of token rows."""
+"""A tokenised record, of ours or in MindRLHF's columns, as a pair of rows."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindtrain.data.fields import BadRecord, text_of
-from mindtrain.data.long_texts import enough_of_text
+from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import Record
-from mindtrain.data.templates import in_jinja
 from mindtrain.data.token_columns import integers
 
 SIDES = ("chosen", "rejected")
 DEFAULT_PAD_ID = 2
 FACTS_FILE, FORMAT, VERSION = "pairs.json", "mindtrain-pairs", 1
-# Existing reward models were trained on this very text, so it must not change.
-_TEMPLATE = "根据以下问题，写一个合适的回答。\n\n### 问题：\n{}\n\n### 回答：\n{}"
-CHAT_TEMPLATE = (
-    '{% if messages | map(attribute="role") | list != ["user", "assistant"] %}'
-    '{{ raise_exception("Only one question with one answer was trained on.") }}{% endif %}'
-    "{{ " + in_jinja(_TEMPLATE, "(messages[0].content | trim)", "(messages[1].content | trim)") + " }}"
-)
-_ANSWER_FIELDS = (("pos_resp", "neg_resp"), SIDES)
 
 
 class Pair(NamedTuple):
@@ -45,35 +35,11 @@ def is_tokenised(record: Record) -> bool:
     return record.get("chosen_input_ids") is not None
 
 
-def text_field(record: Record, name: str) -> str:
-    return text_of(record.get(name), name).strip()
-
-
-def answers_of(record: Record) -> list[str]:
-    """Return the chosen answer and the rejected one."""
-    for names in _ANSWER_FIELDS:
-        if all(record.get(name) is not None for name in ("prompt", *names)):
-            return [text_field(record, name) for name in names]
-    present = sorted(name for name, value in record.items() if value is not None)
-    raise BadRecord(
-        f"it needs 'prompt' with 'chosen' and 'rejected', or with 'pos_resp' and 'neg_resp', but has {present}"
-    )
-
-
-def encode_answer(tokenizer: Any, prompt: str, answer: str) -> list[int]:
-    return tokenizer(_TEMPLATE.format(prompt, answer), add_special_tokens=False, verbose=False)["input_ids"]
-
-
-def pair_from_text(record: Record, tokenizer: Any, seq_length: int, pad_id: int) -> Pair:
-    answers = [enough_of_text(answer, tokenizer, seq_length) for answer in answers_of(record)]
-    prompt = enough_of_text(text_field(record, "prompt"), tokenizer, seq_length)
-    rows = [np.array(encode_answer(tokenizer, prompt, answer)) for answer in answers]
-    return _pair(rows, [len(row) for row in rows], seq_length, pad_id)
-
-
 def pair_from_columns(record: Record, seq_length: int, pad_id: int) -> Pair:
     """An answer ends where its mask does. Only one with no mask is measured by its padding."""
     rows, lengths = [integers(record, f"{side}_input_ids") for side in SIDES], []
+    if record.get("answer_ends") is not None:
+        return _pair(rows, integers(record, "answer_ends").tolist(), seq_length, pad_id)
     for side, row in zip(SIDES, rows):
         name = f"{side}_attention_mask"
         real = row != pad_id if record.get(name) is None else integers(record, name) != 0

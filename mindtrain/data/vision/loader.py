@@ -8,18 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count
-from mindtrain.data.fields import BadRecord
+from mindtrain.data.conversations.reading import Reader, Reading
+from mindtrain.data.fields import BadRecord, Dropped
+from mindtrain.data.file_options import FileOptions
 from mindtrain.data.file_records import FileRecords
-from mindtrain.data.long_texts import enough_of_turns
 from mindtrain.data.samples import shift
 from mindtrain.data.source import DataSource, Loader, Record, each_record
-from mindtrain.data.vision.annotations import conversation_of
+from mindtrain.data.templates.base import Written
+from mindtrain.data.templates.renderer import Renderer
+from mindtrain.data.tokenising import Account
+from mindtrain.data.vision.annotations import with_images
 from mindtrain.data.vision.chat import ChatTokenizer
 from mindtrain.data.vision.images import check_image
 from mindtrain.data.vision.processor import MllamaProcessor
 from mindtrain.errors import InputError, MissingInput
+from mindtrain.rows import IGNORED
 
 _RECORDS_AT_ONCE = 256
 _PROBLEMS_SHOWN = 10
@@ -72,10 +79,15 @@ class BaseMultiModalDataLoader(Loader):
         shuffle: bool = True,
         num_samples: Count | None = None,
         text_only: bool = False,
+        encoding: str | None = None,
+        columns: dict[str, str] | None = None,
+        sheet: str | None = None,
     ) -> None:
         require_vision_model(source, f"{source.key}.data_loader.type")
         self.source, self.shuffle, self.limit = source, shuffle, num_samples
         self.key = f"{source.key}.data_loader"
+        self._file_options = FileOptions(f"{self.key}.", encoding, columns or {}, sheet)
+        self._reader = Reader.ignoring(source.conversations.ignore_fields, sees_images=True)
         # --train_dataset_dir sets dataset_dir, so that wins.
         self.file_key = "dataset_dir" if dataset_dir else "annotation_file"
         self.file = Path(dataset_dir or annotation_file).expanduser()
@@ -103,7 +115,9 @@ class BaseMultiModalDataLoader(Loader):
         self._tokenizer = self.processor.chat_tokenizer(self._tokenizer_maker.load(), f"{self.source.key}.tokenizer")
         if (vocab_size := self.source.model.vocab_size) < (needed := self._tokenizer.image_token_id):
             raise InputError(f"{self.source.key}.tokenizer: it needs a vocab_size of {needed}, not {vocab_size}.")
-        self._records = FileRecords([self.file])
+        meaning, length = self.source.conversations.special_tokens_in_text, self.seq_length or self.source.seq_length
+        self._renderer = Renderer(self._tokenizer.template, meaning, length)
+        self._records = FileRecords([self.file], self._file_options)
         self._check_records()
         if len(self) and not self.most_images and not self.is_text_only:
             raise InputError(
@@ -115,27 +129,42 @@ class BaseMultiModalDataLoader(Loader):
         return self
 
     def _check_records(self) -> None:
-        walk = itertools.islice(enumerate(each_record(self._records, "Checking images")), len(self))
+        walk = itertools.islice(enumerate(each_record(self._records, "Checking images")), self.limit)
+        account = Account()
         problems: list[str] = []
+        self._kept: list[int] = []
         with ThreadPoolExecutor(self.source.workers) as pool:
             while len(problems) <= _PROBLEMS_SHOWN and (chunk := list(itertools.islice(walk, _RECORDS_AT_ONCE))):
-                for images, problem in pool.map(lambda item: self._check(*item), chunk):
-                    self.most_images = max(self.most_images, images)
-                    problems += [problem] * bool(problem)
+                account.summary.records += len(chunk)
+                for (index, record), result in zip(chunk, pool.map(self._check, (record for _, record in chunk))):
+                    if isinstance(result, Dropped):
+                        account.dropped.append((index, str(result)))
+                    elif isinstance(result, BadRecord):
+                        problems.append(f"{self._origin(index, record)}: {result}.")
+                    else:
+                        (conversation, form, unused), written = result
+                        account.note(form, [name for name in unused if name != "id"], [written])
+                        self.most_images = max(self.most_images, len(conversation.images))
+                        self._kept.append(index)
         if problems:
             more = [f"{self.file} has more bad records than these."] * (len(problems) > _PROBLEMS_SHOWN)
             raise InputError(*problems[:_PROBLEMS_SHOWN], *more)
+        account.add_to(self.source.summary, self._records, self.source)
+        self.source.summary.require_few_dropped(self.source.key, self.source.section.max_dropped_share)
 
-    def _check(self, index: int, record: Record) -> tuple[int, str]:
-        """Return how many images a record has, and what is wrong with it."""
+    def _read(self, record: Record) -> Reading:
+        reading = self._reader.lesson(record)
+        return reading._replace(conversation=with_images(reading.conversation))
+
+    def _check(self, record: Record) -> tuple[Reading, Written] | BadRecord:
         try:
-            images = conversation_of(record).images
-            self.processor.require_room(len(images))
-            for name in images:
+            reading = self._read(record)
+            self.processor.require_room(len(reading.conversation.images))
+            for name in reading.conversation.images:
                 check_image(self._find(name))
-        except BadRecord as error:
-            return 0, f"{self._origin(index, record)}: {error}."
-        return len(images), ""
+            return reading, self._renderer.write(reading.conversation)
+        except BadRecord as problem:
+            return problem
 
     def _origin(self, index: int, record: Record) -> str:
         return self._records.origin(index) + (f" (id {record['id']!r:.60})" if "id" in record else "")
@@ -152,13 +181,18 @@ class BaseMultiModalDataLoader(Loader):
         return found[0] if found else tried[0][0]
 
     def __len__(self) -> int:
-        return min(len(self._records), self.limit or len(self._records))
+        return len(self._kept)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        turns, length = conversation_of(self._records[index]).turns, self.seq_length or self.source.seq_length
-        ids, labels = self._tokenizer.conversation(enough_of_turns(turns, self._tokenizer.tokenizer, length))
-        return {"input_ids": ids, "targets": shift(labels)}
+        ids, taught, _ = self._renderer.render(self._read(self._records[self._kept[index]]).conversation)
+        labels = np.full(len(ids), IGNORED)
+        for first, stop in taught:
+            labels[first:stop] = ids[first:stop]
+        return {"input_ids": np.array(ids), "targets": shift(labels)}
+
+    def origin(self, index: int) -> str:
+        return self._origin(self._kept[index], self._records[self._kept[index]])
 
     def images_of(self, index: int) -> RecordImages:
-        record = self._records[index]
-        return RecordImages(self._origin(index, record), [self._find(name) for name in conversation_of(record).images])
+        names = self._read(self._records[self._kept[index]]).conversation.images
+        return RecordImages(self.origin(index), list(map(self._find, names)))

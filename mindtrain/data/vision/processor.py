@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from mindtrain import hub, registry
 from mindtrain.config.schema import Count, Number, Positive
 from mindtrain.data.fields import BadRecord
-from mindtrain.data.vision.annotations import with_images
 from mindtrain.data.vision.chat import ChatTokenizer
 from mindtrain.data.vision.tiling import Tiles, Tiling
 from mindtrain.errors import InputError, MissingInput
@@ -108,22 +106,6 @@ class MllamaProcessor:
         mean, std = (np.array(self.settings[name], np.float32).reshape(3, 1, 1) for name in _RELEASED)
         return (pixels / np.float32(255) - mean) / std
 
-    def prompt(
-        self, tokenizer: ChatTokenizer, text: str, images: Sequence[str] = (), slots: int | None = None
-    ) -> tuple[np.ndarray, ImageColumns]:
-        """Return a question's ids, and its columns as one row. Paths are inside `text`, or listed in `images`.
-
-        Each generated token sees what the prompt's last token does.
-        """
-        try:
-            turns, paths = with_images([{"role": "user", "content": text}], list(images))
-            self.require_room(len(paths), slots)
-            tiles = [self.tiling.read(Path(path).expanduser()) for path in paths]
-        except BadRecord as error:
-            raise InputError(f"The prompt {text[:60]!r}: {error}.") from None
-        ids = tokenizer.prompt(turns)
-        return ids, self.columns(ids[None] == tokenizer.image_token_id, [tiles], slots or max(len(tiles), 1))
-
-    def require_room(self, images: int, slots: int | None = None) -> None:
-        if images > (room := slots or self.max_images or images):
+    def require_room(self, images: int) -> None:
+        if images > (room := self.max_images or images):
             raise BadRecord(f"it has {images} images, but {self.key}.max_num_images is {room}")

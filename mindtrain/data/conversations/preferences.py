@@ -1,0 +1,98 @@
+"""A record as a better and a worse answer to one conversation, from TRL, LLaMA-Factory, ms-swift or HH-RLHF."""
+
+import os
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from mindtrain.data import fields as names
+from mindtrain.data.conversations.conversation import Conversation, Turn
+from mindtrain.data.conversations.reading import Reader, RecordParts, present
+from mindtrain.data.fields import BadRecord
+from mindtrain.data.source import Record
+
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
+_ANSWER_OPENS = "\n\nAssistant:"
+_WHOLE_WORDS = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+class PairReading(NamedTuple):
+    sides: tuple[Conversation, Conversation]
+    """The chosen one, and the rejected one. Only the turns after they part are taught."""
+    form: str
+    unused: list[str]
+
+
+def is_pair(record: Record, reader: Reader) -> bool:
+    return RecordParts(record, reader).fields.first(names.REJECTED) is not None
+
+
+def read_pair(record: Record, reader: Reader) -> PairReading:
+    parts = RecordParts(record, reader)
+    asked, has_own_chosen = parts.question(), parts.fields.first(names.CHOSEN) is not None
+    is_text = all(isinstance(parts.fields.left.get(name), str) for name in ("chosen", "rejected"))
+    chosen, rejected = parts.answer(names.CHOSEN), parts.answer(names.REJECTED)
+    form = f"{parts.form} pairs" if parts.form else "pairs of whole conversations"
+    if not has_own_chosen:
+        # In ms-swift's form, the conversation's own answer is the better one.
+        before = Conversation(asked).without_last_answer().turns
+        asked, chosen, form = before, asked[len(before) :] or parts.answer(), "ms-swift pairs"
+    if not parts.form and is_text:
+        question, chosen, rejected, form = _within_texts(chosen[0].content, rejected[0].content, parts)
+        asked += question
+    if not chosen or not rejected:
+        raise _not_a_pair(record)
+    chosen, rejected = _after(asked, chosen), _after(asked, rejected)
+    shared = _shared_turns(chosen, rejected)
+    if not any(turn.role == "user" for turn in chosen[:shared]):
+        raise _not_a_pair(record)
+    question = [replace(turn, is_taught=False) for turn in chosen[:shared]]
+    conversation, _, unused = parts.finish(question + chosen[shared:])
+    return PairReading((conversation, replace(conversation, turns=question + rejected[shared:])), form, unused)
+
+
+def _not_a_pair(record: Record) -> BadRecord:
+    return BadRecord(
+        "it needs 'prompt' with 'chosen' and 'rejected', or with 'pos_resp' and 'neg_resp', "
+        f"but has {present(record)}. Name other columns in the loader's 'columns'"
+    )
+
+
+def _after(asked: list[Turn], side: list[Turn]) -> list[Turn]:
+    """A side is either an answer, or a whole conversation that repeats what was asked."""
+    if side[0].role == "assistant":
+        return asked + side
+    said = [turn.text for turn in side]
+    for turn in asked:
+        if turn.role == "user" and not any(turn.text.strip() in text for text in said):
+            raise BadRecord("its answers are whole conversations, but they do not hold its prompt")
+    return [turn for turn in asked if turn.role == "system" and turn.text not in said] + side
+
+
+def _shared_turns(chosen: list[Turn], rejected: list[Turn]) -> int:
+    last = min(len(chosen), len(rejected)) - 1
+    shared = next((index for index in range(last) if chosen[index].as_message() != rejected[index].as_message()), last)
+    if any(side[place].role != "assistant" for side in (chosen, rejected) for place in (shared, -1)):
+        raise BadRecord("its two sides should be the same up to an answer, and each should end with an answer")
+    return shared
+
+
+def _within_texts(chosen: str, rejected: str, parts: RecordParts) -> tuple[list[Turn], list[Turn], list[Turn], str]:
+    """With no prompt of its own, a pair's prompt is the start that its two texts share."""
+    shared = os.path.commonprefix([chosen, rejected])
+    if _SPEAKER.match(shared) and _ANSWER_OPENS in shared:
+        # An answer may itself hold the word that opens one, so only the shared part is searched.
+        transcript = shared.rpartition(_ANSWER_OPENS)[0]
+        _, *pieces = _SPEAKER.split(transcript)
+        question = [
+            Turn("user" if speaker == "Human" else "assistant", text.strip())
+            for speaker, text in zip(pieces[::2], pieces[1::2])
+        ]
+        start, form = len(transcript + _ANSWER_OPENS), "HH-RLHF pairs"
+    else:
+        # Any other text in the record may be the real prompt, under a name that we do not know.
+        has_other_text = any(isinstance(value, str) for value in parts.fields.unused().values())
+        words = None if has_other_text else _WHOLE_WORDS.match(shared)
+        question, start, form = [Turn("user", words[0])] if words else [], words.end() if words else 0, "pairs of texts"
+    better, worse = ([Turn("assistant", text[start:].strip(), is_taught=True)] for text in (chosen, rejected))
+    return question, better, worse, form

@@ -1,0 +1,97 @@
+"""Pairs from whichever loader the recipe names, tokenised if they are text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from mindtrain import registry
+from mindtrain.data.hugging_face import HFDataLoader
+from mindtrain.data.instructions import AlpacaInstructDataHandler
+from mindtrain.data.mindrecord import MindDataset
+from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION, is_tokenised
+from mindtrain.data.record_files import json_records
+from mindtrain.data.source import DataSource, Loader, Records, each_record
+from mindtrain.errors import InputError, MissingInput
+from mindtrain.splits import files_for
+
+DEFAULT_SEQ_LENGTH = 1024
+_TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECASE)
+
+
+def _pairs_written(path: Path) -> int:
+    """Return how many pairs a prepared folder's facts promise. A user's own file of that name promises none."""
+    facts = next(json_records(path), {})
+    if facts.get("format") != FORMAT:
+        return 0
+    if facts.get("version") != VERSION:
+        raise InputError(
+            f"{path} is in pairs format {facts.get('version')}, and this release reads {VERSION}. Upgrade mindtrain."
+        )
+    return facts.get("pairs", 0)
+
+
+class PairLoader(Loader):
+    """Text that no handler words gets the reward template. `MindDataset` may also be pointed at files of text."""
+
+    def __init__(self, source: DataSource) -> None:
+        self.source, key = source, f"{source.key}.data_loader"
+        self.inner = registry.build("loader", source.section.data_loader, key, source=source)
+        self.shuffle, self.seq_length = self.inner.shuffle, self.inner.seq_length or source.seq_length
+        handlers = getattr(self.inner, "handlers", [])
+        if any(getattr(handler, "packs", False) for handler in handlers):
+            raise InputError(f"{key}.handler: pairs cannot be packed. Take PackingHandler out.")
+        named = [handler for handler in handlers if isinstance(handler, AlpacaInstructDataHandler)]
+        self._names_handler = bool(named)
+        self._handler = named[0] if named else AlpacaInstructDataHandler(source, source.key, template="reward")
+        self._handler.seq_length = self.seq_length or DEFAULT_SEQ_LENGTH
+        self._written: dict[Path, int] = {}
+
+    def load(self) -> Records:
+        loader = self.inner
+        if isinstance(loader, MindDataset):
+            if not (files := self._text_files()):
+                return self._whole(loader.load())
+            names = list(map(str, files))
+            loader = HFDataLoader(self.source, path="json", data_files=names, num_samples=loader.num_samples)
+        if self._names_handler:
+            return loader.load()
+        records = loader.load()
+        first = next(each_record(records, f"Reading {self.source.key}"), None)
+        return records if first is None or is_tokenised(first) else self._handler(records)
+
+    def _whole(self, records: Records) -> Records:
+        if len(self._written) == 1:
+            ((folder, written),) = self._written.items()
+            if len(records) < min(written, self.inner.num_samples or written):
+                raise InputError(
+                    f"{self.inner.key}: {folder} was prepared with {written} pairs, but its files hold {len(records)}. "
+                    "Copy the folder whole, or prepare it again."
+                )
+        return records
+
+    def _text_files(self) -> list[Path]:
+        paths = [Path(name).expanduser() for name in self.inner.paths if name]
+        under = {path: sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths}
+        files = [file for found in under.values() for file in found]
+        self._written = {file.parent: _pairs_written(file) for file in files if file.name == FACTS_FILE}
+        if any("mindrecord" in file.name for file in files):
+            return []
+        texts = {
+            path: [file for file in found if _TEXT_FILE.fullmatch(file.name) and file.is_file()]
+            for path, found in under.items()
+        }
+        if any(texts.values()) and (empty := next((path for path in paths if not texts[path]), None)):
+            raise MissingInput(f"{self.inner.key}: there is no file of pairs at '{empty}'.")
+        return [
+            file
+            for path in paths
+            for file in (files_for(self.inner.key, path, texts[path]) if path.is_dir() else texts[path])
+        ]
+
+    def tokenizer(self) -> Any | None:
+        """Also where the rows are stored tokenised, so that checkpoints and exports carry it."""
+        is_our_wording = bool(self.source.summary.forms or self._written)
+        try:
+            return self._handler.tokenizer if is_our_wording else self._handler.template.tokenizer
+        except MissingInput:
+            return None

@@ -1,0 +1,108 @@
+"""Finding where a chat template puts each part of a conversation.
+
+A template is a program: it may rewrite earlier turns, move the system turn, or leave things out. So it is run a second
+time, with a numbered marker at the end of every text. Where that output is the real one plus the markers, they give
+the places, and a marker that is absent shows a text that was left out.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from mindtrain.data.fields import BadRecord
+
+Message = dict[str, Any]
+END_OF_REASONING = "</think>"
+# Capital letters and digits pass unchanged through JSON, repr and changes of case.
+_OPENS, _CLOSES = "QZXJVK", "KVJXZQ"
+_MARKER = re.compile(rf"{_OPENS}(\d+){_CLOSES}")
+
+
+class Part(NamedTuple):
+    turn: int
+    kind: Literal["text", "reasoning", "inline reasoning", "call"]
+    call: int = 0
+
+
+def marker(number: int) -> str:
+    return f"{_OPENS}{number}{_CLOSES}"
+
+
+def parts_of(messages: list[Message], reasoning_key: str) -> list[Part]:
+    """Each turn's parts come in the order in which templates write them."""
+    parts = []
+    for index, message in enumerate(messages):
+        content, calls = message["content"], message.get("tool_calls", ())
+        if message["role"] == "assistant":
+            if reasoning_key in message:
+                parts.append(Part(index, "reasoning"))
+            thought, has_thought, after = content.rpartition(END_OF_REASONING)
+            if has_thought and thought.replace("<think>", "").strip():
+                parts.append(Part(index, "inline reasoning"))
+            content = after
+            needs_place = not calls
+        else:
+            needs_place = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
+        # A marker in an empty text may change what the template writes, so it goes only where a place is needed.
+        if needs_place or content.strip():
+            parts.append(Part(index, "text"))
+        if calls:
+            parts += [Part(index, "call", number) for number in range(len(calls))]
+    return parts
+
+
+def with_markers(messages: list[Message], parts: Sequence[Part], reasoning_key: str) -> list[Message]:
+    marked = [message.copy() for message in messages]
+    for number, (turn, kind, call) in enumerate(parts):
+        message, mark = marked[turn], marker(number)
+        if kind == "text":
+            message["content"] = _before_last_spaces(message["content"], mark)
+        elif kind == "reasoning":
+            message[reasoning_key] = _before_last_spaces(message[reasoning_key], mark)
+        elif kind == "inline reasoning":
+            thought, end, after = message["content"].rpartition(END_OF_REASONING)
+            message["content"] = _before_last_spaces(thought, mark) + end + after
+        else:
+            calls = message["tool_calls"] = list(message["tool_calls"])
+            function = calls[call]["function"]
+            calls[call] = calls[call] | {"function": function | {"name": function["name"] + mark}}
+    return marked
+
+
+def _before_last_spaces(text: str, mark: str) -> str:
+    """Many templates trim a text, and the marker must not keep them from it."""
+    core = text.rstrip()
+    return core + mark + text[len(core) :]
+
+
+def places_in(marked_text: str) -> tuple[str, dict[int, int]]:
+    """Return the text without its markers, and where each first stood in that."""
+    pieces = _MARKER.split(marked_text)
+    places: dict[int, int] = {}
+    at = 0
+    for index in range(1, len(pieces), 2):
+        at += len(pieces[index - 1])
+        places.setdefault(int(pieces[index]), at)
+    return "".join(pieces[::2]), places
+
+
+def find_parts(
+    text: str, marked_text: str, parts: Sequence[Part], render_marked: Callable[[Sequence[Part]], str]
+) -> dict[Part, int]:
+    """Return where each part ends in `text`. `marked_text` is what `render_marked` gives for all of `parts`."""
+    unmarked, places = places_in(marked_text)
+    if unmarked == text:
+        return {part: places[number] for number, part in enumerate(parts) if number in places}
+    # Some marker changed the output, as where a template asks how a text ends. Halving finds which.
+    if len(parts) > 1:
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        first, second = (find_parts(text, render_marked(half), half, render_marked) for half in halves)
+        return first | second
+    if not places:
+        return {}
+    before, after = unmarked[: places[0]], unmarked[places[0] :]
+    if text.endswith(after):
+        return {parts[0]: len(text) - len(after)}
+    if text.startswith(before):
+        return {parts[0]: len(before)}
+    raise BadRecord(f"it cannot be told where the chat template puts turn {parts[0].turn + 1}. Is that turn empty?")

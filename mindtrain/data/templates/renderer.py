@@ -1,0 +1,153 @@
+"""From conversations to tokens. Training, pairs, pictures and prediction all come through here."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from mindtrain.data.conversations.conversation import Conversation
+from mindtrain.data.fields import BadRecord, text_of
+from mindtrain.data.long_texts import SHORT_CHARACTERS, enough_of_text
+from mindtrain.data.templates.base import Piece, Span, Template, Written
+from mindtrain.data.templates.special_tokens import BREAK, KEY, SpecialTokenGuard
+from mindtrain.errors import InputError
+
+
+class Rendered(NamedTuple):
+    ids: list[int]
+    taught: list[Span]
+    """Spans of `ids`. Where a long text was tokenised only in part, one may reach past their end."""
+    length: int
+    """Of the whole conversation, which is an estimate for such a text."""
+
+
+class Renderer:
+    """`most_tokens` is how many tokens the caller can use. Of a very long text, little more than that is tokenised."""
+
+    def __init__(self, template: Template, special_tokens_in_text: str, most_tokens: int | None) -> None:
+        self.template, self.tokenizer, self.most_tokens = template, template.tokenizer, most_tokens
+        self._guard = SpecialTokenGuard(
+            self.tokenizer, special_tokens_in_text, template.end_tokens, template.own_tokens
+        )
+        self._backend = _backend_of(self.tokenizer, spells_out=special_tokens_in_text == "text")
+
+    def render(self, conversation: Conversation, prompts: bool = False) -> Rendered:
+        return self.tokenise([self.write(conversation, prompts)])[0]
+
+    def write(self, conversation: Conversation, prompts: bool = False) -> Written:
+        try:
+            written = self.template.write(self._guard.applied_to(conversation), prompts)
+        except RecursionError:
+            raise BadRecord("it is nested too deeply") from None
+        for piece in written.pieces:
+            if isinstance(piece.content, str):
+                text_of(piece.content, "tools")  # the reader has checked every other text
+        return written
+
+    def tokenise(self, batch: Sequence[Written], finds_taught: bool = True) -> list[Rendered]:
+        """Many at once are much faster than each alone."""
+        kept = [self._within_reach(written.pieces) for written in batch]
+        pieces = [piece for own in kept for piece in own if isinstance(piece.content, str)]
+        needs_offsets = finds_taught and any(isinstance(piece.taught, list) and piece.taught for piece in pieces)
+        encodings = iter(self._encode([piece.content for piece in pieces], needs_offsets))
+        results = []
+        for written, own in zip(batch, kept):
+            ids: list[int] = []
+            taught: list[Span] = []
+            for content, marks in own:
+                start = len(ids)
+                if isinstance(content, int):
+                    ids.append(content)
+                else:
+                    ids += (encoding := next(encodings)).ids
+                    if finds_taught and isinstance(marks, list):
+                        spans = (_in_tokens(span, encoding, len(content)) for span in marks)
+                        taught += [(start + first, start + stop) for first, stop in spans]
+                if marks is True:
+                    taught.append((start, len(ids)))
+            length = len(ids)
+            if own is not written.pieces:
+                length = length * _characters(written.pieces) // _characters(own)
+                taught += [(len(ids), length + 1)] * any(piece.taught for piece in written.pieces[len(own) - 1 :])
+            results.append(Rendered(ids, taught, length))
+        return results
+
+    def _within_reach(self, pieces: list[Piece]) -> list[Piece]:
+        if self.most_tokens is None or _characters(pieces) <= SHORT_CHARACTERS:
+            return pieces
+        kept, tokens = [], 0
+        for piece in pieces:
+            text = piece.content if isinstance(piece.content, int) else self._enough(piece.content)
+            kept.append(piece._replace(content=text))
+            tokens += 1 if isinstance(text, int) else self._count(text)
+            if tokens > self.most_tokens + 1:
+                break
+        return pieces if kept == pieces else kept
+
+    def _enough(self, text: str) -> str:
+        return enough_of_text(text, self._count, self.most_tokens)
+
+    def _count(self, text: str) -> int:
+        return len(self._encode([text], False)[0].ids)
+
+    def _encode(self, texts: list[Any], needs_offsets: bool) -> list[Any]:
+        if self._backend:
+            encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
+            return encode(texts, add_special_tokens=False)
+        if needs_offsets:
+            raise InputError(
+                f"{self.template.key}: the {self.template.name} template needs a tokenizer with a tokenizer.json, "
+                "which tracks where each token comes from."
+            )
+        encode = functools.partial(self.tokenizer, add_special_tokens=False, verbose=False)
+        return [
+            _Ids(
+                (
+                    encode(text.replace(BREAK, ""), split_special_tokens=True) if BREAK in text else encode(text)
+                ).input_ids
+            )
+            for text in texts
+        ]
+
+
+class _Ids(NamedTuple):
+    ids: list[int]
+
+
+def _characters(pieces: list[Piece]) -> int:
+    return sum([1 if isinstance(piece.content, int) else len(piece.content) for piece in pieces])
+
+
+def _in_tokens(span: Span, encoding: Any, characters: int) -> Span:
+    """A token is taught if any of it is in the span."""
+    first, stop = span
+    if first >= characters:
+        return len(encoding), len(encoding) + 1
+    start, last = encoding.char_to_token(first), encoding.char_to_token(stop - 1)
+    if start is not None and last is not None:
+        # Several tokens may share the last character's bytes.
+        while last + 1 < len(encoding) and encoding.token_to_chars(last + 1)[0] < stop:
+            last += 1
+        return start, last + 1
+    inside = [index for index, (begin, end) in enumerate(encoding.offsets) if end > first and begin < stop]
+    return (inside[0], inside[-1] + 1) if inside else (0, 0)
+
+
+def _backend_of(tokenizer: Any, spells_out: bool) -> tokenizers.Tokenizer | None:
+    """Return the Rust tokenizer inside a fast one. transformers' wrapper would take as long as it does."""
+    if not getattr(tokenizer, "is_fast", False):
+        return None
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    if not spells_out:
+        return backend
+    if late := [
+        token.content for token in tokenizer.added_tokens_decoder.values() if token.special and token.normalized
+    ]:
+        raise InputError(f"{KEY}: this tokenizer cannot read {late[0]} as plain text. Take it out of the data.")
+    backend = tokenizers.Tokenizer.from_str(backend.to_str())
+    steps = [tokenizers.normalizers.Replace(BREAK, ""), *filter(None, [backend.normalizer])]
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
+    return backend

@@ -1,0 +1,127 @@
+"""Records become blocks of tokenised samples or pairs, with an account of everything that was not used."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mindtrain.data.conversations.preferences import read_pair
+from mindtrain.data.conversations.reading import Reader
+from mindtrain.data.fields import BadRecord, Dropped
+from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
+from mindtrain.data.summary import Summary
+from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged
+from mindtrain.data.templates.base import Written
+from mindtrain.data.templates.renderer import Rendered, Renderer
+from mindtrain.data.workers import in_groups, map_in_order
+from mindtrain.errors import InputError
+from mindtrain.rows import IGNORED
+
+PAIR_COLUMNS = ("chosen_input_ids", "rejected_input_ids", "answer_ends")
+_RECORDS_A_TASK = 512
+
+
+@dataclass
+class Account:
+    """What became of some records, each known by its place among them."""
+
+    summary: Summary = field(default_factory=Summary)
+    dropped: list[tuple[int, str]] = field(default_factory=list)
+    failure: tuple[int, str] | None = None
+
+    def note(self, form: str, unused: list[str], written: Sequence[Written]) -> None:
+        self.summary.forms[form] += 1
+        for each in written:
+            unused = [*unused, *each.unused]
+        if unused:
+            self.summary.unused_fields.update(list(dict.fromkeys(unused)))
+        if written[0].notes:
+            self.summary.notes.update(written[0].notes)
+
+    def add_to(self, total: Summary, records: Records, source: DataSource) -> None:
+        """Add these records, which follow those that `total` has counted so far."""
+        if self.failure:
+            raise InputError(f"{origin_of(records, total.records + self.failure[0], source)}: {self.failure[1]}.")
+        for index, reason in sorted(self.dropped):
+            origin = total.first_dropped.get(reason) or origin_of(records, total.records + index, source)
+            total.drop(reason, origin)
+        for name in ("forms", "unused_fields", "notes", "lengths"):
+            getattr(total, name).update(getattr(self.summary, name))
+        total.records += self.summary.records
+        total.cut += self.summary.cut
+
+
+@dataclass(frozen=True)
+class Tokeniser:
+    reader: Reader
+    renderer: Renderer
+    takes_pairs: bool
+
+    def blocks(self, records: Records, source: DataSource) -> Iterator[Block]:
+        tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_A_TASK)
+        source.summary.records = 0
+        for block, account in map_in_order(self._block, tasks, source.workers, source.section.python_multiprocessing):
+            account.add_to(source.summary, records, source)
+            yield block
+
+    def _block(self, records: list[Record]) -> tuple[Block, Account]:
+        account, written, indices = Account(Summary(records=len(records))), [], []
+        for index, record in enumerate(records):
+            try:
+                if self.takes_pairs:
+                    sides, form, unused = read_pair(record, self.reader)
+                    own = [self.renderer.write(side) for side in sides]
+                else:
+                    conversation, form, unused = self.reader.lesson(record)
+                    own = [self.renderer.write(conversation)]
+            except Dropped as reason:
+                account.dropped.append((index, str(reason)))
+            except BadRecord as problem:
+                account.failure = index, str(problem)
+                return {}, account
+            else:
+                account.note(form, unused, own)
+                written += own
+                indices.append(index)
+        rendered = self.renderer.tokenise(written, finds_taught=not self.takes_pairs)
+        account.summary.lengths = Counter(each.length for each in rendered)
+        return self._pairs(rendered) if self.takes_pairs else self._samples(rendered, indices, account), account
+
+    def _pairs(self, rendered: list[Rendered]) -> Block:
+        """The ends are kept apart from the ids, where they could be mistaken for padding or lost in a cut."""
+        chosen, rejected, most = rendered[::2], rendered[1::2], self.renderer.most_tokens
+        ends = [(better.length, worse.length) for better, worse in zip(chosen, rejected)]
+        sides = (Ragged.of(each.ids[:most] for each in side) for side in (chosen, rejected))
+        return dict(zip(PAIR_COLUMNS, (*sides, Ragged.of(ends))))
+
+    def _samples(self, rendered: list[Rendered], indices: list[int], account: Account) -> Block:
+        most, kept = self.renderer.most_tokens, []
+        for index, each in zip(indices, rendered):
+            # A row's last token predicts one more, and nothing predicts its first.
+            reach = len(each.ids) if most is None else min(len(each.ids), most + 1)
+            taught = [
+                (max(first, 1), min(stop, reach)) for first, stop in each.taught if max(first, 1) < min(stop, reach)
+            ]
+            if taught:
+                account.summary.cut += each.taught[-1][1] > reach
+                kept.append(Rendered(each.ids[:reach], taught, reach))
+            else:
+                account.dropped.append((index, f"their prompts leave no room for an answer in seq_length {most}"))
+        return block_of_samples(kept, most)
+
+
+def block_of_samples(samples: Sequence[Rendered], most_tokens: int | None) -> Block:
+    """Shift the taught tokens into targets. A token past `most_tokens` is a target only."""
+    lengths = np.array([len(sample.ids) for sample in samples], np.int64)
+    starts = np.cumsum(lengths) - lengths
+    ids = np.fromiter(itertools.chain.from_iterable(sample.ids for sample in samples), np.int32, lengths.sum())
+    targets = np.full(len(ids), IGNORED, np.int32)
+    for start, sample in zip(starts.tolist(), samples):
+        for first, stop in sample.taught:
+            targets[start + first - 1 : start + stop - 1] = ids[start + first : start + stop]
+    positions = np.arange(len(ids)) - np.repeat(starts, lengths)
+    most = most_tokens or len(ids)
+    columns = (values[positions < most].astype(np.int32) for values in (ids, targets, positions))
+    return {name: Ragged(np.minimum(lengths, most), values) for name, values in zip(SAMPLE_COLUMNS, columns)}
