@@ -1,15 +1,16 @@
 """Only the start of a very long record is tokenised, and its row is what the whole record gives."""
 
-import numpy as np
 import pytest
 import tokenizers
 import transformers
 from helpers import ready_job, small_recipe
 
+from mindtrain.config.conversations import ConversationKeys
 from mindtrain.data import long_texts
-from mindtrain.data.long_texts import enough_of_turns
-from mindtrain.data.pairs.records import encode_answer, pair_from_text
-from mindtrain.data.templates import AlpacaTemplate, ChatTemplate
+from mindtrain.data.conversations.conversation import Conversation, Turn
+from mindtrain.data.templates import renderer
+from mindtrain.data.templates.choosing import template_named
+from mindtrain.data.templates.renderer import Renderer
 
 LENGTH = 96
 TEXT = " ".join(f"word{number % 37} and{'.' * (number % 3)}" for number in range(3000))
@@ -25,16 +26,19 @@ TEMPLATE = (
 def tokenizer():
     backend = tokenizers.ByteLevelBPETokenizer()
     backend.train_from_iterator([TEXT], 330, show_progress=False, special_tokens=["<end>"])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()), eos_token="<end>", chat_template=TEMPLATE
+    )
 
 
 @pytest.fixture(autouse=True)
 def _texts_are_long_sooner(monkeypatch):
     monkeypatch.setattr(long_texts, "SHORT_CHARACTERS", 100)
+    monkeypatch.setattr(renderer, "SHORT_CHARACTERS", 100)
     monkeypatch.setattr(long_texts, "SPARE_TOKENS", 8)
 
 
-@pytest.mark.parametrize("template", [AlpacaTemplate, ChatTemplate])
+@pytest.mark.parametrize("template", ["alpaca", "chat"])
 @pytest.mark.parametrize(
     "contents",
     [
@@ -47,31 +51,32 @@ def _texts_are_long_sooner(monkeypatch):
     ids=["answer", "prompt", "later prompt", "reasoning", "many turns"],
 )
 def test_a_shortened_conversation_gives_the_same_row_and_is_still_cut(tokenizer, template, contents):
-    turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(contents)]
-    shortened, encode = enough_of_turns(turns, tokenizer, LENGTH), template(tokenizer, "handler").encode
-    assert len(str(shortened)) < len(str(turns)) / 4
-    (ids, learnt), (all_ids, all_learnt) = encode(shortened), encode(turns)
-    np.testing.assert_array_equal(ids[: LENGTH + 1], all_ids[: LENGTH + 1])
-    np.testing.assert_array_equal(learnt[: LENGTH + 1], all_learnt[: LENGTH + 1])
-    assert learnt[LENGTH + 1 :].any()
+    turns = [
+        Turn("assistant", text, is_taught=True) if number % 2 else Turn("user", text)
+        for number, text in enumerate(contents)
+    ]
+    chosen = template_named(template, tokenizer, "handler", ConversationKeys())
+    start, whole = (Renderer(chosen, "refuse", most).render(Conversation(turns)) for most in (LENGTH, None))
+    assert LENGTH < len(start.ids) < len(whole.ids) / 2 and start.ids[: LENGTH + 1] == whole.ids[: LENGTH + 1]
+    taught = [{place for span in each.taught for place in range(*span) if place <= LENGTH} for each in (start, whole)]
+    assert taught[0] == taught[1] and start.taught[-1][1] > LENGTH + 1
 
 
-def test_a_long_pair_is_the_start_of_its_whole_texts(tokenizer):
-    sizes = []
-
-    def measuring(text, **options):
-        sizes.append(len(text))
-        return tokenizer(text, **options)
-
-    pair = pair_from_text({"prompt": "Hi", "chosen": TEXT, "rejected": f"No {TEXT}"}, measuring, 200, 0)
-    assert pair.input_ids.tolist() == [encode_answer(tokenizer, "Hi", text)[:200] for text in (TEXT, f"No {TEXT}")]
-    assert pair.was_cut and pair.compared.any() and max(sizes) < len(TEXT) / 10
-
-
-def test_the_instruction_handler_tokenises_only_the_start_and_counts_the_cut(monkeypatch, caplog):
-    given, encode = [], ChatTemplate.encode
-    monkeypatch.setattr(ChatTemplate, "encode", lambda self, turns: given.append(turns) or encode(self, turns))
+@pytest.mark.parametrize(
+    ("record", "keys"),
+    [
+        ({"instruction": "Hi", "output": TEXT}, {}),
+        ({"prompt": "Hi", "chosen": TEXT, "rejected": f"No {TEXT}"}, {"model.arch.type": "LlamaRewardModel"}),
+    ],
+    ids=["sample", "pair"],
+)
+def test_only_the_start_of_a_record_is_tokenised_and_the_cut_is_counted(monkeypatch, caplog, record, keys):
+    given, encode = [], Renderer._encode
+    monkeypatch.setattr(
+        Renderer, "_encode", lambda self, texts, *rest: given.extend(texts) or encode(self, texts, *rest)
+    )
     handler = {"type": "AlpacaInstructDataHandler", "template": "chat", "tokenizer": {"type": "ByteTokenizer"}}
-    job = ready_job(small_recipe(".", [{"instruction": "Hi", "output": TEXT}], handlers=[handler]))
-    assert f"[[{TEXT[:12]}" in job.datasets["train_dataset"].show(0)
-    assert len(str(given)) < len(TEXT) / 10 and "cut the answers of 1 of 1 records" in caplog.text
+    dataset = ready_job(small_recipe(".", [record], keys, [handler])).datasets["train_dataset"]
+    assert f"[[{TEXT[:10]}" in dataset.show(0)
+    assert max(map(len, given)) < len(TEXT) / 10 and "cut 1 of 1 records short" in caplog.text
+    assert dataset.source.summary.percentiles()["p50"] == pytest.approx(len(TEXT), rel=0.3)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from mindtrain.data.conversations.conversation import Turn
 from mindtrain.data.fields import BadRecord
 
 Message = dict[str, Any]
@@ -28,44 +29,41 @@ def marker(number: int) -> str:
     return f"{_OPENS}{number}{_CLOSES}"
 
 
-def parts_of(messages: list[Message], reasoning_key: str) -> list[Part]:
-    """Each turn's parts come in the order in which templates write them."""
+def parts_of(turns: list[Turn]) -> list[Part]:
     parts = []
-    for index, message in enumerate(messages):
-        content, calls = message["content"], message.get("tool_calls", ())
-        if message["role"] == "assistant":
-            if reasoning_key in message:
+    for index, turn in enumerate(turns):
+        text = turn.text
+        if turn.role == "assistant":
+            if turn.reasoning.strip():
                 parts.append(Part(index, "reasoning"))
-            thought, has_thought, after = content.rpartition(END_OF_REASONING)
-            if has_thought and thought.replace("<think>", "").strip():
+            thought, _, text = text.rpartition(END_OF_REASONING)
+            if thought.replace("<think>", "").strip():
                 parts.append(Part(index, "inline reasoning"))
-            content = after
-            needs_place = not calls
+            needs_place = not turn.calls
         else:
-            needs_place = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
+            needs_place = index + 1 < len(turns) and turns[index + 1].role == "assistant"
         # A marker in an empty text may change what the template writes, so it goes only where a place is needed.
-        if needs_place or content.strip():
+        if needs_place or text.strip():
             parts.append(Part(index, "text"))
-        if calls:
-            parts += [Part(index, "call", number) for number in range(len(calls))]
+        if turn.calls:
+            parts += [Part(index, "call", number) for number in range(len(turn.calls))]
     return parts
 
 
-def with_markers(messages: list[Message], parts: Sequence[Part], reasoning_key: str) -> list[Message]:
-    marked = [message.copy() for message in messages]
-    for number, (turn, kind, call) in enumerate(parts):
-        message, mark = marked[turn], marker(number)
+def with_markers(turns: list[Turn], parts: Sequence[Part]) -> list[Turn]:
+    marked = [Turn(turn.role, turn.text, None, turn.reasoning, turn.calls, False, turn.details) for turn in turns]
+    for number, (index, kind, call) in enumerate(parts):
+        turn, mark = marked[index], marker(number)
         if kind == "text":
-            message["content"] = _before_last_spaces(message["content"], mark)
+            turn.content = _before_last_spaces(turn.content, mark)
         elif kind == "reasoning":
-            message[reasoning_key] = _before_last_spaces(message[reasoning_key], mark)
+            turn.reasoning = _before_last_spaces(turn.reasoning, mark)
         elif kind == "inline reasoning":
-            thought, end, after = message["content"].rpartition(END_OF_REASONING)
-            message["content"] = _before_last_spaces(thought, mark) + end + after
+            thought, end, after = turn.content.rpartition(END_OF_REASONING)
+            turn.content = _before_last_spaces(thought, mark) + end + after
         else:
-            calls = message["tool_calls"] = list(message["tool_calls"])
-            function = calls[call]["function"]
-            calls[call] = calls[call] | {"function": function | {"name": function["name"] + mark}}
+            renamed = turn.calls[call]._replace(name=turn.calls[call].name + mark)
+            turn.calls = (*turn.calls[:call], renamed, *turn.calls[call + 1 :])
     return marked
 
 

@@ -69,7 +69,7 @@ class Renderer:
             length = len(ids)
             if own is not written.pieces:
                 length = length * _characters(written.pieces) // _characters(own)
-                taught += [(len(ids), length + 1)] * any(piece.taught for piece in written.pieces[len(own) - 1 :])
+                taught += [(len(ids), length + 1)] * any(piece.taught for piece in written.pieces[len(own) :])
             results.append(Rendered(ids, taught, length))
         return results
 

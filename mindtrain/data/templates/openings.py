@@ -1,0 +1,50 @@
+"""Where an answer starts under a chat template: after the generation prompt, which the model is given."""
+
+import json
+import os
+from collections.abc import Callable
+
+from mindtrain.data.conversations.conversation import Conversation, Turn
+from mindtrain.data.fields import BadRecord
+from mindtrain.data.templates.chat_program import ANSWER, HERE, QUESTION, THERE, ChatProgram, calling, result
+
+_ENDING_IN = {"user": [Turn("user", HERE)], "tool": [QUESTION, calling(), result(HERE)]}
+_MOST_REMEMBERED = 1000
+
+
+class Openings:
+    """An opening is all that stands between the end of the previous turn's text and the answer."""
+
+    def __init__(self, program: ChatProgram) -> None:
+        self._program = program
+        self._usual: dict[tuple[str, str, bool], list[str]] = {}
+
+    def length(self, conversation: Conversation, index: int, window: str, asked: Callable[[], list[Turn]]) -> int:
+        """`window` starts with the opening of turn `index`. `asked` gives the turns before, ending in `HERE`."""
+        for opening in self._usual_after(conversation.turns[index - 1].role if index else "", conversation):
+            if window.startswith(opening):
+                return len(opening)
+        if index:
+            openings = self._after(asked(), conversation)
+        else:
+            messages = self._program.messages([Turn("assistant", THERE), QUESTION])
+            openings = [self._program.run([messages], conversation)[0].partition(THERE)[0]]
+        if not openings:
+            raise BadRecord(f"it cannot be told where the chat template starts turn {index + 1}")
+        whole = [len(opening) for opening in openings if window.startswith(opening)]
+        return whole[0] if whole else max(len(os.path.commonprefix([window, opening])) for opening in openings)
+
+    def _usual_after(self, role: str, like: Conversation) -> list[str]:
+        """An opening seldom depends on more than this, so a long conversation is not run again for each answer."""
+        key = (role, json.dumps(like.options, default=str) if like.options else "", bool(like.tools))
+        if (openings := self._usual.get(key)) is None:
+            openings = self._after(_ENDING_IN[role], like) if role in _ENDING_IN else []
+            if len(self._usual) < _MOST_REMEMBERED:
+                self._usual[key] = openings
+        return openings
+
+    def _after(self, asked: list[Turn], like: Conversation) -> list[str]:
+        """Return the generation prompt; and then the header of an earlier answer, which may lack that one's end."""
+        prompt = self._program.probe(asked, like, prompts=True)
+        later = self._program.probe([*asked, Turn("assistant", THERE), QUESTION, ANSWER], like) or ""
+        return [*([] if prompt is None else [prompt]), *later.split(THERE)[:-1][:1]]
