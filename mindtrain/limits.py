@@ -19,6 +19,9 @@ BATCH_ROWS = 2**22
 BATCH_TOKENS = 2**32
 STEPS = 10**7
 """The step holds the learning rate of each as a table."""
+EPOCH_ROWS = 2**40
+PASSES = 10**6
+"""Over one member of a mix, in one epoch."""
 
 RECORD_CHARACTERS = 2**24
 

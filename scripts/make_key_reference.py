@@ -11,6 +11,8 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from mindtrain import registry
+from mindtrain.config.members import Member
+from mindtrain.config.mixing import MEMBER_KEYS
 from mindtrain.config.schema import Component, Section
 from mindtrain.config.sections import Recipe
 from mindtrain.config.upstream import PENDING, WITHOUT_EFFECT
@@ -114,6 +116,8 @@ def recipe_parts() -> Iterator[str]:
     yield f"## Top level\n\n{table(plain, Recipe.spellings)}"
     for section, names in sections.items():
         yield f"### {', '.join(names)}\n\n{table(section.model_fields, section.spellings)}"
+    others = ", ".join(f"`{name}`" for name in MEMBER_KEYS if name not in Member.model_fields)
+    yield f"### A member of `mix`\n\n{table(Member.model_fields)}\nIt also takes these keys of its section: {others}.\n"
 
 
 def model_parts() -> Iterator[str]:

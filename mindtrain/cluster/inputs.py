@@ -24,7 +24,7 @@ _WRITTEN = re.compile(
     r"output_dir|profile_output|download_dir|filepath_prefix|.*(tensorboard_dir|save_graphs_path|compile_cache_path)"
 )
 _DATA_PATH = re.compile(
-    r"(train|eval)_dataset\.data_loader\.(.+\.)?"
+    r"(train|eval)_dataset\.(mix\.\d+\.)?data_loader\.(.+\.)?"
     r"(dataset_dir|dataset_files|dataset_path|data_dir|data_files|data_path|annotation_file|image_dir)(\..+)?"
 )
 _OTHER_PATH = re.compile(r"pretrained_model_dir|load_checkpoint|.*\.(checkpoint_name_or_path|vocab_file)")
@@ -114,10 +114,13 @@ def _found_in(folder: Path, texts: dict[str, str], recipe: Recipe) -> dict[str, 
         elif is_sought and not is_address(text) and (match := _longest_ending(folder, text)):
             matches[key], found[key] = match, str(folder / match.ending)
     _refuse_mix_ups(folder, matches, texts)
-    loader = f"{'train' if recipe.trains else 'eval'}_dataset.data_loader."
+    name = "train_dataset" if recipe.trains or recipe.holds_out else "eval_dataset"
+    is_mix = any(key.startswith(f"{name}.mix.") for key in texts)
+    loader = f"{name}." if is_mix else f"{name}.data_loader."
     has_data = any(key.startswith(loader) and _DATA_PATH.fullmatch(key) for key in found)
     if not has_data and not any(_PLACEHOLDER in text for text in texts.values()):
-        found |= _as_the_data(folder, {key: text for key, text in texts.items() if key.startswith(loader)}, found)
+        own = {key: text for key, text in texts.items() if key.startswith(loader)}
+        found |= _as_the_data(folder, own, found, is_mix)
     for key, path in found.items():
         logger.info(f"{key} is {path}, from data_url.")
     return found
@@ -151,7 +154,7 @@ def _refuse_mix_ups(folder: Path, matches: dict[str, _Match], texts: dict[str, s
                     raise InputError(f"data_url: {key} '{texts[key]}' would take in {folder / name}. {advice}")
 
 
-def _as_the_data(folder: Path, loader: dict[str, str], taken: dict[str, str]) -> dict[str, str]:
+def _as_the_data(folder: Path, loader: dict[str, str], taken: dict[str, str], is_mix: bool) -> dict[str, str]:
     """The folder has nothing under the recipe's names. It may be the folder that is named, but no file is another."""
     paths = {key: text for key, text in loader.items() if _DATA_PATH.fullmatch(key)}
     if not loader or any(map(is_address, paths.values())):
@@ -160,8 +163,9 @@ def _as_the_data(folder: Path, loader: dict[str, str], taken: dict[str, str]) ->
     key = next((key for key in paths if paths[key]), next(iter(paths), next(iter(loader)).rpartition(".")[0]))
     text = paths.get(key, "")
     suffix, is_unfilled = PurePath(text).suffix, bool(_UNFILLED.fullmatch(text))
-    usable = [file for file in files if not is_for_the_other_use(file, key)]
-    if key.endswith(("dataset_dir", "data_dir")) and not taken:
+    # Nothing says which member of a mix the folder would be for.
+    usable = [] if is_mix else [file for file in files if not is_for_the_other_use(file, key)]
+    if key.endswith(("dataset_dir", "data_dir")) and not (taken or is_mix):
         # The loaders part a folder's splits by their names. Data that lies deeper is in a folder of another name.
         has_own_split = len(usable) == len(files) or any(map(split_named_by, usable))
         has_data_on_top = any(len(file.parts) == 1 and file.stem.upper() != "README" for file in usable)

@@ -60,10 +60,10 @@ def _with_bases(path: Path, including: tuple[Path, ...], read: list[Path]) -> di
             raise InputError(f"{named_at}: base_config: {error}") from None
         if base in (chain := (*including, path)):
             raise InputError(f"{named_at}: base_config forms a cycle: {' -> '.join(map(str, (*chain, base)))}")
-        merged = _merge(merged, _with_bases(base, chain, read))
+        merged = merge(merged, _with_bases(base, chain, read))
     for entry in located:
         places.remember(*entry)
-    return _merge(merged, values)
+    return merge(merged, values)
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], _Located]:
@@ -118,12 +118,12 @@ def _parse(path: Path) -> tuple[Any, yaml.Node | None]:
         raise InputError(f"{path}, line {line + 1}: {error.problem}{context}.") from None
 
 
-def _merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(under)
     for key, value in over.items():
         below = merged.get(key)
         both_mappings = isinstance(below, dict) and isinstance(value, dict)
-        merged[key] = _merge(below, value) if both_mappings else value  # type: ignore[arg-type]
+        merged[key] = merge(below, value) if both_mappings else value  # type: ignore[arg-type]
     return merged
 
 
@@ -137,4 +137,4 @@ def with_fallback_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(fallback, dict):
         raise InputError(f"model.fallback_config: should be a mapping, not {fallback!r:.60}.")
     is_pretrained = values.get("pretrained_model_dir") not in (None, "", "None")
-    return {**values, "model": model if is_pretrained else _merge({"model_config": fallback}, model)}
+    return {**values, "model": model if is_pretrained else merge({"model_config": fallback}, model)}

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from mindtrain.config.files import find_recipe, read_recipe, with_fallback_config
+from mindtrain.config.mixing import check_mixing
 from mindtrain.config.overrides import apply_override
 from mindtrain.config.schema import Section, parse
 from mindtrain.config.sections import Recipe
@@ -65,6 +66,7 @@ def parse_recipe(values: Mapping[str, Any]) -> Recipe:
     with problems.collect():
         recipe = parse(Recipe, kept)
         problems.add(*_missing_sections(recipe))
+        check_mixing(recipe)
     problems.raise_any()
     return recipe
 
@@ -97,7 +99,8 @@ def _move_layout_keys(values: dict[str, Any], problems: Problems) -> None:
 
 
 def _missing_sections(recipe: Recipe) -> list[str]:
-    needed = {"train_dataset": recipe.trains, "lr_schedule": recipe.trains, "eval_dataset": recipe.evaluates}
+    needs_eval_dataset = recipe.evaluates and not recipe.holds_out
+    needed = {"train_dataset": recipe.trains, "lr_schedule": recipe.trains, "eval_dataset": needs_eval_dataset}
     return [
         f"{key}: this section is required to {'evaluate' if key == 'eval_dataset' else 'train'}."
         for key, is_needed in needed.items()

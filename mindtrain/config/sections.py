@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from mindtrain import limits
+from mindtrain.config.members import Member
 from mindtrain.config.operations import OperationKeys
 from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Positive, Section
 
@@ -152,6 +154,10 @@ class Model(Section):
 
 class Dataset(Section):
     data_loader: Component
+    mix: list[Member] = []
+    rows_per_epoch: Annotated[Count, Field(le=limits.EPOCH_ROWS)] | None = None
+    max_passes: Annotated[Count, Field(le=limits.PASSES)] = 20
+    validation_split: NonNegative = 0
     tokenizer: dict[str, Any] | None = None
     modal_to_text_transform: Component | None = None
     input_columns: list[str] | None = None
@@ -171,11 +177,28 @@ class Dataset(Section):
     chat_template_kwargs: dict[str, Any] = {}
     template_date: datetime.date = datetime.date(2024, 7, 26)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_loader(cls, keys: Any) -> Any:
+        """Members that share no keys need no shared loader."""
+        match keys:
+            case {"mix": [{"data_loader": {"type": str(first)}}, *_]} if keys.get("data_loader") is None:
+                return {**keys, "data_loader": {"type": first}}
+        return keys
+
+    @field_validator("validation_split")
+    @classmethod
+    def _share_or_rows(cls, size: float) -> float:
+        if size > 1 and size % 1:
+            raise ValueError(f"should be a share below 1, or a whole number of rows, not {size}")
+        return size
+
     @property
     def is_placeholder(self) -> bool:
         """MindFormers' recipes carry sections whose path is left empty for the user to fill in."""
-        paths = [value for key, value in self.data_loader.options.items() if key in _DATA_PATHS]
-        return bool(paths) and not any(paths)
+        loaders = [member.loader_over(self.data_loader) for member in self.mix] or [self.data_loader.options]
+        paths = [[value for key, value in loader.items() if key in _DATA_PATHS] for loader in loaders]
+        return all(own and not any(own) for own in paths)
 
 
 class Recipe(OperationKeys):
@@ -246,8 +269,17 @@ class Recipe(OperationKeys):
         return self.run_mode in ("train", "finetune")
 
     @property
+    def has_eval_data(self) -> bool:
+        return self.eval_dataset is not None and not self.eval_dataset.is_placeholder
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the evaluation data is a part of `train_dataset`."""
+        return self.train_dataset is not None and self.train_dataset.validation_split > 0
+
+    @property
     def evaluates(self) -> bool:
-        has_data = self.eval_dataset is not None and not self.eval_dataset.is_placeholder
+        has_data = self.has_eval_data or self.holds_out
         return self.run_mode == "eval" or (self.trains and (has_data if self.do_eval is None else self.do_eval))
 
     @property

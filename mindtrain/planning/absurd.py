@@ -30,7 +30,7 @@ def absurd_sizes(recipe: Recipe, choice: ModelChoice, layout: Layout, memory_mib
 
     width, heads, experts = size("hidden_size"), size("num_attention_heads", 1), size("num_experts")
     head_dim = size("head_dim", width // heads)
-    section = recipe.train_dataset if recipe.trains else recipe.eval_dataset
+    section = recipe.train_dataset if recipe.trains or recipe.holds_out else recipe.eval_dataset
     length = (
         0 if recipe.predicts or not section else config.seq_length or min(_lengths(section.model_dump()), default=0)
     )

@@ -1,0 +1,44 @@
+"""The entries of a dataset's `mix`. Each is laid over the section that lists it, and so becomes a section itself."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field
+
+from mindtrain.config.files import merge
+from mindtrain.config.schema import Component, Number, Section
+
+DATA_PATHS = ("dataset_dir", "data_files", "annotation_file", "dataset_files", "dataset_path")
+"""The keys of a loader that say where its data is."""
+_OF_EVERY_LOADER = ("shuffle", "num_samples")
+
+
+class Member(Section):
+    """Any further keys are the dataset section's, and are checked once they are laid over it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    weight: Annotated[Number, Field(ge=1e-9, le=1e15)] | None = None
+    data_loader: dict[str, Any] = {}
+
+    def reads_the_data_of(self, shared: Component) -> bool:
+        return self._has_type_of(shared) and not any(_paths_in(self.data_loader))
+
+    def loader_over(self, shared: Component) -> dict[str, Any]:
+        keys = shared.model_dump()
+        if not self._has_type_of(shared):
+            keys = {name: value for name, value in keys.items() if name in _OF_EVERY_LOADER}
+        elif not self.reads_the_data_of(shared):
+            # Otherwise a shared dataset_dir would win over the member's own data_files.
+            keys = {name: value for name, value in keys.items() if name not in DATA_PATHS}
+        return merge(keys, self.data_loader)
+
+    def _has_type_of(self, shared: Component) -> bool:
+        return self.data_loader.get("type", shared.type) == shared.type
+
+
+def _paths_in(loader: Mapping[str, Any]) -> Iterator[str]:
+    """`path` may be a hub dataset's name, and Megatron's paths are one level down."""
+    yield from (name for name in loader if name in (*DATA_PATHS, "path", "data_dir"))
+    if isinstance(config := loader.get("config"), Mapping):
+        yield from (name for name in config if str(name).endswith("data_path"))
