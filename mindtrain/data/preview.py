@@ -34,6 +34,9 @@ def _show(sample: Sample, tokenizer: Any | None) -> str:
         ids = [token for token, _ in run]
         words = tokenizer.decode(ids) if tokenizer else f" {' '.join(map(str, ids))} "
         text += f"[[{words}]]" if is_target else words
-    # Control characters in the data must not reach the terminal.
-    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-    return text + " ..." * (len(tokens) > _TOKENS_SHOWN)
+    return printable(text) + " ..." * (len(tokens) > _TOKENS_SHOWN)
+
+
+def printable(text: str) -> str:
+    """Control characters in the data must not reach the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

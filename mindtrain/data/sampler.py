@@ -26,6 +26,8 @@ class Sampler:
     repeat: int = 1
     start: Position = Position()
     """A resumed run goes on from its checkpoint's row, even if the global batch has changed."""
+    counts_on: bool = False
+    """Whether each pass numbers its rows on from the last one's, for a dataset that puts them in order itself."""
 
     def _steps_for(self, rows: int) -> int:
         return max(0, rows // self.global_batch if self.drop_remainder else math.ceil(rows / self.global_batch))
@@ -58,6 +60,8 @@ class Sampler:
         """Return the rows of a step. A pass's last step may be short."""
         _, passes, first = self.position(step)
         stop = min(first + self.global_batch, self.rows)
+        if self.counts_on:
+            return np.arange(first, stop) + passes * self.rows
         return _order(self.rows, self.seed, passes)[first:stop] if self.shuffle else np.arange(first, stop)
 
 

@@ -15,20 +15,19 @@ from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Pace
 from mindtrain.checkpoint.sources import WeightSource
 from mindtrain.config.recipe import with_overrides
-from mindtrain.config.schema import Component
 from mindtrain.config.sections import Recipe
+from mindtrain.data.members import is_sampled, widest
 from mindtrain.data.sampler import Sampler
-from mindtrain.data.source import DataSource
-from mindtrain.errors import InputError, MissingInput, Problems
+from mindtrain.errors import MissingInput, Problems
 from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice, chip_family
 from mindtrain.models.base import SETTINGS_KEY, Model
 from mindtrain.models.building import build_model
 from mindtrain.models.loading import ModelChoice, choose_model
 from mindtrain.models.predicting import build_predictors, longest_text
-from mindtrain.parallel.device import usable_cores
 from mindtrain.parallel.layout import Layout, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
+from mindtrain.training.datasets import EVAL, TRAIN, build_datasets, require_unseen, sampler_for
 from mindtrain.training.hooks import require_known_hooks
 from mindtrain.training.job_limits import require_at_most, require_within_limits
 from mindtrain.training.resume import resume_candidates
@@ -36,7 +35,6 @@ from mindtrain.training.run_folder import output_dir_problems
 
 logger = logging.getLogger(__name__)
 
-TRAIN, EVAL = "train_dataset", "eval_dataset"
 _STEPS_WITHOUT_DATA = 1000
 
 
@@ -70,6 +68,11 @@ class Job:
         return self.samplers[TRAIN].total_steps(self.recipe.runner_config.epochs)
 
     @property
+    def is_estimated(self) -> bool:
+        """Whether only a sample of some data was read. Such a job is good for a report, and not for running."""
+        return any(map(is_sampled, self.datasets.values()))
+
+    @property
     def saved_tokenizer(self) -> Path | None:
         """The folder of the tokenizer that the starting checkpoint was trained with."""
         folder = self.weights.folder / TOKENIZER_FOLDER if isinstance(self.weights, Checkpoint) else None
@@ -101,10 +104,12 @@ def prepare_job(
     reads_inputs: bool = True,
     fetch: bool = True,
     known_problems: Sequence[str] = (),
+    sample_size: int | None = None,
 ) -> Job:
     """Check all that can be checked, cheapest first, gathering the problems rather than stopping at one.
 
     `rows` replaces the shape that the recipe implies, for a caller that does not read the inputs.
+    With `sample_size`, a loader may read only so many records, unless the data must be held against a checkpoint.
     """
     job = Job(recipe, Problems())
     job.problems.add(*known_problems)
@@ -119,9 +124,7 @@ def prepare_job(
         choice = choose_model(recipe)
         require_within_limits(choice.config, SETTINGS_KEY)
         job.choice = choice
-    for key in (TRAIN,) * recipe.trains + (EVAL,) * recipe.evaluates:
-        with job.problems.collect():
-            job.datasets[key] = _build_dataset(job, key)
+    job.datasets = build_datasets(recipe, job.choice, job.problems, sample_size)
     if job.choice is None or (recipe.predicts and job.layout is None):
         return job
     on_chip = chip if recipe.context.device_target == "Ascend" else None
@@ -139,11 +142,9 @@ def prepare_job(
     with collect(), collect(MissingInput, job.missing_weights), collect(NotFetched, job.unfetched_weights):
         _open_weights(job, fetch and not job.problems.found)
     if not job.problems.found:
-        for key in job.datasets:
-            with collect(), collect(MissingInput, job.missing_data):
-                _load_dataset(job, key)
-        if recipe.trains and recipe.do_eval is None and any(text.startswith(EVAL) for text in job.missing_data):
-            job.missing_data.append(f"do_eval: set it to False to train without evaluating on {EVAL}.")
+        if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
+            job.datasets = build_datasets(recipe, job.choice, job.problems)  # a fingerprint is of every record
+        _load_datasets(job)
         implied, job.rows = job.rows, _shape_of_rows(job)
         if job.rows != implied:
             _outline(job, on_chip)
@@ -183,45 +184,6 @@ def _check_components(job: Job) -> None:
         )
 
 
-def _build_dataset(job: Job, key: str) -> Any:
-    recipe = job.recipe
-    section, task = getattr(recipe, key), getattr(recipe, f"{key}_task")
-    takes_pairs = job.choice is not None and job.choice.model_class.takes_pairs
-    if takes_pairs and task.type == "CausalLanguageModelDataset":
-        task = Component(type="RewardModelDataset")  # MindRLHF's recipes name the other for their evaluation pairs
-    if section.tokenizer is None:
-        section = section.model_copy(
-            update={"tokenizer": registry.build("processor", recipe.processor, "processor").tokenizer_keys}
-        )
-    of_model: dict[str, Any] = {"vocab_size": 0}
-    if job.choice:
-        of_model = job.choice.config.model_dump(include={"vocab_size", "seq_length", "ignore_token_id", "eod_reset"})
-        of_model["model"] = job.choice.config
-    source = DataSource(
-        key,
-        section,
-        pretrained_model_dir=recipe.pretrained_model_dir,
-        trust_remote_code=recipe.trust_remote_code,
-        seed=recipe.seed,
-        workers=min(section.num_parallel_workers, usable_cores()),
-        **of_model,
-    )
-    try:
-        dataset = registry.build("dataset", task, f"{key}_task", source=source)
-    except InputError as error:
-        # With the model unknown, so is the seq_length that the handlers fall back on.
-        raise InputError(*(text for text in error.problems if job.choice or ".seq_length: give" not in text)) from None
-    if job.choice and dataset.shape.paired != takes_pairs:
-        reward_models = [
-            name for name, model in registry.registered("model").items() if getattr(model, "takes_pairs", False)
-        ]
-        raise InputError(
-            f"model.arch.type: {job.choice.model_class.__name__} cannot learn from a {task.type}. "
-            f"Pairs are for {', '.join(reward_models)}."
-        )
-    return dataset
-
-
 def _open_weights(job: Job, fetch: bool) -> None:
     job.resume_candidates = resume_candidates(job.recipe)
     if job.resume_candidates:
@@ -232,23 +194,23 @@ def _open_weights(job: Job, fetch: bool) -> None:
             logger.warning(change)
 
 
-def _load_dataset(job: Job, key: str) -> None:
-    dataset, section = job.datasets[key], getattr(job.recipe, key)
-    dataset.load()
-    batch = job.layout.global_batch
-    if key == EVAL:
-        job.samplers[key] = Sampler(len(dataset), batch, drop_remainder=False)
-        return
-    sampler = Sampler(
-        len(dataset), batch, dataset.loader.shuffle, job.recipe.seed, section.drop_remainder, section.repeat
-    )
-    if not sampler.steps_per_epoch:
-        raise InputError(
-            f"{key}: its {len(dataset)} row(s) do not fill one global batch of {batch}. "
-            "Lower runner_config.batch_size, or set drop_remainder to False."
-        )
-    require_at_most(limits.STEPS, sampler.total_steps(job.recipe.runner_config.epochs), "runner_config.epochs", "steps")
-    job.samplers[key] = sampler
+def _checkpoint_on_held_out_rows(job: Job) -> Checkpoint | None:
+    is_asked = job.recipe.run_mode == "eval" and job.recipe.holds_out
+    return job.weights if is_asked and isinstance(job.weights, Checkpoint) else None
+
+
+def _load_datasets(job: Job) -> None:
+    recipe, collect = job.recipe, job.problems.collect
+    for key, dataset in job.datasets.items():
+        with collect(), collect(MissingInput, job.missing_data):
+            dataset.load()
+            job.samplers[key] = sampler_for(recipe, key, dataset, job.layout.global_batch)
+            if checkpoint := _checkpoint_on_held_out_rows(job):
+                require_unseen(recipe, dataset, checkpoint)
+        if recipe.holds_out and key not in job.samplers:
+            return  # the held-out rows are of the same data, and would fail in the same way
+    if recipe.trains and recipe.do_eval is None and any(text.startswith(EVAL) for text in job.missing_data):
+        job.missing_data.append(f"do_eval: set it to False to train without evaluating on {EVAL}.")
 
 
 def _within_limits(rows: RowShape, layout: Layout | None) -> RowShape:
@@ -266,8 +228,7 @@ def _shape_of_rows(job: Job) -> RowShape:
     shapes = [dataset.shape for dataset in job.datasets.values()] or [RowShape(job.choice.config.seq_length or 4096)]
     if len(lengths := [shape.seq_length for shape in shapes]) > 1 and lengths[0] != lengths[1]:
         job.problems.add(f"{EVAL}: its seq_length is {lengths[1]}, but that of {TRAIN} is {lengths[0]}.")
-    most = {name: max(getattr(shape, name) for shape in shapes) for name in ("max_documents", "images")}
-    return replace(shapes[0], **most)
+    return widest(shapes)
 
 
 def _outline(job: Job, chip: str | None) -> None:

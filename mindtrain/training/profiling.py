@@ -28,7 +28,7 @@ def _profile_folder(recipe: Recipe) -> Path:
 
 def profile_problems(job: Job) -> list[str]:
     recipe, found = job.recipe, []
-    if recipe.profile and recipe.trains and recipe.profile_start_step > job.total_steps:
+    if recipe.profile and recipe.trains and not job.is_estimated and recipe.profile_start_step > job.total_steps:
         found.append(f"profile_start_step: it is {recipe.profile_start_step}, but the run has {job.total_steps} steps.")
     if recipe.profile and recipe.profile_rank_ids and min(recipe.profile_rank_ids) >= job.layout.ranks:
         found.append(f"profile_rank_ids: none of them is among the job's {job.layout.ranks} rank(s).")

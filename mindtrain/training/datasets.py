@@ -1,0 +1,158 @@
+"""From a recipe's dataset sections to datasets, and from a loaded dataset to the order of its rows."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mindtrain import limits, registry
+from mindtrain.checkpoint.loading import Checkpoint
+from mindtrain.config.mixing import member_sections
+from mindtrain.config.schema import Component
+from mindtrain.config.sections import Dataset, Recipe
+from mindtrain.data import holding_out
+from mindtrain.data.members import Members, is_sampled, refuse_size, whole_length
+from mindtrain.data.mixing import HeldOut, Mixture
+from mindtrain.data.sampler import Sampler
+from mindtrain.data.source import DataSource
+from mindtrain.errors import InputError, Problems
+from mindtrain.models.loading import ModelChoice
+from mindtrain.parallel.device import usable_cores
+
+logger = logging.getLogger(__name__)
+
+TRAIN, EVAL = "train_dataset", "eval_dataset"
+
+
+def build_datasets(
+    recipe: Recipe, choice: ModelChoice | None, problems: Problems, sample_size: int | None = None
+) -> dict[str, Any]:
+    """Return those that the run uses and that could be built. Nothing is read yet."""
+    builder, datasets = _Builder(recipe, choice, sample_size), {}
+    used = (TRAIN,) * recipe.trains + (EVAL,) * recipe.evaluates
+    for key in (TRAIN,) if used and recipe.holds_out else used:
+        with problems.collect():
+            datasets[key] = builder.build(key)
+    if recipe.holds_out and datasets:
+        datasets[EVAL] = HeldOut(datasets[TRAIN])
+    return {key: dataset for key, dataset in datasets.items() if key in used}
+
+
+@dataclass(frozen=True)
+class _Builder:
+    recipe: Recipe
+    choice: ModelChoice | None
+    sample_size: int | None
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.choice is not None and self.choice.model_class.takes_pairs
+
+    def build(self, key: str) -> Any:
+        section = getattr(self.recipe, key)
+        source = self._source(key, section)
+        if not (section.mix or section.validation_split):
+            return self._dataset(source, key)
+        sections = member_sections(section, key)
+        sources = [self._source(place, own) for place, own in sections.items()]
+        if section.validation_split:
+            # A handler that shuffles by the run's seed would let another seed hold out other rows.
+            sources = [replace(each, seed=0) for each in sources]
+        datasets = self._members(sources, source)
+        if section.validation_split:
+            holding_out.require_rows_apart(datasets, sections)
+        return Mixture(source, Members(datasets), shuffles=key == TRAIN)
+
+    def _members(self, sources: list[DataSource], shared: DataSource) -> dict[str, Any]:
+        datasets, problems = {}, Problems()
+        for source in sources:
+            try:
+                datasets[source.key] = self._dataset(source, shared.key)
+            except InputError as error:
+                # A fault in the shared keys is every member's. It is told once, at the place where it is written.
+                inherited = {text.replace(shared.key, source.key): text for text in self._faults_of(shared)}
+                problems.add(*(inherited.get(text, text) for text in error.problems))
+        if len(datasets) < len(sources):
+            raise InputError(*problems.found)
+        return datasets
+
+    def _faults_of(self, source: DataSource) -> list[str]:
+        problems = Problems()
+        with problems.collect():
+            self._dataset(source, source.key)
+        return problems.found
+
+    def _source(self, key: str, section: Dataset) -> DataSource:
+        recipe = self.recipe
+        if section.tokenizer is None:
+            keys = registry.build("processor", recipe.processor, "processor").tokenizer_keys
+            section = section.model_copy(update={"tokenizer": keys})
+        of_model: dict[str, Any] = {"vocab_size": 0}
+        if self.choice:
+            config = self.choice.config
+            of_model = config.model_dump(include={"vocab_size", "seq_length", "ignore_token_id", "eod_reset"})
+            of_model["model"] = config
+        return DataSource(
+            key,
+            section,
+            pretrained_model_dir=recipe.pretrained_model_dir,
+            trust_remote_code=recipe.trust_remote_code,
+            seed=recipe.seed,
+            workers=min(section.num_parallel_workers, usable_cores()),
+            takes_pairs=self.takes_pairs,
+            sample_size=self.sample_size,
+            **of_model,
+        )
+
+    def _dataset(self, source: DataSource, key: str) -> Any:
+        task = getattr(self.recipe, f"{key}_task")
+        if self.takes_pairs and task.type == "CausalLanguageModelDataset":
+            task = Component(type="RewardModelDataset")  # MindRLHF's recipes name the other for their evaluation pairs
+        try:
+            dataset = registry.build("dataset", task, f"{key}_task", source=source)
+        except InputError as error:
+            # With the model unknown, so is the seq_length that the handlers fall back on.
+            known = (text for text in error.problems if self.choice or ".seq_length: give" not in text)
+            raise InputError(*known) from None
+        if self.choice and dataset.shape.paired != self.takes_pairs:
+            reward_models = [
+                name for name, model in registry.registered("model").items() if getattr(model, "takes_pairs", False)
+            ]
+            raise InputError(
+                f"model.arch.type: {self.choice.model_class.__name__} cannot learn from a {task.type}. "
+                f"Pairs are for {', '.join(reward_models)}."
+            )
+        return dataset
+
+
+def sampler_for(recipe: Recipe, key: str, dataset: Any, batch: int) -> Sampler:
+    is_mixture = isinstance(dataset, Mixture)
+    rows = len(dataset) if is_mixture else whole_length(dataset)
+    if key == EVAL:
+        return Sampler(rows, batch, drop_remainder=False)
+    section, shuffles = getattr(recipe, key), not is_mixture and dataset.loader.shuffle
+    sampler = Sampler(rows, batch, shuffles, recipe.seed, section.drop_remainder, section.repeat, counts_on=is_mixture)
+    held_out = sum(part.size for part in dataset.held_out) if is_mixture else 0
+    if not sampler.steps_per_epoch:
+        refuse_size(
+            f"{key}: its {rows} row(s){f', with {held_out} more held out,' * bool(held_out)} do not fill one global "
+            f"batch of {batch}. Lower runner_config.batch_size, or set drop_remainder to False.",
+            is_sampled(dataset),
+        )
+    if (steps := sampler.total_steps(recipe.runner_config.epochs)) > limits.STEPS:
+        problem = f"runner_config.epochs: that makes {steps:,} steps, and the limit is {limits.STEPS:,}."
+        refuse_size(problem, is_sampled(dataset))
+    if held_out:
+        logger.info(f"{holding_out.KEY}: {held_out:,} rows are held out, and an epoch trains on {rows:,}.")
+    if held_out and not recipe.evaluates:
+        logger.warning(f"do_eval: it is False, so the rows that {holding_out.KEY} holds out are not evaluated.")
+    return sampler
+
+
+def require_unseen(recipe: Recipe, held_out: HeldOut, checkpoint: Checkpoint) -> None:
+    """Other data, packing or another split would hold out other rows than the checkpoint's own run did."""
+    if TRAIN not in recipe.accept_changes and held_out.rest.fingerprint() != checkpoint.manifest.progress.dataset:
+        raise InputError(
+            f"{holding_out.KEY}: {checkpoint.folder} was trained on other rows than this recipe leaves for training, "
+            f"so it may have seen the held-out ones. Give {TRAIN} and seq_length as that run had them; or evaluate "
+            f"all the same with --accept_changes {TRAIN}."
+        )
