@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request
 from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError, MissingInput
@@ -17,10 +18,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_SAMPLE_SIZE = 5000
+
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_report_arguments(parser)
     parser.add_argument("--samples", type=int, default=2, help="how many rows to show (default: %(default)s)")
+    parser.add_argument(
+        "--all_records", action="store_true", help=f"read all of the data, and not a sample of {_SAMPLE_SIZE:,} records"
+    )
     parser.add_argument("--local_worker_num", type=positive, help="CPU workers on this machine (default: all of them)")
     blank: Report = {"parameters": None, "global_batch_size": None, "fits": None, "needed_to_run": []}
     return run_report(parser, words, blank, _fill, _describe, downloads=True)
@@ -44,11 +50,12 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
             report |= _of_layout(outline) | fit.subject.as_report() | _of_fit(fit)
             raise InputError(*outline.problems.found, fit.shortfall)
 
-    job, too_large = prepare_job(recipe, devices, options.chip, fetch=False), []
+    sample_size = None if options.all_records else _SAMPLE_SIZE
+    job, too_large = prepare_job(recipe, devices, options.chip, fetch=False, sample_size=sample_size), []
     report["needed_to_run"] += [] if on_cpu else speed_up_problems(recipe.context)
     if recipe.predicts and job.outline and not job.problems.found:
         with job.problems.collect(), job.problems.collect(MissingInput, job.missing_data):
-            report["prompts"] = len(read_request(job).prompts)
+            report |= of_request(read_request(job), options.samples)
     if job.layout:
         report |= _of_layout(job)
     if job.outline:
@@ -68,12 +75,8 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
         report["weights"] = job.weights.description
     elif job.resume_candidates:
         report["weights"] = f"resumed from {job.resume_candidates[0]}, if it verifies"
-    if key := next(iter(job.samplers), None):
-        dataset = job.datasets[key]
-        report |= {"rows": len(dataset), "seq_length": job.rows.seq_length}
-        report["samples"] = [dataset.show(row) for row in range(min(options.samples, len(dataset)))]
-    if TRAIN in job.samplers:
-        report["steps"] = job.total_steps
+    if job.samplers:
+        report |= of_data(job, options.samples)
     if job.layout and (TRAIN in job.samplers or not recipe.trains):
         job.problems.add(*profile_problems(job))
     job.problems.add(*job.missing_weights, *job.missing_data)
@@ -130,19 +133,14 @@ def _describe(report: Report) -> Iterator[str]:
         yield f"Weights: {report['weights']}"
     if "layout" in report:
         yield f"Layout: {report['layout']}"
-    if "rows" in report:
-        steps = f"; {report['steps']:,} steps" if "steps" in report else ""
-        yield f"Data: {report['rows']:,} rows of {report['seq_length']} tokens{steps}"
-    if "prompts" in report:
-        yield f"Prompts: {report['prompts']:,}"
+    yield from describe_data(report)
     for stage in report.get("estimated_memory", ()):
         runtime = f", the process itself {stage['runtime_mib']:,}" if stage["runtime_mib"] else ""
         yield (
             f"Estimated memory, stage {stage['stage']}: {stage['total_mib']:,} of {report['memory_cap_mib']:,.0f} MiB "
             f"(state {stage['state_mib']:,}, activations {stage['activations_mib']:,}{runtime})"
         )
-    for number, text in enumerate(report.get("samples", ()), 1):
-        yield f"Row {number}, with the supervised tokens in [[ ]]:\n{text}"
+    yield from describe_samples(report)
     yield from (f"A run will be refused until this is mended: {needed}" for needed in report["needed_to_run"])
     if not (report["errors"] or report["needed_to_run"]):
         yield "No errors."
