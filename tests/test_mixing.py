@@ -32,6 +32,7 @@ from mindtrain.data.causal import FILLER
 from mindtrain.data.source import DataSource, Loader
 from mindtrain.data.tokenizers import ByteTokenizer
 from mindtrain.errors import InputError
+from mindtrain.rows import RowShape
 from mindtrain.training.callbacks import Callback
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import EVAL, TRAIN, prepare_job
@@ -198,7 +199,7 @@ def test_chats_mix_with_running_text_in_training_and_in_evaluation():
         ({"template": "chat"}, {"template": "alpaca"}, "template 'alpaca', and train_dataset.mix.0 with 'chat'"),
         ({"template": "chat"}, {"template": "chat", "jinja": "x"}, "another chat_template"),
         ({"template": "alpaca"}, {"template": "alpaca", "jinja": "x"}, None),
-        ({"jinja": "x"}, {"template": "alpaca"}, None),
+        ({"jinja": "x", "size": 9}, {"template": "alpaca"}, None),
     ],
 )
 def test_members_share_one_tokenizer(first, second, refusal):
@@ -324,6 +325,27 @@ def test_check_leaves_a_doubtful_size_to_all_records(capfd):
     assert code == 0 and any("do not fill one global batch" in note for note in report["notes"])
     code, report = checked(capfd, recipe, "--json", "--all_records")
     assert code == 2 and "its 5500 row(s) do not fill" in report["errors"][0]
+
+
+@registry.register("dataset")
+class WithoutSource:
+    loader, shape = Loader(), RowShape(16)
+
+    def load(self):
+        pass
+
+    def __len__(self):
+        return 10
+
+    def show(self, row):
+        return f"row {row}"
+
+
+@pytest.mark.parametrize("held_out", [0, 2])
+def test_check_takes_a_dataset_class_that_keeps_no_source(capfd, held_out):
+    recipe = small_recipe(".", [], {"train_dataset_task.type": "WithoutSource", SPLIT: held_out})
+    code, report = checked(capfd, recipe, "--json", "--samples", 10)
+    assert (code, report["rows"], report["data"], len(set(report["samples"]))) == (0, 10 - held_out, {}, 10 - held_out)
 
 
 def test_check_shows_prompts_and_end_tokens(capfd):

@@ -78,8 +78,9 @@ class Members:
         self._is_loaded = True
 
     def tokenizer(self) -> Any | None:
-        """A checkpoint carries one tokenizer. The one that knows its template lets the model be prompted as taught."""
-        found = [each for dataset in self.datasets.values() if (each := dataset.loader.tokenizer()) is not None]
+        """A checkpoint carries one: that of the largest member whose tokenizer remembers how it was taught."""
+        by_size = sorted(self.datasets.values(), key=whole_length, reverse=True)
+        found = [each for dataset in by_size if (each := dataset.loader.tokenizer()) is not None]
         return next(filter(_template_of, found), next(iter(found), None))
 
 
