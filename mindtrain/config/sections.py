@@ -1,6 +1,5 @@
 """The typed sections of a recipe. docs/recipes.md says what each key does."""
 
-import datetime
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mindtrain import limits
+from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
 from mindtrain.config.operations import OperationKeys
 from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Positive, Section
@@ -171,11 +171,7 @@ class Dataset(Section):
     python_multiprocessing: bool = False
     prefetch_size: Count = 1
     numa_enable: bool = False
-    ignore_fields: list[str] = []
     max_dropped_share: Fraction = 0.1
-    special_tokens_in_text: Literal["refuse", "token", "text"] = "refuse"
-    chat_template_kwargs: dict[str, Any] = {}
-    template_date: datetime.date = datetime.date(2024, 7, 26)
 
     @model_validator(mode="before")
     @classmethod
@@ -226,6 +222,8 @@ class Recipe(OperationKeys):
     auto_tune: bool = False
     filepath_prefix: Annotated[str, Field(min_length=1)] = "./autotune"
     autotune_per_step: Index = 10
+
+    conversations: ConversationKeys = ConversationKeys()
 
     predict_data: list[str] = []
     predict_batch_size: Count | None = None

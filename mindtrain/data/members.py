@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mindtrain.data.summary import Summary
+from mindtrain.data.templates.base import taught_with
 from mindtrain.errors import InputError, MissingInput, Problems
 from mindtrain.rows import RowShape
 
@@ -102,9 +103,9 @@ def _unwrapped(tokenizer: Any) -> Any:
 
 def _template_of(tokenizer: Any) -> tuple[str | None, Any] | None:
     tokenizer = _unwrapped(tokenizer)
-    if not (taught_with := getattr(tokenizer, "init_kwargs", {}).get("taught_with")):
+    # Bare completions, like running text, leave the way of prompting to the other members.
+    if (name := taught_with(tokenizer).get("template")) in (None, "none"):
         return None
-    name = taught_with.get("template")
     return name, None if name == "alpaca" else tokenizer.chat_template
 
 

@@ -97,6 +97,7 @@ class _Builder:
             pretrained_model_dir=recipe.pretrained_model_dir,
             trust_remote_code=recipe.trust_remote_code,
             seed=recipe.seed,
+            conversations=recipe.conversations,
             workers=min(section.num_parallel_workers, usable_cores()),
             takes_pairs=self.takes_pairs,
             sample_size=self.sample_size,
