@@ -99,7 +99,7 @@ def tokenizer_and_renderer(name):
         kind = tokenizers.ByteLevelBPETokenizer if name == "rewriting" else tokenizers.SentencePieceBPETokenizer
         backend, ascii_text = kind(), "".join(map(chr, range(32, 127)))
         corpus = [ascii_text, *[" ".join(WORDS), "".join(WORDS)] * 5]
-        backend.train_from_iterator(corpus, 400, 1, ["<unk>", "<|open|>", "<|close|>"], show_progress=False)
+        backend.train_from_iterator(corpus, 400, special_tokens=["<unk>", "<|open|>", "<|close|>"], show_progress=False)
         template = REWRITING if name == "rewriting" else BRACKETS
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()), chat_template=template
