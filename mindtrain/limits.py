@@ -21,6 +21,10 @@ STEPS = 10**7
 """The step holds the learning rate of each as a table."""
 
 RECORD_CHARACTERS = 2**24
+WORKBOOK_BYTES = 2**30
+"""Unpacked. A sheet is held in memory."""
+WORKBOOK_COMPRESSION = 200
+"""Unpacked bytes for each byte of the file. Real workbooks have about 10."""
 
 IMAGE_BYTES = 2**28
 IMAGE_PIXELS = 80_000_000

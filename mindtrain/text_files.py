@@ -1,38 +1,44 @@
-"""Text as editors save it: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and any line ending."""
+"""Text as editors save it: Unicode or an encoding that the user names, gzipped or not, with any line ending."""
 
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from mindtrain.errors import InputError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+ZIP = b"PK\x03\x04"
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
-    b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "is an Excel or Word file. Save it as CSV or text",
+    ZIP: "is a zip archive or a workbook, where text is expected. Unpack it, or save it as text",
+    b"\xd0\xcf\x11\xe0": "is an old or password-protected Office file. Save it as .xlsx with no password, or as text",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Decompress it",
     b"\xfd7zXZ": "is compressed with xz. Decompress it",
 }
+_FROM_A_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
+_BYTES_A_READ = 2**20
+
+
+class TextOptions(Protocol):
+    @property
+    def prefix(self) -> str: ...
+
+    @property
+    def encoding(self) -> str | None: ...
 
 
 class TextFile:
     """Reads with every line ending as a newline, and names the line of a byte that is not text."""
 
-    def __init__(self, path: Path, file: IO[str]) -> None:
-        self.path, self._file = path, file
+    def __init__(self, path: Path, file: IO[str], complaint: str) -> None:
+        self.path, self._file, self._complaint = path, file, complaint
         self.line = 1
         """The line that the next character is on."""
 
@@ -43,45 +49,74 @@ class TextFile:
         return self._checked(self._file.readline(most))
 
     def _checked(self, text: str) -> str:
-        if bad := _UNDECODED.search(text):
+        if not _is_text(text) and (bad := _UNDECODED.search(text)):
             line = self.line + text.count("\n", 0, bad.start())
-            if bad[0] == "\0":
-                raise InputError(f"{self.path}, line {line}: it has a NUL character, so it is damaged or is not text.")
-            raise InputError(
-                f"{self.path}, line {line}: it is not UTF-8 or UTF-16 text; the encoding may be GBK or Windows-1252. "
-                "Save the file as UTF-8."
-            )
+            nul = "it has a NUL character, so it is damaged or is not text"
+            raise InputError(f"{self.path}, line {line}: {self._complaint if ord(bad[0]) else nul}.")
         self.line += text.count("\n")
         return text
 
 
+def _is_text(text: str) -> bool:
+    """Encoding finds an undecoded byte several times faster than a search does."""
+    try:
+        return b"\0" not in text.encode()
+    except UnicodeEncodeError:
+        return False
+
+
 @contextmanager
-def open_text(path: Path) -> Iterator[TextFile]:
+def open_text(path: Path, options: TextOptions | None = None) -> Iterator[TextFile]:
     """Open `path`, through gzip if need be. Whatever goes wrong while reading it is an InputError."""
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb"))
             if stream.peek(2).startswith(_GZIP):
                 stream = stack.enter_context(gzip.open(stream))
-            start = stream.peek(1024)[:1024]
+            start = stream.peek(8)[:8]
             for magic, advice in _NOT_TEXT.items():
                 if start.startswith(magic):
                     raise InputError(f"{path} {advice}.")
-            yield TextFile(path, io.TextIOWrapper(stream, _encoding(start), errors="surrogateescape"))
-    except UnicodeError:
-        raise InputError(f"{path} starts as UTF-16 or UTF-32 text, but is damaged. Save it as UTF-8.") from None
+            encoding, complaint = _encoding(path, stream, json.detect_encoding(start), options)
+            try:
+                yield TextFile(path, io.TextIOWrapper(stream, encoding, errors="surrogateescape"), complaint)
+            except UnicodeError:
+                raise InputError(f"{path}: {complaint}.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{path} is a damaged or incomplete gzip file.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the zero byte of each ASCII character.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(start) // 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+def _encoding(path: Path, stream: IO[bytes], detected: str, options: TextOptions | None) -> tuple[str, str]:
+    """Return the codec, and what to say of bytes that it cannot read. A byte-order mark outranks the key."""
+    if options is None or detected in _FROM_A_MARK:
+        if detected == "utf-8":
+            return detected, "it is not UTF-8 or UTF-16 text. Save the file as UTF-8"
+        return detected, f"it starts as {detected[:6].rstrip('-').upper()} text, but is damaged. Save it as UTF-8"
+    key = f"{options.prefix}encoding"
+    if not options.encoding:
+        example = f"{key} gbk" if key.startswith("--") else f"{key}: gbk"
+        return detected, (
+            f"it is not UTF-8 or UTF-16 text. Name its encoding, as in `{example}` for a file from Chinese Windows, "
+            "or save it as UTF-8"
+        )
+    named = codecs.lookup(options.encoding).name
+    if not named.startswith("utf-8") and _is_utf8_beyond_ascii(stream):
+        raise InputError(
+            f"{key}: it is {options.encoding}, but {path} is valid UTF-8, which that would garble. "
+            f"Leave the key out, once any file that really is {options.encoding} has been saved as UTF-8."
+        )
+    complaint = f"it is not {options.encoding} text, as {key} says. Name the right encoding, or save it as UTF-8"
+    return detected if detected.startswith(named) else named, complaint
+
+
+def _is_utf8_beyond_ascii(stream: IO[bytes]) -> bool:
+    """GBK and the Western code pages decode most UTF-8 without complaint, but their own text is rarely valid UTF-8."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        return any(not decoder.decode(block).isascii() for block in iter(lambda: stream.read(_BYTES_A_READ), b""))
+    except UnicodeDecodeError:
+        return False
+    finally:
+        stream.seek(0)

@@ -17,7 +17,7 @@ from helpers import ready_job, small_recipe
 from mindtrain import limits
 from mindtrain.config.files import SHIPPED, read_recipe, shipped_recipes
 from mindtrain.config.recipe import load_recipe
-from mindtrain.data.file_records import FileRecords
+from mindtrain.data.record_files import numbered_records
 from mindtrain.errors import InputError
 from mindtrain.training.job import prepare_job
 
@@ -41,6 +41,10 @@ def as_csv(delimiter=",", header=("instruction", "input", "output")):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *map(dict.values, RECORDS)])
     return text.getvalue()
+
+
+def read(path):
+    return [record for _, record in numbered_records(path)]
 
 
 def saved(name, content):
@@ -109,11 +113,11 @@ def test_an_overridden_value_is_not_blamed_on_the_file():
         load_recipe("quickstart", {"seed": -1})
 
 
-def refusal_and_peak(read, path):
+def refusal_and_peak(reader, path):
     tracemalloc.start()
     try:
         with pytest.raises(InputError) as refused:
-            read(path)
+            reader(path)
         return str(refused.value), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -145,7 +149,7 @@ def test_a_recipe_past_a_limit_is_refused_in_bounded_memory(make, message):
 @pytest.mark.parametrize("start", [b'{"a": 1}\n{"output": "', b'[{"a": 1},\n{"output": "', b'output\n"'])
 def test_a_record_past_the_limit_is_refused_in_bounded_memory(start):
     content = gzip.compress(start) + gzip.compress(b"x" * limits.RECORD_CHARACTERS, 1) * 30
-    said, peak = refusal_and_peak(read_records, [saved("data", content)])
+    said, peak = refusal_and_peak(read, saved("data", content))
     assert "line 2: the record is longer than the limit" in said and peak < 8 * limits.RECORD_CHARACTERS
 
 
@@ -166,15 +170,14 @@ def test_a_record_past_the_limit_is_refused_in_bounded_memory(start):
     ids=lambda value: value[:14],
 )
 def test_records_in_any_form(name, text, save):
-    assert list(FileRecords([saved(name, save(text))])) == RECORDS
+    assert read(saved(name, save(text))) == RECORDS
 
 
-def test_records_that_straddle_reads_keep_their_lines():
+@pytest.mark.parametrize(("indent", "gap", "lines_each"), [(None, "\n", 1), (None, "\n\n", 2), (1, ",\n", 5)])
+def test_records_that_straddle_reads_keep_their_lines(indent, gap, lines_each):
     records = [{"text": "字" * (number * 997 % 9000), "flag": True, "n": -1.5e-3} for number in range(60)]
-    read = FileRecords([saved("a.jsonl", LINES), saved("b.json", json.dumps(records, indent=1))])
-    assert list(read)[3:] == records and read[62] == records[59]
-    assert read.origin(2).endswith("a.jsonl, line 3, record 3")
-    assert read.origin(62).endswith(f"b.json, line {2 + 59 * 5}, record 60")
+    path = saved("a.json", gap.join(json.dumps(record, indent=indent) for record in records))
+    assert list(numbered_records(path)) == [(1 + n * lines_each, record) for n, record in enumerate(records)]
 
 
 @pytest.mark.parametrize(
@@ -182,6 +185,7 @@ def test_records_that_straddle_reads_keep_their_lines():
     [
         ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', "a.jsonl, line 2: not valid JSON: Expecting ',' delimiter"),
         ("a.jsonl", '{"a": 1}\n\n{"a": 2, "a": 3}', "a.jsonl, line 3: the key 'a' is repeated"),
+        ("a.jsonl", '{"a": 1}\n{"a": 1}\n{"b": [{"c": 1, "c": 2}]}\n', "a.jsonl, line 3: the key 'c' is repeated"),
         ("a.json", '[\n{"a": 1},\n', "a.json, line 1: the array that starts here never ends"),
         ("a.json", '[\n{"a": 1},\n"text"]', "a.json, line 3: a record should be a JSON object"),
         ("a.json", '{"a":' * 100_000, "a.json, line 1: the record is nested too deeply"),
@@ -190,15 +194,15 @@ def test_records_that_straddle_reads_keep_their_lines():
         ("a.csv", "Hi,Hello\ninput,output\n", "a.csv, line 1: it fills every column, but line 2 looks like"),
         ("a.csv", "a,a\n1,2", "a.csv, line 1: the header has two columns called 'a'"),
         ("a.csv", "a\n1\n你好".encode("gbk"), "a.csv, line 3: it is not UTF-8"),
-        ("a.csv", b"PK\x03\x04", "a.csv is a zip archive or a workbook"),
+        ("a.csv", b"PK\x03\x04", "a.csv is a damaged or incomplete workbook or zip archive"),
         ("a.parquet", b"PAR1 cut off", "a.parquet is a damaged or incomplete Parquet file"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "a.jsonl.gz is a damaged or incomplete gzip file"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_ambiguous_records_are_named(name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        FileRecords([saved(name, content)])
+        read(saved(name, content))
 
 
 @pytest.mark.parametrize(("path", "name"), [("csv", "a.csv"), ("parquet", "a.parquet"), ("json", "a.parquet")])

@@ -31,6 +31,14 @@ def _constant(text: str) -> float | None:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=as_written, parse_constant=_constant)
+_CELL_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeats, parse_float=as_written, parse_constant=_constant, strict=False
+)
+
+
+def json_value(text: str) -> Any:
+    """Parse the JSON in a table's cell, where a line break may be typed as it is."""
+    return _CELL_DECODER.decode(text)
 
 
 def as_json_would_hold(record: dict[str, Any]) -> dict[str, Any]:
@@ -53,12 +61,19 @@ def json_objects(file: TextFile) -> Iterator[tuple[int, dict[str, Any]]]:
             window.advance(window.at + 1)
         elif isinstance(value := window.decode(), dict):
             yield line, value
+            yield from window.whole_objects()
         else:
             raise InputError(
                 f"{file.path}, line {line}: a record should be a JSON object, not {json.dumps(value)[:60]}."
             )
     if opened_at:
         raise InputError(f"{file.path}, line {opened_at}: the array that starts here never ends. Is the file cut off?")
+
+
+def _end_of_gap(text: str, at: int) -> int:
+    gap = _BETWEEN_RECORDS.match(text, at)
+    assert gap
+    return gap.end()
 
 
 class _Window:
@@ -79,11 +94,31 @@ class _Window:
 
     def next_character(self) -> str:
         while True:
-            gap = _BETWEEN_RECORDS.match(self.text, self.at)
-            assert gap
-            self.advance(gap.end())
+            self.advance(_end_of_gap(self.text, self.at))
             if self.at < len(self.text) or not self._read_more():
                 return self.text[self.at : self.at + 1]
+
+    def whole_objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield the sound objects that follow within the window. Anything else is left for `decode` to explain.
+
+        Nearly every record passes through this loop, so it keeps to local names and calls little.
+        """
+        text, at, line = self.text, self.at, self.line
+        decode, count, start = _DECODER.raw_decode, text.count, at
+        while True:
+            if text.startswith("\n{", at):
+                begin = at + 1
+            elif not text.startswith("{", begin := _end_of_gap(text, at)):
+                break
+            try:
+                value, end = decode(text, begin)
+            except (ValueError, RecursionError):
+                break
+            if end - begin > RECORD_CHARACTERS:
+                break
+            line, start, at = line + count("\n", start, begin), begin, end
+            yield line, value
+        self.at, self.line = at, line + count("\n", start, at)
 
     def decode(self) -> Any:
         while True:
