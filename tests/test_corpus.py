@@ -13,7 +13,9 @@ import mindspore.dataset
 import numpy as np
 import pytest
 import sentencepiece
+import tokenizers
 import torch
+import xlsxwriter
 from corpus_helpers import (
     SCHEMA,
     dataset_of,
@@ -30,6 +32,7 @@ from mindspore.mindrecord import FileWriter
 from mindtrain.cli import main
 from mindtrain.data import mindrecord, pangu_tokenizer
 from mindtrain.data.corpus import reading
+from mindtrain.data.file_options import FileOptions
 from mindtrain.data.mindrecord_layout import token_blocks
 from mindtrain.data.mindrecord_writing import write_mindrecords
 from mindtrain.data.tokenizers import ByteTokenizer
@@ -97,10 +100,67 @@ def test_other_units_and_another_separator(unit, text):
     assert BYTES.decode(stored_rows().ravel()) == text
 
 
+def loaded_text(tokenizer=BYTES, **keys):
+    """The text of the one row that the loader makes, and which `prepare corpus` must make too."""
+    tokenizer.save_pretrained("tokenizer")
+    length = keys.pop("tokens") - 1
+    words = [word for key, value in keys.items() if key != "data_files" for word in (f"--{key}", value)]
+    loader = {"type": "TextCorpusDataLoader", "tokenizer": {"pretrained_model_dir": "tokenizer"}, **keys}
+    ids = dataset_of(loader, length).loader.load()[0]["input_ids"]
+    assert prepare(keys["data_files"], *words, tokenizer="tokenizer", seq_length=length) == 0
+    assert stored_rows().tolist() == [ids.tolist()]
+    return tokenizer.decode(ids)
+
+
+def test_a_document_that_has_its_own_bos_or_eos_gets_no_second():
+    tokenizer = ByteTokenizer().load()
+    tokenizer.bos_token = "<|system|>"
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|system|> $A", special_tokens=[("<|system|>", tokenizer.bos_token_id)]
+    )
+    write_records("a.jsonl", [{"text": text} for text in ("<|system|>ab", "cd<|end|>\n", "ef")])
+    text = loaded_text(tokenizer, data_files="a.jsonl", tokens=12)
+    assert text == "<|system|>ab<|end|><|system|>cd<|end|><|system|>ef<|end|>"
+
+
+def test_lines_with_no_blank_one_between_them_need_the_document_key(capsys):
+    Path("a.txt").write_text("\nab\ncd\nef\n\n")
+    with pytest.raises(InputError, match="train_dataset.data_loader.document: a.txt has 3 lines and no blank one"):
+        loaded_text(data_files="a.txt", tokens=9)
+    assert prepare("a.txt") == 2 and "--document: a.txt has 3 lines" in capsys.readouterr().err
+    assert loaded_text(data_files="a.txt", tokens=9, document="paragraph") == "ab\ncd\nef<|end|>"
+
+
+def test_one_line_is_one_document_however_long():
+    Path("a.txt").write_text("x" * 3 * reading.PIECE_CHARACTERS + "\n")
+    pieces = reading.read_pieces([Path("a.txt")], None, "text", "auto", FileOptions())
+    assert sum(piece.starts_document for piece in pieces) == 1
+
+
+def test_a_corpus_in_gbk():
+    Path("a.txt").write_bytes("潮水\r\n\r\n码头".encode("gbk"))
+    with pytest.raises(InputError, match="`train_dataset.data_loader.encoding: gbk`"):
+        loaded_text(data_files="a.txt", tokens=14)
+    assert loaded_text(data_files="a.txt", tokens=14, encoding="gbk") == "潮水<|end|>码头<|end|>"
+
+
+def test_a_corpus_in_a_workbook():
+    with xlsxwriter.Workbook("a.xlsx") as book:
+        book.add_worksheet("notes").write_column(0, 0, ["text", "Not this."])
+        book.add_worksheet("2024").write_column(0, 0, ["Text", "ab", "cd"])
+    assert loaded_text(data_files="a.xlsx", tokens=6, sheet="2024", text_field="Text") == "ab<|end|>cd<|end|>"
+
+
+def test_prepare_takes_a_mapping_of_columns():
+    Path("a.csv").write_text('id,"Body, cleaned"\n1,abc\n')
+    assert prepare("a.csv", "--columns", "text=body, cleaned,label=id", seq_length=3) == 0
+    assert BYTES.decode(stored_rows().ravel()) == "abc<|end|>"
+
+
 def test_a_document_longer_than_a_piece_stays_one_document_under_several_workers():
     long = "word " * 30_000 + "字" * 70_000 + "\nend"
     Path("a.txt").write_text(f"{long}\n\nnext one")
-    pieces = list(reading.read_pieces([Path("a.txt")], "paragraph", "text", "auto"))
+    pieces = list(reading.read_pieces([Path("a.txt")], "paragraph", "text", "auto", FileOptions()))
     assert max(len(piece.text) for piece in pieces) <= reading.PIECE_CHARACTERS
     assert prepare("a.txt", "--workers", 2, seq_length=(len(long.encode()) + 10) // 2 - 1) == 0
     assert BYTES.decode(stored_rows().ravel()) == f"{long}<|end|>next one<|end|>"

@@ -12,15 +12,14 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     parser.add_argument(
         "--document",
         choices=["paragraph", "line", "file"],
-        default="paragraph",
-        help="what a document is in plain text; blank lines part paragraphs (default: %(default)s)",
+        help="what a document is in plain text; blank lines part paragraphs (default: paragraph, if there are any)",
     )
     parser.add_argument("--text_field", default="text", help="the field of each record to read (default: %(default)s)")
     parser.add_argument(
         "--format",
         choices=["auto", "text", "records"],
         default="auto",
-        help="records are JSON, JSON lines, CSV or Parquet (default: told from each file)",
+        help="records are JSON, JSON lines, CSV, .xlsx or Parquet (default: told from each file)",
     )
     parser.add_argument(
         "--workers", type=at_least(1), default=8, help="tokenising processes, at most one a core (default: %(default)s)"
@@ -32,7 +31,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     from mindtrain.data.corpus.tokenising import RowMaker
 
     maker = RowMaker(tokenizer, options.seq_length, options.eod_id, "--eod_id")
-    pieces = read_pieces(options.inputs, options.document, options.text_field, options.format)
+    pieces = read_pieces(options.inputs, options.document, options.text_field, options.format, options.files)
     write_corpus(options.output, pieces, maker, min(options.workers, len(os.sched_getaffinity(0))))
     print(f"Wrote {options.output}: {maker.summary()}")
     return 0

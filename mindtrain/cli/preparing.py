@@ -1,6 +1,7 @@
 """What the kinds of `mindtrain prepare` share."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,14 @@ def at_least(least: int) -> Any:
     return whole_number
 
 
+def _columns(text: str) -> list[tuple[str, str]]:
+    """A comma parts two entries only before the next `FIELD=`, since a column's name may hold one."""
+    entries = [entry.partition("=") for entry in re.split(r",(?=[^,=]+=)", text)]
+    if not all(field.strip() and column.strip() for field, _, column in entries):
+        raise argparse.ArgumentTypeError(f"should be FIELD=COLUMN, as in prompt=Question,chosen=Better, not '{text}'")
+    return [(field.strip(), column.strip()) for field, _, column in entries]
+
+
 def add_shared_arguments(parser: argparse.ArgumentParser, seq_length: int = 1024) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or patterns")
     parser.add_argument("--output", required=True, type=Path, metavar="FOLDER", help="a new or empty folder")
@@ -32,12 +41,22 @@ def add_shared_arguments(parser: argparse.ArgumentParser, seq_length: int = 1024
     parser.add_argument(
         "--seq_length", type=at_least(1), default=seq_length, help="the model's seq_length (default: %(default)s)"
     )
+    parser.add_argument("--encoding", help="of text files that are not Unicode, such as gbk")
+    parser.add_argument(
+        "--columns",
+        type=_columns,
+        action="extend",
+        default=[],
+        metavar="FIELD=COLUMN,...",
+        help="the files' own names for fields, as in prompt=Question",
+    )
+    parser.add_argument("--sheet", help="the sheet to read, where a workbook has several")
     parser.add_argument("--register_path", default="", help="a folder of your own classes")
     parser.epilog = "Any other key of the tokenizer is set as --tokenizer.KEY VALUE."
 
 
 def parse_with_tokenizer(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.Namespace, Any]:
-    """Return the options, with `inputs` as a list of files, and the loaded tokenizer."""
+    """Return the options, with `inputs` as a list of files and `files` as how to read them, and the tokenizer."""
     options, rest = parser.parse_known_args(words)
     if rest and not rest[0].startswith("--tokenizer."):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -45,9 +64,13 @@ def parse_with_tokenizer(parser: argparse.ArgumentParser, words: list[str]) -> t
     if options.vocab_file:
         keys["vocab_file"] = options.vocab_file
 
+    from mindtrain.data.file_options import FileOptions
     from mindtrain.data.finding import find_files
     from mindtrain.data.mindrecord_writing import check_is_new
 
+    if len(columns := dict(options.columns)) < len(options.columns):
+        parser.error("argument --columns: a field is named twice")
+    options.files = FileOptions("--", options.encoding, columns, options.sheet)
     options.inputs, options.output = find_files(options.inputs, "INPUT"), options.output.expanduser()
     check_is_new(options.output)
     if options.register_path:
@@ -68,4 +91,5 @@ def _tokenizer(name: str, keys: dict[str, Any]) -> Any:
     try:
         return registry.build("tokenizer", Component(**{"type": kind} | keys), "--tokenizer", source=source).load()
     except InputError as error:
-        raise InputError(*(text.replace("pretrained_model_dir:", "--tokenizer:") for text in error.problems)) from None
+        problems = (text.replace("pretrained_model_dir:", "--tokenizer:") for text in error.problems)
+        raise InputError(*(re.sub(r"^tokenizer\.", "--tokenizer.", text) for text in problems)) from None

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mindtrain.data.fields import BadRecord, text_of
-from mindtrain.data.record_files import is_parquet, numbered_records, place
+from mindtrain.data.file_options import FileOptions, folded
+from mindtrain.data.record_files import is_parquet, is_workbook, numbered_records, place
 from mindtrain.errors import InputError
 from mindtrain.text_files import open_text
 
 Unit = Literal["paragraph", "line", "file"]
 Format = Literal["auto", "text", "records"]
 PIECE_CHARACTERS = 2**16
-_RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv"}
+_RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx"}
 
 
 class Piece(NamedTuple):
@@ -20,34 +21,64 @@ class Piece(NamedTuple):
     starts_document: bool
 
 
-def read_pieces(files: list[Path], unit: Unit, text_field: str, file_format: Format) -> Iterator[Piece]:
+def read_pieces(
+    files: list[Path], unit: Unit | None, text_field: str, file_format: Format, options: FileOptions
+) -> Iterator[Piece]:
     """A record is one document; in plain text, `unit` says what is. Documents with no text are left out."""
+    holds_records = {
+        path: _looks_like_records(path, options) if file_format == "auto" else file_format == "records"
+        for path in files
+    }
+    # Every file is judged before any is tokenised, which may take hours.
     for path in files:
-        holds_records = _looks_like_records(path) if file_format == "auto" else file_format == "records"
-        yield from _pieces(_fields(path, text_field) if holds_records else _lines(path, unit))
+        if unit is None and not holds_records[path]:
+            _require_paragraphs(path, options)
+    for path in files:
+        parts = (
+            _fields(path, text_field, options) if holds_records[path] else _lines(path, unit or "paragraph", options)
+        )
+        yield from _pieces(parts)
 
 
-def _looks_like_records(path: Path) -> bool:
-    if _RECORD_SUFFIXES & set(map(str.lower, path.suffixes[-2:])) or is_parquet(path):
+def _looks_like_records(path: Path, options: FileOptions) -> bool:
+    if _RECORD_SUFFIXES & set(map(str.lower, path.suffixes[-2:])) or is_parquet(path) or is_workbook(path):
         return True
-    with open_text(path) as file:
+    with open_text(path, options) as file:
         return "".join(file.read(256).split()).startswith(('{"', '[{"'))
 
 
-def _fields(path: Path, field: str) -> Iterator[str | None]:
-    for number, (line, record) in enumerate(numbered_records(path), 1):
+def _require_paragraphs(path: Path, options: FileOptions) -> None:
+    """Several lines with no blank one between them may be one document, or one each."""
+    lines, starts_line, follows_blank = 0, True, False
+    for part in _lines(path, "paragraph", options):
+        if part is None:
+            follows_blank = lines > 0
+        elif follows_blank:
+            return
+        else:
+            lines, starts_line = lines + starts_line, part.endswith("\n")
+    if lines > 1:
+        raise InputError(
+            f"{options.prefix}document: {path} has {lines:,} lines and no blank one between them, so it is not clear "
+            "what a document is. Give line if each line is one, file if the whole file is, or paragraph."
+        )
+
+
+def _fields(path: Path, field: str, options: FileOptions) -> Iterator[str | None]:
+    for number, (line, record) in enumerate(numbered_records(path, options), 1):
         try:
-            if field not in record:
+            # The names that we know come in lower case, however the file spells them.
+            if (name := field if field in record else folded(field)) not in record:
                 raise BadRecord(f"it has no '{field}', only {sorted(record)}. Name the right one as text_field")
-            if record[field] is not None:
-                yield text_of(record[field], field)
+            if record[name] is not None:
+                yield text_of(record[name], field)
         except BadRecord as problem:
             raise InputError(f"{place(path, line, number)}: {problem}.") from None
         yield None
 
 
-def _lines(path: Path, unit: Unit) -> Iterator[str | None]:
-    with open_text(path) as file:
+def _lines(path: Path, unit: Unit, options: FileOptions) -> Iterator[str | None]:
+    with open_text(path, options) as file:
         starts_line = True
         while text := file.readline(PIECE_CHARACTERS):
             ends_line = text.endswith("\n")

@@ -11,6 +11,7 @@ from mindtrain.config.schema import Count
 from mindtrain.data.corpus.reading import Format, Unit, read_pieces
 from mindtrain.data.corpus.tokenising import RowMaker
 from mindtrain.data.digests import Digest
+from mindtrain.data.file_options import FileOptions
 from mindtrain.data.finding import find_files
 from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
@@ -55,9 +56,11 @@ class TextCorpusDataLoader(Loader):
         dataset_dir: str = "",
         tokenizer: dict[str, Any] | None = None,
         seq_length: Count | None = None,
-        document: Unit = "paragraph",
+        document: Unit | None = None,
         text_field: str = "text",
         format: Format = "auto",
+        encoding: str | None = None,
+        sheet: str | None = None,
         shuffle: bool = True,
         num_samples: Count | None = None,
     ) -> None:
@@ -67,7 +70,10 @@ class TextCorpusDataLoader(Loader):
         if self.seq_length is None:
             raise InputError(f"{key}.seq_length: give it here, or in model.model_config.")
         self.names, self.key = dataset_dir or data_files, f"{key}.{'dataset_dir' if dataset_dir else 'data_files'}"
-        self._read = functools.partial(read_pieces, unit=document, text_field=text_field, file_format=format)
+        options = FileOptions(f"{key}.", encoding, sheet=sheet)
+        self._read = functools.partial(
+            read_pieces, unit=document, text_field=text_field, file_format=format, options=options
+        )
         self._load_tokenizer = functools.cache(tokenizer_from(tokenizer, f"{key}.tokenizer", source).load)
 
     def load(self) -> _Rows:

@@ -77,5 +77,8 @@ class RowMaker:
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         ids: list[int] = []
         for (piece, ends_document), tokens in zip(task, encoded["input_ids"]):
-            ids += self._start * piece.starts_document + tokens + [self.eod_id] * ends_document
+            # Text that was written out with its special tokens has these already.
+            needs_start = piece.starts_document and tokens[:1] != self._start
+            needs_end = ends_document and tokens[-1:] != [self.eod_id]
+            ids += self._start * needs_start + tokens + [self.eod_id] * needs_end
         return np.array(ids, np.int32)
