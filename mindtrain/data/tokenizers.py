@@ -6,6 +6,8 @@ from typing import Any, Literal
 from mindtrain import hub, registry
 from mindtrain.config.schema import Component
 from mindtrain.data.source import DataSource
+from mindtrain.data.tokenizer_folders import loadable
+from mindtrain.data.tokenizer_keys import chat_template_from, require_tokens
 from mindtrain.errors import InputError, MissingInput
 
 
@@ -37,6 +39,16 @@ class AutoTokenizer:
         self.changes = {
             name: value for name, value in (("chat_template", chat_template), ("eos_token", eos_token)) if value
         }
+        """What the recipe changes, as it is written there."""
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return {role: token for role, token in self.changes.items() if role != "chat_template"}
+
+    def arguments(self) -> dict[str, str]:
+        """Return the changes as transformers takes them, with a template's file read."""
+        template = self.changes.get("chat_template")
+        return self.special_tokens | ({"chat_template": chat_template_from(template)} if template else {})
 
     def load(self) -> Any:
         if not self.name:
@@ -46,17 +58,26 @@ class AutoTokenizer:
             file for pattern in ("tokenizer*", "vocab*", "*.model", "*.tiktoken") for file in folder.glob(pattern)
         ):
             raise MissingInput(f"pretrained_model_dir: {folder} has no tokenizer files.")
+        arguments = self.arguments()
+        if self.special_tokens:
+            # Once it is loaded with a token, a tokenizer has that token.
+            require_tokens(self.special_tokens, self._from_folder(folder, {}).get_vocab())
+        return self._from_folder(folder, arguments)
 
+    def _from_folder(self, folder: Path, arguments: dict[str, str]) -> Any:
         import transformers
 
         try:
             if _is_pangu(folder):
                 from mindtrain.data import pangu_tokenizer
 
-                return pangu_tokenizer.PanguAlphaTokenizer.from_pretrained(folder, **self.changes)
-            return transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=self.trusts_code, **self.changes
-            )
+                return pangu_tokenizer.PanguAlphaTokenizer.from_pretrained(folder, **arguments)
+            with loadable(folder) as files:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    files, trust_remote_code=self.trusts_code, **arguments
+                )
+            tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = str(folder)
+            return tokenizer
         except Exception as error:
             raise InputError(f"pretrained_model_dir: cannot load the tokenizer in {folder}: {error}") from None
 
@@ -101,9 +122,8 @@ class PanguAlphaTokenizer:
             raise InputError(f"vocab_file: {path}: {error.strerror}.") from None
         except (RuntimeError, ValueError):
             raise InputError(f"vocab_file: {path} is not a SentencePiece model, such as vocab.model.") from None
-        for role, token in self.tokens.items():
-            if tokenizer.convert_tokens_to_ids(token) >= tokenizer.vocab_size:
-                raise InputError(f"{role}: '{token}' is not in {path}.")
+        pieces = {token: index for token, index in tokenizer.get_vocab().items() if index < tokenizer.vocab_size}
+        require_tokens(self.tokens, pieces)
         return tokenizer
 
 

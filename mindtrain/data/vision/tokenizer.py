@@ -7,6 +7,7 @@ from typing import Any
 
 from mindtrain import registry
 from mindtrain.data.source import DataSource
+from mindtrain.data.tokenizer_keys import nearest_marker
 from mindtrain.data.tokenizers import AutoTokenizer
 from mindtrain.data.vision.annotations import IMAGE
 from mindtrain.errors import InputError, MissingInput
@@ -56,7 +57,8 @@ class MllamaTokenizer:
                 raise type(error)(str(error).replace("pretrained_model_dir:", named, 1)) from None
         if self.pad_token:
             if self.pad_token not in tokenizer.get_vocab():
-                raise InputError(f"{key}.pad_token: the tokenizer has no token '{self.pad_token}'.")
+                advice = nearest_marker(self.pad_token, tokenizer.get_vocab())
+                raise InputError(f"{key}.pad_token: the tokenizer has no token '{self.pad_token}'. {advice}".strip())
             tokenizer.pad_token = self.pad_token
         return tokenizer
 

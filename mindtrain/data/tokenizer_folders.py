@@ -1,0 +1,63 @@
+"""Tokenizers that transformers 5 saved, restated so that transformers 4 loads them. Both read the result.
+
+Version 5 leaves out of tokenizer_config.json what tokenizer.json already says, such as whether a text starts with BOS.
+A family's class in version 4 would put its own defaults there, so the generic class reads the file as it is.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_SETTINGS_FILE = "tokenizer_config.json"
+_ONLY_IN_VERSION_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
+
+
+def restate_in_place(folder: Path) -> None:
+    """Rewrite the settings in a folder of our own, such as an export, if they are transformers 5's."""
+    if settings := _restated(folder):
+        _write(folder, settings)
+
+
+@contextmanager
+def loadable(folder: Path) -> Iterator[Path]:
+    """Yield the folder; or, for transformers 5's, a temporary one of links to its files, with the settings restated."""
+    if not (settings := _restated(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="tokenizer") as name:
+        for entry in folder.iterdir():
+            if entry.name != _SETTINGS_FILE:
+                Path(name, entry.name).symlink_to(entry.resolve())
+        _write(Path(name), settings)
+        yield Path(name)
+
+
+def _write(folder: Path, settings: dict[str, Any]) -> None:
+    (folder / _SETTINGS_FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+
+
+def _restated(folder: Path) -> dict[str, Any] | None:
+    try:
+        saved = json.loads((folder / _SETTINGS_FILE).read_bytes())
+        extra, is_generic = saved.get("extra_special_tokens"), saved.get("tokenizer_class") == "TokenizersBackend"
+    except (OSError, ValueError, AttributeError):
+        return None  # transformers does without the file, or says what is wrong with it.
+    is_fast = is_generic or saved.get("backend") == "tokenizers"
+    if not is_fast and not isinstance(extra, list):
+        return None
+    settings = {key: value for key, value in saved.items() if key not in _ONLY_IN_VERSION_5}
+    # In version 4, the list has another name, and this name is for tokens that have roles, such as `image_token`.
+    if isinstance(extra, list):
+        settings["additional_special_tokens"] = extra or saved.get("additional_special_tokens") or []
+    if not isinstance(extra, dict):
+        settings["extra_special_tokens"] = saved.get("model_specific_special_tokens") or {}
+    if is_fast and not saved.get("auto_map") and (folder / "tokenizer.json").is_file():
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        # The generic class overwrites the file's value with this key's.
+        splitter = json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
+        settings["add_prefix_space"] = bool(splitter.get("add_prefix_space"))
+    return settings
