@@ -10,10 +10,11 @@ import safetensors.torch
 import torch
 import transformers
 from helpers import cpu_engine, random_samples, ready_job, small_recipe, torch_loss, torch_model
-from test_weights import assert_same, job_for, loaded, save_at_mp, save_ckpt
+from test_weights import assert_same, assert_slices_agree, counting_model, job_for, loaded, save_at_mp, save_ckpt
 
 from mindtrain.checkpoint.importing import ImportedWeights, open_file, tensors_in
-from mindtrain.checkpoint.tensor_file import open_tensors
+from mindtrain.checkpoint.sources import specs_of
+from mindtrain.checkpoint.tensor_file import StoredTensor, open_tensors
 from mindtrain.errors import InputError
 from mindtrain.models.loading import choose_model
 from mindtrain.models.predicting import longest_text
@@ -91,6 +92,56 @@ def test_a_spare_tensor_is_refused_unless_it_is_harmless_or_named():
     add_tensors({"model.layers.1.mlp.up_proj.weight_scale": torch.ones(1)})
     with pytest.raises(InputError, match="no place for: model.layers.1.mlp.up_proj.weight_scale"):
         job_for(".")
+
+
+def fuse_experts():
+    """As transformers 5 converts them: stack each projection over the experts, then join gate and up by rows."""
+    tensors = safetensors.torch.load_file(WEIGHTS)
+    for experts in ("model.layers.0.mlp.experts", "model.layers.2.mlp.experts"):
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{experts}.{number}.{kind}_proj.weight") for number in range(6)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{experts}.gate_up_proj": torch.cat([gate, up], dim=1), f"{experts}.down_proj": down}
+    safetensors.torch.save_file(tensors, "fused", {"format": "pt"})
+    Path("fused").replace(WEIGHTS)
+    edit_config("num_experts", num_local_experts=6)
+
+
+def test_fused_experts_load_and_a_rank_reads_only_its_own(monkeypatch):
+    model = counting_model("qwen3_moe", "model")
+    fuse_experts()
+    job = job_for(".")
+    assert_same(loaded(job), model)
+    assert_slices_agree(job.weights, job.weights, specs_of(job.outline), 2)
+
+    sizes, fill = [], StoredTensor._fill
+    monkeypatch.setattr(StoredTensor, "_fill", lambda *given: sizes.append(given[1].size) or fill(*given))
+    part = job.weights.read("layers.2.mlp.experts.gate_up", ((3, 5), (0, 32), (0, 2), (12, 24)))
+    expected = model.model.layers[2].mlp.experts[4].up_proj.weight[12:].T
+    np.testing.assert_array_equal(part[1, :, 1], expected.detach())
+    assert sum(sizes) == part.size
+
+
+def test_fused_experts_that_are_stored_transposed_are_refused():
+    torch_model("qwen3_moe", "model")
+    fuse_experts()
+    add_tensors({"model.layers.0.mlp.experts.gate_up_proj": torch.zeros(6, 32, 48)})
+    with pytest.raises(InputError, match=r"gate_up_proj is \[6, 32, 48\], not \[6, 48, 32\]"):
+        job_for(".")
+
+
+def test_rope_scaling_added_to_a_transformers_5_config_wins_and_keeps_the_base():
+    torch_model("qwen3").config.save_pretrained("model")
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+    edit_config("rope_theta", rope_parameters={"rope_type": "default", "rope_theta": 1e6}, rope_scaling=yarn)
+    config = config_for()
+    assert (config.rope_theta, config.rope_scaling.rope_type, config.rope_scaling.factor) == (1e6, "yarn", 2)
+    edit_config(rope_parameters=yarn | {"rope_theta": 1e6, "factor": 8.0}, rope_scaling=None)
+    assert config_for().rope_scaling.factor == 8
+    edit_config(rope_scaling=yarn | {"rope_theta": 5e5})
+    with pytest.raises(InputError, match="rope_theta and rope_scaling in config.json disagree"):
+        config_for()
 
 
 def test_a_checkpoint_with_more_layers_than_the_model_is_refused():

@@ -1,8 +1,9 @@
-"""Weights in other people's files. MindFormers' tensors are first presented under their Hugging Face names."""
+"""Weights in other people's files. Renamed or fused tensors are first presented as transformers 4 has them."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -80,11 +81,14 @@ class _PartOf:
     part: Part
 
     def read(self, index: Sequence[slice], into: np.ndarray) -> None:
+        tensor = self.tensor
+        if len(tensor.shape) > 2:
+            tensor = replace(tensor, shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
         along_rows, *along_columns = index[::-1] if self.part.transposed else index
         rows = np.asarray(self.part.rows)[along_rows]
-        columns = [range(size)[self.part.columns][wanted] for size, wanted in zip(self.tensor.shape[1:], along_columns)]
+        columns = [range(size)[self.part.columns][wanted] for size, wanted in zip(tensor.shape[1:], along_columns)]
         covering = [slice(rows[0], rows[-1] + 1), *(slice(span.start, span.stop) for span in columns)]
-        block = self.tensor.read(covering)[rows - rows[0]]
+        block = tensor.read(covering)[rows - rows[0]]
         into[...] = block.T if self.part.transposed else block
 
 

@@ -1,5 +1,6 @@
 """A model folder's config.json, read as transformers reads it. What it asks for and we lack is refused by name."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ _ONLY_IN_RECIPES = ("checkpoint_name_or_path", "load_ckpt_path", "ignore_tensors
 _STANDARD_HEADS = (
     "Model", "ForCausalLM", "LMHeadModel", "HeadModel", "ForSequenceClassification", "ForConditionalGeneration",
 )  # fmt: skip
+_BESIDE_ROPE_SCALING = ("rope_theta", "partial_rotary_factor")
 _USUAL_WEIGHT_FILES = (None, "model.safetensors", "model.safetensors.index.json")
 
 
@@ -52,17 +54,24 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def _restate_rope(published: dict[str, Any]) -> None:
-    """transformers 5 keeps all of RoPE's settings in `rope_parameters`. Put them where transformers 4 has them."""
+    """transformers 5 keeps all of RoPE's settings in `rope_parameters`. Put them where transformers 4 has them.
+
+    Model cards tell people to add `rope_scaling` for long texts. It wins in both releases, and the base stays.
+    """
     if isinstance(rope := published.get("rope_parameters"), dict):
-        apart = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        restated = apart | {"rope_scaling": {key: value for key, value in rope.items() if key not in apart}}
-        for key, value in restated.items():
-            if published.get(key) and published[key] not in (value, rope):
+        scaling = published.get("rope_scaling") or rope
+        stated = {"rope_parameters": rope, "rope_scaling": scaling} if isinstance(scaling, dict) else {}
+        for (name, values), key in itertools.product(stated.items(), _BESIDE_ROPE_SCALING):
+            if values.get(key) is None:
+                continue
+            if published.get(key) not in (None, values[key]):
                 raise InputError(
-                    f"{KEY}: {key} and rope_parameters in config.json disagree, and releases of transformers "
+                    f"{KEY}: {key} and {name} in config.json disagree, and releases of transformers "
                     "differ on which counts. Remove the wrong one."
                 )
-        published |= restated
+            published[key] = values[key]
+        if stated:
+            published["rope_scaling"] = {key: scaling[key] for key in scaling if key not in _BESIDE_ROPE_SCALING}
     if isinstance(scaling := published.get("rope_scaling"), dict):
         is_dynamic = "dynamic" in (scaling.get("rope_type"), scaling.get("type"))
         # Dynamic scaling starts past max_position_embeddings, whatever its own mapping says.

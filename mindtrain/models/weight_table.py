@@ -26,12 +26,13 @@ class Stored:
 
 @dataclass(frozen=True)
 class Part:
-    """Where a Hugging Face tensor is in a MindFormers file: these rows and columns of `name`, perhaps transposed."""
+    """Where a Hugging Face tensor is in another form of file: these rows and columns of `name`, perhaps transposed."""
 
     name: str
     shape: tuple[int, ...] | None = None
-    """Of the whole MindFormers tensor. None if it is the same tensor under another name."""
+    """Of the whole stored tensor. None if it is the same tensor under another name."""
     rows: np.ndarray | range = range(0)
+    """In a stack of matrices, the rows are numbered on from one matrix to the next."""
     columns: slice = field(default_factory=lambda: slice(None))
     transposed: bool = False
 
@@ -70,7 +71,7 @@ class WeightTable:
         raise NotImplementedError
 
     def upstream_parts(self, hugging_face_name: str) -> list[Part]:
-        """Return each place where MindFormers may keep a Hugging Face tensor."""
+        """Return each place where MindFormers, or transformers 5, may keep a Hugging Face tensor."""
         return []
 
     def export(self) -> Export:

@@ -44,7 +44,17 @@ class Qwen3MoeWeights(DecoderWeights[Qwen3MoeConfig]):
         return [
             Part(f"{mlp}.experts.{number}.{alone}.weight"),
             Part(f"{mlp}.experts.{stack}", shape, rows, columns, True),
+            self._in_fused_experts(layer, int(number), projection),
         ]
+
+    def _in_fused_experts(self, layer: str, expert: int, projection: str) -> Part:
+        """transformers 5 stacks the experts' matrices, with each one's gate rows before its up rows."""
+        experts, hidden, width = self.config.num_experts, self.config.hidden_size, self.config.moe_intermediate_size
+        stacks = f"model.layers.{layer}.mlp.experts"
+        if projection == "down_proj":
+            return Part(f"{stacks}.down_proj", (experts, hidden, width), range(expert * hidden, (expert + 1) * hidden))
+        start = (2 * expert + (projection == "up_proj")) * width
+        return Part(f"{stacks}.gate_up_proj", (experts, 2 * width, hidden), range(start, start + width))
 
     def export(self) -> Export:
         config, dense = self.config, super().export()
