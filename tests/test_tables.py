@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 import xlsxwriter
 
+from mindtrain.data.column_names import renamed
 from mindtrain.data.file_options import FileOptions
 from mindtrain.data.library_values import with_faithful_values, with_field_names
 from mindtrain.data.record_files import numbered_records
@@ -57,7 +58,7 @@ FORMS = {
     ],
     "swift": [{"messages": [ASKED, ANSWERED], "rejected_response": "不知道"}],
     "hh": [{"chosen": "\n\nHuman: 你好\n\nAssistant: 好", "rejected": "\n\nHuman: 你好\n\nAssistant: 不"}],
-    "pictures": [{"query": "图片?", "images": "[1] a.png"}, {"query": "图片?", "images": ["a.png", "b.png"]}],
+    "pictures": [{"query": "这是什么?", "images": "[1] a.png"}, {"query": "这是什么?", "images": ["a.png", "b.png"]}],
 }
 
 
@@ -170,6 +171,7 @@ def test_columns_are_mapped_and_nothing_hides_them_or_vanishes(save):
 
 def test_columns_are_mapped_in_the_librarys_tables():
     table = datasets.Dataset.from_list(OWN_NAMES)
+    assert [renamed(table[0], FileOptions(KEY, columns=COLUMNS))] == MAPPED
     assert list(with_field_names(table, FileOptions(KEY, columns=COLUMNS), "hub/name")) == MAPPED
     with pytest.raises(InputError, match="hub/name has no column 'absent'"):
         with_field_names(table, FileOptions(KEY, columns={"system": "absent"}), "hub/name")

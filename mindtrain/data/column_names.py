@@ -17,7 +17,7 @@ def field_names(names: Collection[str], options: FileOptions) -> list[str]:
 
     A column that would hide a mapped one stays, as `NAME (replaced)`, so that it is reported as unused.
     """
-    mapped = {}
+    mapped: dict[str, str] = {}
     for field, column in options.columns.items():
         matches = [column] if column in names else [name for name in names if folded(name) == folded(column)]
         if len(matches) > 1:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mindtrain.errors import InputError
+
 _SETTINGS_FILE = "tokenizer_config.json"
 _ONLY_IN_VERSION_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
 
@@ -58,6 +60,12 @@ def _restated(folder: Path) -> dict[str, Any] | None:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
         # The generic class overwrites the file's value with this key's.
-        splitter = json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
-        settings["add_prefix_space"] = bool(splitter.get("add_prefix_space"))
+        settings["add_prefix_space"] = _adds_prefix_space(folder / "tokenizer.json")
     return settings
+
+
+def _adds_prefix_space(path: Path) -> bool:
+    try:
+        return bool((json.loads(path.read_bytes()).get("pre_tokenizer") or {}).get("add_prefix_space"))
+    except (OSError, ValueError, AttributeError):
+        raise InputError(f"{path.name} is damaged or is not a tokenizer.") from None
