@@ -86,7 +86,7 @@ def test_a_tokenizer_that_transformers_5_saved_gives_its_files_ids_wherever_it_g
         "bos_token": "<|system|>",
         "eos_token": "<|end|>",
         "extra_special_tokens": ["<|user|>"],
-        "model_specific_special_tokens": {"image_token": "<|assistant|>"},
+        "image_token": "<|assistant|>",
     }
     Path("saved/tokenizer_config.json").write_text(json.dumps(settings))
     ours = load()

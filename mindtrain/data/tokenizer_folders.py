@@ -14,6 +14,7 @@ from typing import Any
 from mindtrain.errors import InputError
 
 _SETTINGS_FILE = "tokenizer_config.json"
+_USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _ONLY_IN_VERSION_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
 
 
@@ -55,7 +56,9 @@ def _restated(folder: Path) -> dict[str, Any] | None:
     if isinstance(extra, list):
         settings["additional_special_tokens"] = extra or saved.get("additional_special_tokens") or []
     if not isinstance(extra, dict):
-        settings["extra_special_tokens"] = saved.get("model_specific_special_tokens") or {}
+        roles = (key for key in saved if key.endswith("_token") and key not in _USUAL_ROLES)
+        named = {role: saved[role] for role in roles if isinstance(saved[role], str)}
+        settings["extra_special_tokens"] = (saved.get("model_specific_special_tokens") or {}) | named
     if is_fast and not saved.get("auto_map") and (folder / "tokenizer.json").is_file():
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
