@@ -11,8 +11,8 @@ import datasets
 import pyarrow.parquet
 import pytest
 import xlsxwriter
+from chat_helpers import chat_dataset
 
-from mindtrain.data.column_names import renamed
 from mindtrain.data.file_options import FileOptions
 from mindtrain.data.library_values import with_faithful_values, with_field_names
 from mindtrain.data.record_files import numbered_records
@@ -116,7 +116,18 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_saved_in_every_way(form, way):
-    assert read(written(WAYS[way](FORMS[form])), encoding="gbk" if "gbk" in way else None) == FORMS[form]
+    records = read(written(WAYS[way](FORMS[form])), encoding="gbk" if "gbk" in way else None)
+    assert [{name.strip().lower(): value for name, value in record.items()} for record in records] == FORMS[form]
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "pictures"])
+def test_every_form_gives_the_same_rows_however_it_was_saved(form):
+    keys = {"train_dataset.max_dropped_share": 0.5}
+    keys |= {"model.arch.type": "LlamaRewardModel"} if form in ("trl", "llama-factory", "swift", "hh") else {}
+    clean = chat_dataset(FORMS[form], keys=keys).fingerprint()
+    for way, save in WAYS.items():
+        where = {f"{KEY}data_files": written(save(FORMS[form])), f"{KEY}encoding": "gbk" if "gbk" in way else None}
+        assert chat_dataset([], keys=keys | where).fingerprint() == clean, way
 
 
 def test_a_header_that_we_do_not_know_is_not_given_up_for_a_record():
@@ -171,7 +182,6 @@ def test_columns_are_mapped_and_nothing_hides_them_or_vanishes(save):
 
 def test_columns_are_mapped_in_the_librarys_tables():
     table = datasets.Dataset.from_list(OWN_NAMES)
-    assert [renamed(table[0], FileOptions(KEY, columns=COLUMNS))] == MAPPED
     assert list(with_field_names(table, FileOptions(KEY, columns=COLUMNS), "hub/name")) == MAPPED
     with pytest.raises(InputError, match="hub/name has no column 'absent'"):
         with_field_names(table, FileOptions(KEY, columns={"system": "absent"}), "hub/name")

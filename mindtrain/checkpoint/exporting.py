@@ -17,6 +17,7 @@ from mindtrain.checkpoint.new_folder import new_folder, require_empty
 from mindtrain.checkpoint.results import result_at
 from mindtrain.checkpoint.tensor_file import ITEM_BYTES, write_tensors
 from mindtrain.config.schema import parse
+from mindtrain.data.tokenizer_folders import restate_in_place
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.models.base import ModelConfig
 from mindtrain.models.building import unsplit_outline
@@ -131,6 +132,7 @@ def _copy_tokenizer_files(folder: Path, target: Path) -> None:
     for file in {file for pattern in hub.TOKENIZER_FILES for file in folder.glob(pattern)}:
         if file.name not in _NOT_TOKENIZER_FILES:
             shutil.copyfile(file, target / file.name)
+    restate_in_place(target)
 
 
 def _stopping_at_trained_eos(settings: dict[str, Any], record: ModelRecord) -> dict[str, Any]:

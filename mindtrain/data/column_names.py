@@ -13,7 +13,7 @@ _MOST_NAMES_KEPT = 4096
 
 
 def field_names(names: Collection[str], options: FileOptions) -> list[str]:
-    """Return what each of a record's columns is called once `columns` is applied and our own names are in lower case.
+    """Return what each of a record's columns is called once `columns` is applied. Handlers see other names as written.
 
     A column that would hide a mapped one stays, as `NAME (replaced)`, so that it is reported as unused.
     """
@@ -24,16 +24,7 @@ def field_names(names: Collection[str], options: FileOptions) -> list[str]:
             raise InputError(f"{options.prefix}columns: '{column}' could be '{matches[0]}' or '{matches[1]}'.")
         mapped |= dict.fromkeys(matches, field)
     hiding = {name for field in options.columns for name in (field, *read_before(field))}
-    plain = [folded(name) for name in names]
-    return [
-        mapped.get(name)
-        or (f"{name} (replaced)" if own in hiding else own if own in FIELD_NAMES and plain.count(own) == 1 else name)
-        for name, own in zip(names, plain)
-    ]
-
-
-def renamed(record: dict[str, Any], options: FileOptions) -> dict[str, Any]:
-    return dict(zip(field_names(record, options), record.values()))
+    return [mapped.get(name) or (f"{name} (replaced)" if folded(name) in hiding else name) for name in names]
 
 
 def each_renamed(records: Numbered, options: FileOptions) -> Numbered:

@@ -70,7 +70,7 @@ def _json_objects(path: Path, options: FileOptions) -> Numbered:
 def _by_field(read: Callable[[], Numbered], path: Path, options: FileOptions) -> Numbered:
     """A mistyped column is looked for first, or the first record would be blamed for lacking its field."""
     require_columns((record for _, record in read()), options, path)
-    return each_renamed(read(), options)
+    return each_renamed(read(), options) if options.columns else read()
 
 
 def json_records(path: Path) -> Iterator[dict[str, Any]]:

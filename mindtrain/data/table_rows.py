@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 Cells = Sequence[str]
 
 _STRUCTURED = frozenset((*fields.STRUCTURED, *TOKEN_COLUMNS))
+_LOWERED = frozenset((
+    "instruction", "input", "output", "system", "history", "messages", "conversations", "prompt", "text",
+    *fields.CHOSEN, "neg_resp", "rejected", *TOKEN_COLUMNS,
+))  # fmt: skip
+"""Spreadsheets capitalise headers, and a handler of the user's own looks these names up exactly."""
 _MESSAGE_KEY = r"""["'](role|content|from|value|tool_calls)["']\s*:"""
 _STARTS_AS_MESSAGES = re.compile(rf"\s*\[\s*\{{\s*{_MESSAGE_KEY}")
 _NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE)
@@ -75,8 +80,8 @@ class Table:
         if repeated := next((name for name, count in counts.items() if count > 1), None):
             raise self.refusal(header_number, f"the header has two columns called '{repeated}'")
         require_columns([header], self.options, self.where)
-        names = field_names(header, self.options)
-        columns = [(index, name, _reader(name)) for index, name in enumerate(names) if name]
+        names = [folded(name) if folded(name) in _LOWERED else name for name in field_names(header, self.options)]
+        columns = [(index, name, _reader(folded(name))) for index, name in enumerate(names) if name]
         # A first column with no name is the index that pandas writes.
         nameless = [index for index, name in enumerate(names) if index and not name]
         for number, cells in rows:

@@ -66,7 +66,7 @@ def _records_in(path: Path, options: FileOptions) -> Iterator[tuple[str, Record]
         for number, (line, record) in enumerate(numbered_records(path, options), 1):
             yield place(path, line, number), record
         return
-    with open_text(path) as file:
+    with open_text(path, options) as file:
         for number, text in enumerate(iter(lambda: file.readline(-1), ""), 1):
             if text.strip():
                 yield f"{path}, line {number}", {"text": text.removesuffix("\n")}

@@ -16,7 +16,7 @@ class Fields:
     def __init__(self, record: Mapping[str, Any], ignored: frozenset[str]) -> None:
         self.left: dict[str, Any] = {}
         for name, value in record.items():
-            if value is not None and (tidy := name.strip().lower()) not in ignored:
+            if value is not None and (tidy := name.strip(" \t\ufeff").lower()) not in ignored:
                 is_taken = name != tidy and (tidy in self.left or record.get(tidy) is not None)
                 self.left[name if is_taken else tidy] = value
 

@@ -67,8 +67,8 @@ def _require_paragraphs(path: Path, options: FileOptions) -> None:
 def _fields(path: Path, field: str, options: FileOptions) -> Iterator[str | None]:
     for number, (line, record) in enumerate(numbered_records(path, options), 1):
         try:
-            # The names that we know come in lower case, however the file spells them.
-            if (name := field if field in record else folded(field)) not in record:
+            name = field if field in record else next((own for own in record if folded(own) == folded(field)), field)
+            if name not in record:
                 raise BadRecord(f"it has no '{field}', only {sorted(record)}. Name the right one as text_field")
             if record[name] is not None:
                 yield text_of(record[name], field)
