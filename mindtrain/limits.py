@@ -24,6 +24,7 @@ PASSES = 10**6
 """Over one member of a mix, in one epoch."""
 
 RECORD_CHARACTERS = 2**24
+TURNS = 10_000
 WORKBOOK_BYTES = 2**30
 """Unpacked. A sheet is held in memory."""
 WORKBOOK_COMPRESSION = 200

@@ -257,7 +257,7 @@ ELM, TIN = assistant("Elm."), assistant("Tin.")
         {"prompt": ASKED, "chosen": [ELM], "rejected": [TIN]},
         {"chosen": [*ASKED, ELM], "rejected": [*ASKED, TIN]},
         {"prompt": "A tree?", "messages": [*ASKED, ELM], "chosen": [*ASKED, ELM], "rejected": [*ASKED, TIN]},
-        {"conversations": ASKED, "chosen": {"from": "gpt", "value": "Elm."}, "rejected": {"from": "gpt", "value": "Tin."}},
+        {"conversations": ASKED, "chosen": {"from": "gpt", "value": "Elm."}, "rejected": TIN},
         {"messages": [*ASKED, ELM], "rejected_response": "Tin."},
         {"messages": [*ASKED, ELM], "rejected_messages": [*ASKED, TIN]},
         {"query": "A tree?", "response": "Elm.", "rejected_response": "Tin."},

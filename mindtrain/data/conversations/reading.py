@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mindtrain import limits
 from mindtrain.config.conversations import checked_options
 from mindtrain.data import fields as names
 from mindtrain.data.conversations.conversation import Conversation, Turn
@@ -15,7 +16,6 @@ OPENAI, SHAREGPT, TRL_MESSAGES = "OpenAI messages", "ShareGPT", "prompt and comp
 FORMS_OF_MESSAGES = (OPENAI, SHAREGPT, TRL_MESSAGES)
 """Every other form is an instruction."""
 TEXT = "text"
-MOST_TURNS = 10_000
 _FORMS = {"instruction": "Alpaca", "input": "input and output", "prompt": "prompt and completion", "text": TEXT}
 _RENAME = "Name other columns in the loader's 'columns'"
 
@@ -156,8 +156,8 @@ class RecordParts:
         return None if is_good else field
 
     def finish(self, turns: list[Turn]) -> Reading:
-        if len(turns) > MOST_TURNS:
-            raise BadRecord(f"it has {len(turns):,} turns, more than the limit of {MOST_TURNS:,}")
+        if len(turns) > limits.TURNS:
+            raise BadRecord(f"it has {len(turns):,} turns, more than the limit of {limits.TURNS:,}")
         conversation = Conversation(turns, images=self.messages.images)
         if not self.fields.left:
             return Reading(conversation, self.form, [])
