@@ -126,13 +126,13 @@ def counting(*lengths):
 
 
 def test_pack_keeps_order_and_no_label_crosses_a_boundary(tmp_path, caplog):
-    batch = whole_batch(tmp_path, counting(3, 2, 9, 4), [PACK], 6)
+    batch = whole_batch(tmp_path, counting(3, 2, 9, 4), [PACK], 6, **{"train_dataset.max_dropped_share": 0.25})
     assert batch.input_ids.tolist() == [[1, 2, 3, 4, 5, 0], [15, 16, 17, 18, 0, 0]]
     assert batch.labels.tolist() == [[2, 3, -100, 5, -100, -100], [16, 17, 18, -100, -100, -100]]
     assert batch.position_ids.tolist() == [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 0, 1]]
     assert batch.lengths.ravel().tolist() == [5, 4]
     np.testing.assert_allclose(batch.target_weights, 1 / 6)
-    assert "dropped 1 samples" in caplog.text
+    assert "dropped 1 of 4 records, because they are longer than train_dataset.data_loader.handler.0" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_dataset_methods_work_on_tokenised_samples_too(tmp_path):
 
 
 def test_worker_processes_keep_the_order(tmp_path):
-    records = [{"instruction": "q", "output": str(number)} for number in range(1100)]
+    records = [{"instruction": "q", "output": str(number)} for number in range(2100)]
     batch = whole_batch(
         tmp_path,
         records,
@@ -275,7 +275,7 @@ def test_worker_processes_keep_the_order(tmp_path):
         16,
         **{"train_dataset.python_multiprocessing": True, "train_dataset.num_parallel_workers": 64},
     )
-    assert [taught(batch, row) for row in (0, 600, 1099)] == ["0<|end|>", "600<|end|>", "1099<|end|>"]
+    assert [taught(batch, row) for row in (0, 600, 2099)] == ["0<|end|>", "600<|end|>", "2099<|end|>"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ from mindtrain.data import packing
 from mindtrain.data.corpus.blending import locate, shares
 from mindtrain.data.sampler import Sampler
 from mindtrain.data.samples import Sample
+from mindtrain.data.tables import table_of_samples
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import CompiledSplit, as_index
 
@@ -82,14 +82,21 @@ def numbered(lengths):
     return [Sample(np.arange(end - n, end), np.arange(end - n, end) + 1, np.arange(n)) for end, n in zip(ends, lengths)]
 
 
+def rows_of(strategy, lengths, seq_length):
+    """Each row's samples, having checked that no row ends inside one."""
+    order, sizes = strategy(lengths, seq_length)
+    ends = np.cumsum(lengths[order]).tolist()
+    firsts = [0, *(ends.index(end) + 1 for end in np.cumsum(sizes))]
+    return [order[first:stop].tolist() for first, stop in itertools.pairwise(firsts)]
+
+
 @seeded
 @given(st.lists(st.integers(1, 12), max_size=60), st.integers(12, 20), st.sampled_from([1, 30]))
 def test_whole_samples_are_each_packed_once(lengths, seq_length, copies):
-    samples = numbered(lengths * copies)
-    in_order, fitted = list(packing.in_order(samples, seq_length)), list(packing.best_fit(samples, seq_length))
-    assert [id(sample) for row in in_order for sample in row] == list(map(id, samples))
-    assert Counter(id(sample) for row in fitted for sample in row) == Counter(map(id, samples))
-    sizes = [[len(sample.input_ids) for sample in row] for row in in_order + fitted]
+    lengths = np.array(lengths * copies, int)
+    in_order, fitted = (rows_of(strategy, lengths, seq_length) for strategy in (packing.in_order, packing.best_fit))
+    assert list(itertools.chain(*in_order)) == sorted(itertools.chain(*fitted)) == list(range(len(lengths)))
+    sizes = [lengths[row].tolist() for row in in_order + fitted]
     assert all(0 < sum(row) <= seq_length for row in sizes)
     assert all(sum(row) + following[0] > seq_length for row, following in itertools.pairwise(sizes[: len(in_order)]))
     if copies == 1:  # within a window, no two rows could have been one
@@ -99,7 +106,8 @@ def test_whole_samples_are_each_packed_once(lengths, seq_length, copies):
 @seeded
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=20), st.integers(1, 16))
 def test_truncate_fills_every_row_and_keeps_every_target(lengths, seq_length):
-    rows = [Sample(*map(np.concatenate, zip(*row))) for row in packing.in_order(numbered(lengths), seq_length, True)]
+    table = packing.cut_to_fill(table_of_samples(numbered(lengths)), seq_length)
+    rows = [Sample(row["input_ids"], row["targets"], row["position_ids"]) for row in table]
     assert [len(row.input_ids) for row in rows[:-1]] == [seq_length] * (math.ceil(sum(lengths) / seq_length) - 1)
     ids, targets, positions = map(np.concatenate, zip(*rows))
     assert ids.tolist() == list(range(sum(lengths))) and (targets == ids + 1).all()

@@ -51,7 +51,9 @@ class CausalLanguageModelDataset:
     def load(self) -> None:
         source = self.source
         records = self.loader.load()
+        summary, most_dropped = source.summary, source.section.max_dropped_share
         if not len(records):
+            summary.require_few_dropped(source.key, most_dropped)
             raise InputError(f"{source.key}: it has no records.")
         if (self.loader.vocab_size or 0) > source.vocab_size:
             raise InputError(
@@ -65,6 +67,11 @@ class CausalLanguageModelDataset:
         self.rows: RowSet = (CorpusRows if is_corpus else SampleRows)(records, reader, self.loader, length)
         most = self.rows.most_documents
         self.shape = RowShape(length, most + 1 if most > 1 else 1)
+        summary.records = summary.records or len(records)
+        summary.rows, summary.seq_length = len(self.rows), length
+        summary.targets, summary.tokens = self.rows.totals()
+        summary.require_few_dropped(source.key, most_dropped)
+        summary.log(source.key)
 
     def _stored_length(self, records: Records, reader: SampleReader) -> int:
         if not self.loader.same_length:

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from mindtrain.data.file_cache import cached_answer
+from mindtrain.data.file_cache import cached_answer, is_large, known_answer
 from mindtrain.data.source import Records, each_record
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
@@ -27,6 +27,15 @@ class Digest:
             self._hash.update(np.size(array).to_bytes(8, "little"))
             self._hash.update(np.ascontiguousarray(array, "<i4").data)
 
+    def add_rows(self, columns: Sequence[np.ndarray], starts: np.ndarray, stops: np.ndarray) -> None:
+        """Do what `add` would for each row's part of the columns, several times as fast."""
+        views, update = [np.ascontiguousarray(column, "<i4").data for column in columns], self._hash.update
+        for start, stop in zip(starts.tolist(), stops.tolist()):
+            size = (stop - start).to_bytes(8, "little")
+            for view in views:
+                update(size)
+                update(view[start:stop])
+
     def __str__(self) -> str:
         return self._hash.hexdigest()
 
@@ -44,6 +53,11 @@ def digest_of_files(files: Sequence[Path], workers: int = 1) -> str:
         return digest.hexdigest()
 
     return cached_answer(files, "digest", read_all)
+
+
+def quick_digest_of_files(files: Sequence[Path]) -> str | None:
+    """Return None rather than read large files."""
+    return known_answer(files, "digest") if is_large(files) else digest_of_files(files)
 
 
 def digest_of_records(records: Records) -> str:

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 from filelock import FileLock
@@ -29,14 +30,13 @@ def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], s
     key = _key(files, question)
     if key is None:
         return work_out()
-    entry = cache_folder() / "data" / f"{key}.json"
+    entry = _entry(key)
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(entry.with_suffix(".lock")))
-        # An entry that was cut short is not valid JSON, and so counts as absent.
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(entry.read_bytes())
+        if (known := _read(entry)) is not None:
+            return known
         answer = work_out()
         if _key(files, question) == key:
             with contextlib.suppress(OSError):
@@ -44,17 +44,49 @@ def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], s
         return answer
 
 
+def known_answer(files: Sequence[Path], question: str) -> str | None:
+    """Return what `cached_answer` has kept, with no pass and no wait."""
+    key = _key(files, question)
+    return None if key is None else _read(_entry(key))
+
+
+class Stamp(NamedTuple):
+    """A copy can be given a file's old size and modification time, but not its old change time."""
+
+    path: str
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def stamps_of(files: Sequence[Path]) -> list[Stamp]:
+    try:
+        found = [(os.path.abspath(file), file.stat()) for file in files]
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}.") from None
+    return [Stamp(path, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for path, each in found]
+
+
+def is_large(files: Sequence[Path]) -> bool:
+    return sum(stamp.size for stamp in stamps_of(files)) >= SMALLEST_CACHED_BYTES
+
+
 def _key(files: Sequence[Path], question: str) -> str | None:
     """Return None for files that are too small to be worth an entry, or too fresh to be trusted."""
-    key, size, newest = xxhash.xxh3_128(question.encode()), 0, 0.0
-    for file in files:
-        try:
-            status = file.stat()
-        except OSError as error:
-            raise InputError(f"{file}: {error.strerror}.") from None
-        # A copy can be given the old size and modification time, but not the old change time.
-        identity = (os.path.abspath(file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        key.update(ascii(identity).encode())
-        size, newest = size + status.st_size, max(newest, status.st_ctime)
-    is_settled = time.time() - newest >= SETTLING_SECONDS
-    return key.hexdigest() if size >= SMALLEST_CACHED_BYTES and is_settled else None
+    stamps = stamps_of(files)
+    newest = max((stamp.changed_ns for stamp in stamps), default=0) / 1e9
+    if sum(stamp.size for stamp in stamps) < SMALLEST_CACHED_BYTES or time.time() - newest < SETTLING_SECONDS:
+        return None
+    return xxhash.xxh3_128_hexdigest((question + "".join(ascii(tuple(stamp)) for stamp in stamps)).encode())
+
+
+def _entry(key: str) -> Path:
+    return cache_folder() / "data" / f"{key}.json"
+
+
+def _read(entry: Path) -> str | None:
+    # An entry that was cut short is not valid JSON, and so counts as absent.
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(entry.read_bytes())
+    return None

@@ -1,23 +1,25 @@
 """`HFDataLoader`: anything that the `datasets` library reads, passed through a list of handlers."""
 
-import functools
 import glob
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count, Index, parse
 from mindtrain.data import tables
+from mindtrain.data.file_options import FileOptions
 from mindtrain.data.file_records import FileRecords
 from mindtrain.data.library_values import with_faithful_values
+from mindtrain.data.preparing import Handler, prepared, with_all_cores
 from mindtrain.data.record_files import is_parquet
 from mindtrain.data.source import DataSource, Loader, Records
-from mindtrain.data.table_methods import TABLE_METHODS, call_method
+from mindtrain.data.table_methods import TABLE_METHODS, TableMethod
 from mindtrain.errors import InputError, MissingInput, Problems
 from mindtrain.splits import files_for
 
-_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
+_WORKBOOKS = ("xlsx", "excel")
+_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text", *_WORKBOOKS)
+_PATTERNS = {"text": "*.txt", **dict.fromkeys(_WORKBOOKS, "*.[xX][lL][sS][xX]")}
 _LEFT_TO_LIBRARY = (".zip", ".zst", ".xz", ".bz2", ".lz4")
 Files = str | list[str]
 
@@ -51,8 +53,12 @@ class HFDataLoader(Loader):
         shuffle: bool = True,
         num_samples: Count | None = None,
         handler: list[Component] | None = None,
+        encoding: str | None = None,
+        columns: dict[str, str] | None = None,
+        sheet: str | None = None,
     ) -> None:
-        self.source, self.key = source, f"{source.key}.data_loader"
+        self.source, self.key = with_all_cores(source), f"{source.key}.data_loader"
+        self.file_options = FileOptions(prefix=f"{self.key}.", encoding=encoding, columns=columns or {}, sheet=sheet)
         self.load_func, self.split, self.shuffle, self.num_samples = load_func, split, shuffle, num_samples
         self.path, self.data_files = dataset_path or path, data_files
         # --train_dataset_dir sets dataset_dir, and means "the data is here" for this loader too.
@@ -63,7 +69,7 @@ class HFDataLoader(Loader):
         if not self.path:
             raise InputError(f"{self.key}.path: give a format such as json, a folder, or a hub dataset's name.")
         self.options = {"name": name, "data_dir": data_dir, "revision": revision, "cache_dir": cache_dir}
-        self.handlers: list[Callable[[Records], Records]] = []
+        self.handlers: list[Handler] = []
         problems = Problems()
         for index, component in enumerate(handler or []):
             with problems.collect():
@@ -74,25 +80,21 @@ class HFDataLoader(Loader):
             self.packs |= getattr(built, "packs", False)
 
     def _files_in(self, folder: Path) -> list[str]:
-        files = sorted(folder.glob("*.txt" if self.path == "text" else f"*.{self.path}*"))
+        files = sorted(folder.glob(_PATTERNS.get(self.path, f"*.{self.path}*")))
+        # Excel keeps a lock file beside each workbook that is open.
+        files = [file for file in files if not file.name.startswith("~$")]
         return [str(file) for file in files_for(f"{self.key}.dataset_dir", folder, files)]
 
-    def _handler(self, component: Component, key: str) -> Callable[[Records], Records]:
+    def _handler(self, component: Component, key: str) -> Handler:
         if component.type in TABLE_METHODS:
             seeded = {"seed": self.source.seed} if component.type == "shuffle" else {}
             options = parse(_Method, component.model_dump(), key).model_dump(exclude={"type"}, exclude_none=True)
-            return functools.partial(call_method, component.type, seeded | options, key, self.source)
+            return TableMethod(component.type, seeded | options, key, self.source)
         return registry.build("handler", component, key, source=self.source, key_in_recipe=key)
 
     def load(self) -> Records:
-        records = self._read()
-        for handler in self.handlers:
-            if not len(records):
-                break
-            records = handler(records)
-        if self.num_samples and self.num_samples < len(records):
-            return call_method("take", {"n": self.num_samples}, f"{self.key}.num_samples", self.source, records)
-        return records
+        limit = TableMethod("take", {"n": self.num_samples}, f"{self.key}.num_samples", self.source)
+        return prepared(self._read(), [*self.handlers, limit] if self.num_samples else self.handlers, self.source)
 
     def tokenizer(self) -> Any | None:
         return next((handler.tokenizer for handler in self.handlers if hasattr(handler, "tokenizer")), None)
@@ -106,16 +108,26 @@ class HFDataLoader(Loader):
             }
             local = [Path(file) for file in files.get(self.split, [])]
             if local and all(map(Path.is_file, local)) and self._reads_itself(local):
-                return FileRecords(local)
+                return FileRecords(local, self.file_options)
             # The library takes every name as a pattern.
             files = {
                 split: [name if "://" in name else glob.escape(name) for name in names]
                 for split, names in files.items()
             }
-        library = tables.library()
+        return with_faithful_values(self._read_by_library(files))
+
+    def _read_by_library(self, files: Any) -> Any:
+        encoding = self.file_options.encoding
+        if self.path in _WORKBOOKS:
+            raise InputError(f"{self.key}.data_files: name local workbooks here, with no data_dir or slice of a split.")
+        if self.file_options.sheet is not None:
+            raise InputError(f"{self.key}.sheet: only a local workbook that is read with path: xlsx has sheets.")
+        if encoding and (self.path in ("parquet", "arrow") or self.load_func == "load_from_disk"):
+            raise InputError(f"{self.key}.encoding: it is for text, but this data is in Parquet or Arrow files.")
+        library, options = tables.library(), self.options | ({"encoding": encoding} if encoding else {})
         try:
             if self.load_func == "load_dataset":
-                table = library.load_dataset(self.path, data_files=files, split=self.split, **self.options)
+                table = library.load_dataset(self.path, data_files=files, split=self.split, **options)
             else:
                 saved = library.load_from_disk(self.path)
                 table = saved[self.split] if isinstance(saved, library.DatasetDict) else saved
@@ -123,11 +135,18 @@ class HFDataLoader(Loader):
             raise MissingInput(f"{self.key}.path: cannot find '{self.path}' ({type(error).__name__}).") from None
         except Exception as error:
             cause = error.__cause__ or error
-            raise InputError(f"{self.key}: cannot read {files or self.path}: {type(cause).__name__}: {cause}") from None
-        return with_faithful_values(table)
+            advice = f". Give the files' encoding, such as gbk, as {self.key}.encoding." * isinstance(
+                cause, UnicodeError
+            )
+            raise InputError(
+                f"{self.key}: cannot read {files or self.path}: {type(cause).__name__}: {cause}{advice}"
+            ) from None
+        return table
 
     def _reads_itself(self, files: list[Path]) -> bool:
         """The library's readers turn some text into dates and numbers, and cannot name a bad line."""
+        if self.path in _WORKBOOKS:
+            return True
         if self.path == "parquet":
             return not all(map(is_parquet, files))
         return self.path in ("json", "csv") and not any(file.suffix in _LEFT_TO_LIBRARY for file in files)

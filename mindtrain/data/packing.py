@@ -1,75 +1,104 @@
-"""`PackingHandler`: several samples to a row. Positions restart at each, which keeps them apart."""
+"""`PackingHandler`: several samples to a row. Positions restart at each, which keeps them apart.
+
+A table's samples already lie end to end, so a strategy only says in which order they go and where each row ends.
+"""
 
 import bisect
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
 
 from mindtrain.config.schema import Count
-from mindtrain.data.samples import Sample, SampleReader
-from mindtrain.data.source import DataSource, Records, each_record
-from mindtrain.data.tables import table_of_samples
+from mindtrain.data.sample_blocks import NO_TARGET, count_between, holds_samples, sample_blocks
+from mindtrain.data.samples import SampleReader
+from mindtrain.data.source import DataSource, Records, drop_records
+from mindtrain.data.tables import Block, Ragged, Table, bounds_of, places_within, spans, table_of_blocks
 from mindtrain.errors import InputError
 from mindtrain.registry import register
+from mindtrain.rows import IGNORED
 
 logger = logging.getLogger(__name__)
 
-Row = list[Sample]
 _ROWS_A_WINDOW = 256
 
 
-def in_order(samples: Iterable[Sample], seq_length: int, cuts: bool = False) -> Iterator[Row]:
-    row: Row = []
-    room = seq_length
-    for sample in samples:
-        start, length = 0, len(sample.input_ids)
-        while length - start > room:
-            if cuts and room:
-                row.append(sample.cut(start, start + room))
-                start += room
-            yield row
-            row, room = [], seq_length
-        row.append(sample.cut(start, length) if start else sample)
-        room -= length - start
-    if row:
-        yield row
+def in_order(lengths: np.ndarray, seq_length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the samples' order, and how many tokens each row holds. No sample is longer than a row."""
+    bounds = bounds_of(lengths)
+    first_left_out = np.searchsorted(bounds, bounds[:-1] + seq_length, "right") - 1
+    firsts = [0]
+    while firsts[-1] < len(lengths):
+        firsts.append(int(first_left_out[firsts[-1]]))
+    return np.arange(len(lengths)), np.diff(bounds[firsts])
 
 
-def best_fit(samples: Iterable[Sample], seq_length: int) -> Iterator[Row]:
-    """Pack a window of samples at a time, so that memory is constant and the data keeps its order in the large."""
-    window: Row = []
+def best_fit(lengths: np.ndarray, seq_length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Like `in_order`. It packs a window of samples at a time, so that the data keeps its order in the large."""
+    order, sizes = np.zeros(len(lengths), np.int64), []
+    placed = 0
+    for row in _fitted_rows(lengths, seq_length):
+        order[placed : placed + len(row)] = [index for index, _ in row]
+        placed += len(row)
+        sizes.append(_tokens(row))
+    return order, np.array(sizes, np.int64)
+
+
+_Row = list[tuple[int, int]]
+"""Each sample's index and length."""
+
+
+def _fitted_rows(lengths: np.ndarray, seq_length: int) -> Iterator[_Row]:
+    window: _Row = []
     tokens = 0
-    for sample in samples:
-        window.append(sample)
-        tokens += len(sample.input_ids)
+    for index, length in enumerate(map(int, lengths)):
+        window.append((index, length))
+        tokens += length
         if tokens >= _ROWS_A_WINDOW * seq_length:
             rows = _longest_first(window, seq_length)
             # The emptiest row gets another chance, with the next window.
-            window = rows.pop(min(range(len(rows)), key=lambda index: _tokens(rows[index])))
+            window = rows.pop(min(range(len(rows)), key=lambda row: _tokens(rows[row])))
             tokens = _tokens(window)
             yield from rows
     yield from _longest_first(window, seq_length)
 
 
-def _longest_first(samples: Row, seq_length: int) -> list[Row]:
+def _longest_first(samples: _Row, seq_length: int) -> list[_Row]:
     """Put each sample in the row that it leaves fullest. Rows come in the order of their first samples."""
-    rows: list[list[int]] = []
+    rows: list[_Row] = []
     rooms: list[tuple[int, int]] = []
-    for index in sorted(range(len(samples)), key=lambda index: -len(samples[index].input_ids)):
-        length = len(samples[index].input_ids)
+    for index, length in sorted(samples, key=lambda sample: -sample[1]):
         place = bisect.bisect_left(rooms, (length, 0))
         room, row = rooms.pop(place) if place < len(rooms) else (seq_length, len(rows))
         if row == len(rows):
             rows.append([])
-        rows[row].append(index)
+        rows[row].append((index, length))
         bisect.insort(rooms, (room - length, row))
-    return [[samples[index] for index in row] for row in sorted(map(sorted, rows))]
+    return sorted(map(sorted, rows))
 
 
-def _tokens(row: Row) -> int:
-    return sum(len(sample.input_ids) for sample in row)
+def _tokens(row: _Row) -> int:
+    return sum(length for _, length in row)
+
+
+def cut_to_fill(samples: Table, seq_length: int) -> Table:
+    """Fill every row. What is left of a sample cut in two counts its positions afresh."""
+    bounds = samples.starts["position_ids"]
+
+    def recounted() -> Iterator[Block]:
+        for first, stop in spans(bounds):
+            lengths, positions = samples.block(first, stop)["position_ids"]
+            in_row = np.arange(bounds[first], bounds[stop]) % seq_length
+            is_continued = places_within(lengths) > in_row
+            yield {"position_ids": Ragged(lengths, np.where(is_continued, np.minimum(positions, in_row), positions))}
+
+    sizes = np.diff(np.append(np.arange(0, bounds[-1], seq_length), bounds[-1]))
+    return _as_rows(samples.columns | table_of_blocks(recounted()).columns, sizes)
+
+
+def _as_rows(columns: Block, sizes: np.ndarray) -> Table:
+    return Table({name: Ragged(sizes.astype(np.int32), column.values) for name, column in columns.items()})
 
 
 @register("handler")
@@ -90,29 +119,43 @@ class PackingHandler:
             raise InputError(f"{key_in_recipe}.seq_length: give it here, or in model.model_config.")
         self.source, self.key, self.seq_length, self.strategy = source, key_in_recipe, length, pack_strategy
 
+    def cache_key(self) -> str:
+        return ascii((self.key, self.seq_length, self.strategy, self.source.section.ignore_fields))
+
     def __call__(self, records: Records) -> Records:
-        reader, cuts = SampleReader.of(records, self.source), self.strategy == "truncate"
-        kept = tokens = 0
-
-        def samples() -> Iterator[Sample]:
-            nonlocal kept, tokens
-            for index, record in enumerate(each_record(records, f"Packing {self.source.key}")):
-                sample = reader.read(record, index)
-                if cuts or len(sample.input_ids) <= self.seq_length:
-                    kept, tokens = kept + 1, tokens + len(sample.input_ids)
-                    yield sample
-
-        is_best_fit = self.strategy == "best_fit"
-        rows = best_fit(samples(), self.seq_length) if is_best_fit else in_order(samples(), self.seq_length, cuts)
-        table = table_of_samples(Sample(*map(np.concatenate, zip(*row))) for row in rows)
-        if not len(table):
-            raise InputError(f"{self.key}.seq_length: all {len(records)} samples are longer than {self.seq_length}.")
-        if too_long := len(records) - kept:
-            logger.warning(
-                f"{self.source.key}: dropped {too_long} samples longer than the packed length {self.seq_length}."
-            )
+        samples, has_target = self._samples(records)
+        if not len(samples):
+            return samples
+        lengths = samples.columns["input_ids"].lengths
+        fits = (lengths <= self.seq_length) | (self.strategy == "truncate")
+        if not len(kept := np.flatnonzero(fits)):
+            raise InputError(f"{self.key}.seq_length: all {len(samples)} samples are longer than {self.seq_length}.")
+        too_long = f"they are longer than {self.key}.seq_length, {self.seq_length}, and pack_strategy is not truncate"
+        drop_records(records, np.flatnonzero(~fits), too_long, self.source)
+        # These take up room in a row, but nothing is learnt from them.
+        drop_records(records, np.flatnonzero(fits & ~has_target), NO_TARGET, self.source)
+        if self.strategy == "truncate":
+            rows = cut_to_fill(samples, self.seq_length)
+        else:
+            order, sizes = (best_fit if self.strategy == "best_fit" else in_order)(lengths[kept], self.seq_length)
+            rows = _as_rows(samples.select(kept[order]).columns, sizes)
         logger.info(
-            f"{self.source.key}: {self.strategy} put {kept:,} samples in {len(table):,} rows of {self.seq_length} "
-            f"tokens; {1 - tokens / (len(table) * self.seq_length):.1%} is padding."
+            f"{self.source.key}: {self.strategy} put {len(kept):,} samples in {len(rows):,} rows of {self.seq_length} "
+            f"tokens; {1 - lengths[kept].sum() / (max(len(rows), 1) * self.seq_length):.1%} is padding."
         )
-        return table
+        return rows
+
+    def _samples(self, records: Records) -> tuple[Table, np.ndarray]:
+        """Return the records as a table of checked samples, and whether each has a target."""
+        stored = records if holds_samples(records) and self.source.ignore_token_id == IGNORED else None
+        has_target = [np.zeros(0, bool)]
+
+        def to_store() -> Iterator[Block]:
+            for block in sample_blocks(SampleReader.of(records, self.source), f"Packing {self.source.key}"):
+                bounds = bounds_of(block.lengths)
+                has_target.append(count_between(block.joined.targets != IGNORED, bounds[:-1], bounds[1:]) > 0)
+                if stored is None:
+                    yield block.columns()
+
+        copied = table_of_blocks(to_store())
+        return copied if stored is None else stored, np.concatenate(has_target)

@@ -1,18 +1,21 @@
 """Which rows a dataset's records make, and what each holds. Samples are all read once; a corpus is too large to be."""
 
-import array
 import functools
 import logging
 from dataclasses import astuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mindtrain.data.digests import Digest, digest_of_records, digest_of_values
 from mindtrain.data.documents import find_boundaries
+from mindtrain.data.sample_blocks import NO_TARGET, SampleBlock, count_between, sample_blocks
 from mindtrain.data.samples import Sample, SampleReader
 from mindtrain.data.separators import separators_in
-from mindtrain.data.source import DataSource, Loader, Records, each_record
+from mindtrain.data.source import DataSource, Loader, Records, drop_records
+from mindtrain.data.tables import bounds_of, places_within
 from mindtrain.errors import InputError
+from mindtrain.rows import IGNORED
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,10 @@ class RowSet:
     def digest(self) -> str:
         raise NotImplementedError
 
+    def totals(self) -> tuple[int, int]:
+        """Return `count` of all the rows, but with 0 targets where those would take a pass to count."""
+        raise NotImplementedError
+
     def sample(self, row: int) -> Sample:
         index, start = self.place(row)
         return self._whole(index).cut(start, start + self.seq_length)
@@ -71,38 +78,69 @@ class RowSet:
             )
 
 
+class _Counts(NamedTuple):
+    rows: np.ndarray
+    """For each row that has a target: its record, the token of it at which it starts, its targets and its tokens."""
+    without_targets: np.ndarray
+    beyond_the_row: np.ndarray
+    """The records that make no row: those that have no target at all, and those whose targets all come too late."""
+    cut: int
+
+
 class SampleRows(RowSet):
     """Records of any length, each read once to count what it holds."""
 
     def __init__(self, records: Records, reader: SampleReader, loader: Loader, seq_length: int) -> None:
         super().__init__(records, reader, loader, seq_length)
-        key, total = self.source.key, len(records)
-        self._digest, self.most_documents = Digest(), 1
-        dropped = cut = 0
-        has_separators, found = False, array.array("q")
-        for index, record in enumerate(each_record(records, f"Checking {key}")):
-            sample, kept = self._bounded(reader.read(record, index)), 0
-            if self.boundaries and not has_separators:
-                has_separators = self.boundaries.eod_id in np.append(sample.input_ids, sample.targets)
-            # An answer cannot go on in another row, since it would lose its prompt.
-            goes_on = loader.same_length and all(record.get(name) is None for name in ("labels", "targets"))
-            for start in self._row_starts(sample) if goes_on else (0,):
-                row = sample.cut(start, start + seq_length)
-                if targets := row.target_count:
-                    kept += targets
-                    found.extend((index, start, targets, len(row.input_ids)))
-                    self._digest.add(*row)
-                    self.most_documents = max(self.most_documents, row.document_count)
-            dropped += not kept
-            cut += 0 < kept < sample.target_count
-        self._indices, self._starts, self.targets, self.tokens = np.array(found).reshape(-1, 4).T
+        source = self.source
+        self._digest, self.most_documents, self._has_separators = Digest(), 1, False
+        # Packing has accounted for each record, and what arrives here is rows.
+        were_packed = loader.packs and source.summary.records > 0
+        rows, without_targets, beyond_the_row, cut = zip(
+            *map(self._count, sample_blocks(reader, f"Checking {source.key}"))
+        )
+        self._indices, self._starts, self.targets, self.tokens = np.concatenate(rows, axis=1)
         if not len(self):
             raise self._nothing_to_learn()
-        self._require_separators(has_separators)
-        if dropped:
-            logger.warning(f"{key}: dropped {dropped} of {total} rows, which have no target.")
-        if cut:
-            logger.warning(f"{key}: cut {cut} of {total} rows short at seq_length {seq_length}.")
+        self._require_separators(self._has_separators)
+        empty = np.concatenate(without_targets)
+        if not were_packed:
+            drop_records(records, empty, NO_TARGET, source)
+        elif len(empty):
+            logger.info(f"{source.key}: left out {len(empty):,} packed row(s) that hold no target.")
+        too_late = f"they have no target within model.model_config.seq_length, {seq_length}"
+        drop_records(records, np.concatenate(beyond_the_row), too_late, source)
+        source.summary.cut += sum(cut)
+
+    def _count(self, block: SampleBlock) -> _Counts:
+        lengths, bounds, seq_length = block.lengths, bounds_of(block.lengths), self.seq_length
+        ids, targets, positions = self._bounded(block.joined)
+        if self.boundaries:
+            self._has_separators |= self.boundaries.eod_id in ids or self.boundaries.eod_id in targets
+            if self.boundaries.resets:
+                positions = np.minimum(positions, places_within(lengths))
+        # An answer cannot go on in another row, since it would lose its prompt.
+        goes_on = ~block.is_labelled & self.loader.same_length
+        parts = np.where(goes_on, np.maximum(lengths - 2, 0) // seq_length + 1, 1)
+        if parts.max() > 1:
+            places = places_within(lengths)
+            positions = np.where(places < seq_length, positions, np.minimum(positions, places % seq_length))
+        owners, offsets = np.repeat(np.arange(len(lengths)), parts), places_within(parts) * seq_length
+        starts = bounds[owners] + offsets
+        stops = np.minimum(starts + seq_length, bounds[owners + 1])
+
+        is_target = targets != IGNORED
+        in_row, in_record = count_between(is_target, starts, stops), count_between(is_target, bounds[:-1], bounds[1:])
+        kept, counts = np.add.reduceat(in_row, bounds_of(parts)[:-1]), in_row > 0
+        self._digest.add_rows((ids, targets, positions), starts[counts], stops[counts])
+        documents = count_between(positions == 0, starts[counts], stops[counts])
+        self.most_documents = int(documents.max(initial=self.most_documents))
+        return _Counts(
+            np.stack([block.first + owners, offsets, in_row, stops - starts])[:, counts],
+            block.first + np.flatnonzero(in_record == 0),
+            block.first + np.flatnonzero((in_record > 0) & (kept == 0)),
+            int(np.count_nonzero((kept > 0) & (kept < in_record))),
+        )
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -112,6 +150,9 @@ class SampleRows(RowSet):
 
     def count(self, rows: np.ndarray) -> tuple[int, int]:
         return int(self.targets[rows].sum()), int(self.tokens[rows].sum())
+
+    def totals(self) -> tuple[int, int]:
+        return int(self.targets.sum()), int(self.tokens.sum())
 
     def digest(self) -> str:
         return str(self._digest)
@@ -171,6 +212,10 @@ class CorpusRows(RowSet):
         if self._targets is not None:
             return int(self._targets[parts].sum()), tokens
         return self._targets_in(tuple(map(int, rows))), tokens
+
+    def totals(self) -> tuple[int, int]:
+        targets = 0 if self._targets is None else int(self._targets.sum())
+        return len(self.records) * targets, len(self.records) * int(self._tokens.sum())
 
     def digest(self) -> str:
         return digest_of_values(digest_of_records(self.records), self.boundaries and astuple(self.boundaries))

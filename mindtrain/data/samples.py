@@ -5,6 +5,7 @@ already shifted; or `labels`, which other tools write either way, but the same w
 """
 
 import contextlib
+import itertools
 import logging
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mindtrain.data.fields import BadRecord
-from mindtrain.data.source import DataSource, Record, Records, origin_of
+from mindtrain.data.source import DataSource, Record, Records, origin_of, walk
 from mindtrain.data.token_columns import integers
 from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED
 
 logger = logging.getLogger(__name__)
 
+COLUMNS_READ = ("input_ids", "targets", "labels", "loss_mask", "attention_mask", "position_ids", "position_id")
 _RECORDS_TO_INSPECT = 200
 
 
@@ -57,9 +59,9 @@ class SampleReader:
     def of(cls, records: Records, source: DataSource) -> "SampleReader":
         """Most of the first records decide whether the labels are shifted, and `read` holds every record to that."""
         shown = []
-        for index in range(min(len(records), _RECORDS_TO_INSPECT)):
+        for record in itertools.islice(walk(records), _RECORDS_TO_INSPECT):
             with contextlib.suppress(BadRecord):  # reading it will name it
-                shown.append(_shows_a_shift(records[index], source))
+                shown.append(_shows_a_shift(record, source))
         if are_shifted := shown.count(True) > shown.count(False):
             logger.info(f"{source.key}: the labels are already shifted.")
         return cls(source, are_shifted, records)
@@ -156,8 +158,10 @@ def _labels(record: Record, name: str, source: DataSource) -> np.ndarray:
 
 def _column(record: Record, name: str, length: int | None = None) -> np.ndarray:
     if record.get(name) is None:
-        problem = f"it has no '{name}', only {sorted(record)}. Text needs a handler such as AlpacaInstructDataHandler"
-        raise BadRecord(problem)
+        advice = "Text needs a handler such as AlpacaInstructDataHandler"
+        if record.get("text") is not None:
+            advice = "To train on running text, set data_loader.type to TextCorpusDataLoader"
+        raise BadRecord(f"it has no '{name}', only {sorted(record)}. {advice}")
     values = integers(record, name)
     if length is not None and len(values) != length:
         raise BadRecord(f"{name} has {len(values)} values, but input_ids has {length}")

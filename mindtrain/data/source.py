@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
 from tqdm import tqdm
 
 from mindtrain.config.sections import Dataset
@@ -76,7 +77,25 @@ def origin_of(records: Records, index: int, source: DataSource) -> str:
     return records.origin(index) if hasattr(records, "origin") else f"{source.key}, record {index + 1}"
 
 
+def drop_records(records: Records, indices: np.ndarray, reason: str, source: DataSource) -> None:
+    if len(indices):
+        source.summary.drop(reason, origin_of(records, int(indices[0]), source), len(indices))
+
+
+def walk(records: Records) -> Iterator[Record]:
+    return iter(records) if hasattr(records, "__iter__") else (records[index] for index in range(len(records)))
+
+
+def is_streamed(records: Records) -> bool:
+    """Whether counting the records would take a pass over their files."""
+    return getattr(records, "is_streamed", False)
+
+
+def is_empty(records: Records) -> bool:
+    return next(walk(records), None) is None if is_streamed(records) else not len(records)
+
+
 def each_record(records: Records, activity: str) -> Iterator[Record]:
     """Walk the records, with a progress bar if that takes long."""
-    walk = iter(records) if hasattr(records, "__iter__") else (records[index] for index in range(len(records)))
-    yield from tqdm(walk, activity, len(records), unit=" records", delay=2, mininterval=1)
+    total = None if is_streamed(records) else len(records)
+    yield from tqdm(walk(records), activity, total, unit=" records", delay=2, mininterval=1)

@@ -4,17 +4,25 @@ Our own records never pass through the library's tables, which would give each c
 `1.50` or `4`. The method runs on their numbers or their column names instead, and the result is a view.
 """
 
-import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mindtrain.data import tables
+from mindtrain.data.file_records import FileRecords
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
+from mindtrain.data.tables import Table
 from mindtrain.errors import InputError
 
 _COLUMN_METHODS = ("rename_column", "rename_columns", "remove_columns", "select_columns")
 TABLE_METHODS = (*_COLUMN_METHODS, "select", "shard", "shuffle", "skip", "sort", "take")
 _NUMBER = "(record number)"
+
+
+class MethodFailed(InputError):
+    """The method does not suit these records."""
 
 
 class _View:
@@ -36,27 +44,56 @@ class _View:
         return origin_of(self._records, self._indices[index], self._source)
 
 
-def call_method(method: str, options: dict[str, Any], key: str, source: DataSource, records: Any) -> Records:
-    try:
-        # Importing the library takes a second, and until then nothing can be one of its tables.
-        if "datasets" in sys.modules and isinstance(records, tables.library().Dataset):
-            if method == "take" and "n" in options:
-                options = {"n": min(options["n"], len(records))}
-            return getattr(records, method)(**options)
-        return _view(method, options, source, records)
-    except (TypeError, ValueError, IndexError, KeyError) as error:
-        raise InputError(f"{key}: {method} failed: {error}") from None
+@dataclass(frozen=True)
+class TableMethod:
+    name: str
+    options: dict[str, Any]
+    key: str
+    source: DataSource
+
+    @property
+    def most_kept(self) -> int | None:
+        """For `take`, how many."""
+        return self.options["n"] if self.name == "take" and set(self.options) == {"n"} else None
+
+    @property
+    def keeps_every_record(self) -> bool:
+        return self.name in (*_COLUMN_METHODS, "shuffle", "sort")
+
+    def cache_key(self) -> str:
+        return ascii((self.name, self.options))
+
+    def __call__(self, records: Any) -> Records:
+        try:
+            if tables.is_library_table(records):
+                options = self.options if self.most_kept is None else {"n": min(self.most_kept, len(records))}
+                return getattr(records, self.name)(**options)
+            if type(records) is FileRecords and self.most_kept is not None:
+                return records.first(self.most_kept)
+            return _view(self.name, self.options, self.source, records)
+        except (TypeError, ValueError, IndexError, KeyError) as error:
+            raise MethodFailed(f"{self.key}: {self.name} failed: {error}") from None
+
+
+def _selected(records: Records, source: DataSource, indices: Sequence[int]) -> Records:
+    """A table stays a table, so that it can be cached and packed in bulk."""
+    if isinstance(records, Table):
+        return records.select(np.asarray(indices, np.int64))
+    return _View(records, source, indices)
 
 
 def _view(method: str, options: dict[str, Any], source: DataSource, records: Records) -> Records:
     every = range(len(records))
     if method in ("take", "skip") and set(options) == {"n"}:
-        return _View(records, source, every[: options["n"]] if method == "take" else every[options["n"] :])
+        return _selected(records, source, every[: options["n"]] if method == "take" else every[options["n"] :])
     table_of, walk = tables.library().Dataset.from_dict, each_record(records, f"Reading {source.key}")
     if method in _COLUMN_METHODS:
-        names = table_of({name: [name] for record in walk for name in record})
-        columns = getattr(names, method)(**options).to_dict()
-        return _View(records, source, every, {name: old for name, (old,) in columns.items()})
+        names = records.columns if isinstance(records, Table) else (name for record in walk for name in record)
+        renamed = getattr(table_of({name: [name] for name in names}), method)(**options).to_dict()
+        columns = {name: old for name, (old,) in renamed.items()}
+        if isinstance(records, Table):
+            return Table({name: records.columns[old] for name, old in columns.items()})
+        return _View(records, source, every, columns)
     values: dict[str, list[Any]] = {}
     if method == "sort":
         keys = options.get("column_names") or []
@@ -65,4 +102,4 @@ def _view(method: str, options: dict[str, Any], source: DataSource, records: Rec
                 values.setdefault(name, []).append(record.get(name))
         values = {name: column for name, column in values.items() if any(value is not None for value in column)}
     numbers = getattr(table_of(values | {_NUMBER: list(every)}), method)(**options)
-    return _View(records, source, numbers[:][_NUMBER])
+    return _selected(records, source, numbers[:][_NUMBER])

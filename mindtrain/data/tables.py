@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import mmap
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +13,10 @@ import numpy as np
 
 from mindtrain.data.samples import Sample
 from mindtrain.data.workers import in_groups
+from mindtrain.errors import MindtrainError
 
 SAMPLE_COLUMNS = ("input_ids", "targets", "position_ids")
+TOKENS_A_BLOCK = 2**18
 _SAMPLES_A_WRITE = 256
 
 
@@ -27,6 +31,11 @@ def library() -> Any:
     return datasets
 
 
+def is_library_table(records: object) -> bool:
+    # Importing the library takes a second, and until then nothing can be one of its tables.
+    return "datasets" in sys.modules and isinstance(records, library().Dataset)
+
+
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="mindtrain-data-")
@@ -35,6 +44,36 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 def scratch_folder() -> Path:
     """Return a new folder that lasts as long as this process."""
     return Path(tempfile.mkdtemp(dir=_scratch().name))
+
+
+class ScratchFile:
+    """It has no name, so its space is freed with its last mapping, even if the process is killed."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="mindtrain-data-")  # noqa: SIM115
+
+    def write(self, data: bytes | memoryview) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            raise _no_room(error) from None
+
+    def mapped(self) -> mmap.mmap | bytes:
+        try:
+            self._file.flush()
+            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if self._file.tell() else b""
+        except OSError as error:
+            raise _no_room(error) from None
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+def _no_room(error: OSError) -> MindtrainError:
+    return MindtrainError(
+        f"Cannot prepare the data in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
+    )
 
 
 class Ragged(NamedTuple):
@@ -53,19 +92,32 @@ Block = dict[str, Ragged]
 """Some consecutive records, by column."""
 
 
-class Table:
-    """A folder with two files for each column: its records' lengths, and their values."""
+def bounds_of(lengths: np.ndarray) -> np.ndarray:
+    """Return where each of some lists starts when they lie end to end, and then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.columns = {
-            path.stem: Ragged(_mapped(path), _mapped(path.with_suffix(".values")))
-            for path in sorted(folder.glob("*.lengths"))
-        }
-        self.starts = {
-            name: np.concatenate([[0], np.cumsum(column.lengths, dtype=np.int64)])
-            for name, column in self.columns.items()
-        }
+
+def places_within(lengths: np.ndarray) -> np.ndarray:
+    """Return each value's place in its own list."""
+    bounds = bounds_of(lengths)
+    return np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths)
+
+
+def spans(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Part some lists into runs of about a block's worth of values. Yield each run's first list, and its last + 1."""
+    first, count = 0, len(bounds) - 1
+    while first < count:
+        stop = min(int(np.searchsorted(bounds, bounds[first] + TOKENS_A_BLOCK)), count)
+        yield first, stop
+        first = stop
+
+
+class Table:
+    """Records whose columns are lists of 32-bit integers."""
+
+    def __init__(self, columns: Block) -> None:
+        self.columns = dict(sorted(columns.items()))
+        self.starts = {name: bounds_of(column.lengths) for name, column in self.columns.items()}
 
     def __len__(self) -> int:
         return min((len(column.lengths) for column in self.columns.values()), default=0)
@@ -77,21 +129,38 @@ class Table:
             for name, starts in self.starts.items()
         }
 
+    def block(self, first: int, stop: int) -> Block:
+        return {
+            name: Ragged(lengths[first:stop], values[self.starts[name][first] : self.starts[name][stop]])
+            for name, (lengths, values) in self.columns.items()
+        }
 
-def _mapped(path: Path) -> np.ndarray:
-    return np.asarray(np.memmap(path, "<i4", "r")) if path.stat().st_size else np.zeros(0, np.int32)
+    def select(self, indices: np.ndarray) -> "Table":
+        """Return these records, in this order. Consecutive ones are not copied."""
+        if len(indices) and (np.diff(indices) == 1).all():
+            return Table(self.block(indices[0], indices[-1] + 1))
+        return table_of_blocks(block for name in self.columns for block in self._gathered(name, indices))
+
+    def _gathered(self, name: str, indices: np.ndarray) -> Iterator[Block]:
+        lengths, values = self.columns[name]
+        for first, stop in spans(bounds_of(lengths[indices])):
+            chosen = indices[first:stop]
+            places = np.repeat(self.starts[name][chosen], lengths[chosen]) + places_within(lengths[chosen])
+            yield {name: Ragged(lengths[chosen], values[places])}
 
 
 def table_of_blocks(blocks: Iterable[Block]) -> Table:
-    folder, files = scratch_folder(), {}
+    files: dict[str, list[ScratchFile]] = {}
     with contextlib.ExitStack() as opened:
         for block in blocks:
             for name, column in block.items():
-                for file, array in zip((f"{name}.lengths", f"{name}.values"), column):
-                    if file not in files:
-                        files[file] = opened.enter_context((folder / file).open("wb"))
-                    files[file].write(np.ascontiguousarray(array, "<i4").data)
-    return Table(folder)
+                if name not in files:
+                    files[name] = [opened.enter_context(contextlib.closing(ScratchFile())) for _ in column]
+                for file, array in zip(files[name], column):
+                    file.write(np.ascontiguousarray(array, "<i4").data)
+        return Table(
+            {name: Ragged(*(np.frombuffer(file.mapped(), "<i4") for file in pair)) for name, pair in files.items()}
+        )
 
 
 def table_of_samples(samples: Iterable[Sample]) -> Table:

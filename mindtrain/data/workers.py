@@ -4,6 +4,7 @@ import collections
 import itertools
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,11 +15,17 @@ from mindtrain.errors import MindtrainError
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+_TASKS_A_PROCESS = 2
 _inherited: list[Callable[[Any], Any]] = []
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:
     _inherited.append(work)
+    # The tokenizers library would wait for ever on threads that a fork does not copy.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # Ctrl+C reaches every process, and the parent alone should answer it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
@@ -30,7 +37,7 @@ def _end_with_parent() -> None:
 
 
 def _call_inherited(task: Any) -> Any:
-    return _inherited[0](task)
+    return _inherited[-1](task)
 
 
 def in_groups(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
@@ -41,21 +48,39 @@ def in_groups(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
 def map_in_order(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, processes: bool
 ) -> Iterator[Result]:
+    """`workers` is the most that are used. A few tasks are done right here, which is quicker than starting a pool."""
+    # A daemon, such as a worker of another pool, may have no children.
+    processes = processes and not multiprocessing.current_process().daemon
+    tasks, share = iter(tasks), _TASKS_A_PROCESS if processes else 1
+    if workers > 1:
+        first = list(itertools.islice(tasks, workers * share))
+        workers, tasks = len(first) // share, itertools.chain(first, tasks)
     if workers <= 1:
         yield from map(work, tasks)
         return
     pool: Executor = ThreadPoolExecutor(workers)
     if processes:
+        # Unless this is set, the library prints a warning in every worker.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         # Forked workers inherit `work`, so a tokenizer is not pickled again for every task.
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
-        work = _call_inherited
-    pending: collections.deque[Future[Result]] = collections.deque()
+    pending: collections.deque[tuple[Task, Future[Result]]] = collections.deque()
+
+    def next_result() -> Result:
+        task, future = pending.popleft()
+        try:
+            return future.result()
+        except RecursionError:
+            # The task is nested too deeply to be sent to another process.
+            return work(task)
+
     try:
         for task in tasks:
-            pending.append(pool.submit(work, task))
+            pending.append((task, pool.submit(_call_inherited if processes else work, task)))
             if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+                yield next_result()
+        while pending:
+            yield next_result()
     except BrokenExecutor:
         raise MindtrainError("A worker process died, perhaps for lack of memory. Try fewer workers.") from None
     finally:

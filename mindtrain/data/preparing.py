@@ -1,0 +1,132 @@
+"""Passing records through handlers: from the cache where possible, and for `check` only a sample of large data.
+
+Handlers with a `cache_key` that follow one another are cached as one. Any other handler always runs.
+"""
+
+import copy
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mindtrain.data import row_cache
+from mindtrain.data.cache_keys import has_key, key_of_files, key_of_handler, key_of_records, key_of_rows
+from mindtrain.data.file_cache import stamps_of
+from mindtrain.data.file_records import FileRecords
+from mindtrain.data.sampling import sample_of
+from mindtrain.data.source import DataSource, Records, is_empty
+from mindtrain.data.table_methods import MethodFailed, TableMethod
+from mindtrain.data.tables import Table
+
+logger = logging.getLogger(__name__)
+
+Handler = Callable[[Records], Records]
+_MOST_WORKERS = 32
+"""One process reads the records for all of them, and cannot keep more than these busy."""
+
+
+def with_all_cores(source: DataSource) -> DataSource:
+    """The other ranks wait while one prepares the data, so by default that one uses the whole machine."""
+    if source.section.num_parallel_workers is not None:
+        return source
+    from mindtrain.parallel.device import usable_cores  # It imports MindSpore, which this package does not.
+
+    section = source.section.model_copy(update={"python_multiprocessing": True})
+    return replace(source, section=section, workers=min(usable_cores(), _MOST_WORKERS))
+
+
+def prepared(records: Records, handlers: Sequence[Handler], source: DataSource) -> Records:
+    last_run: list[Handler] = []
+    for is_keyed, run in itertools.groupby(handlers, has_key):
+        if is_keyed:
+            last_run = list(run)
+        else:
+            records, last_run = _through(_cached(records, last_run, source), list(run)), []
+    # A user's handler may count or compare records, so only what follows the last one can do with a sample.
+    can_sample = source.sample_size and all(map(has_key, handlers[-1:])) and not source.summary.records
+    if can_sample and (sampled := _from_sample(records, last_run, source)) is not None:
+        return sampled
+    return _cached(records, last_run, source)
+
+
+def built_from_files(
+    files: Sequence[Path], settings: object, source: DataSource, build: Callable[[], Table]
+) -> Records:
+    """Return `build()`, which must depend on nothing but `files` and `settings`, from the cache if it is there."""
+    stamps, contents = stamps_of(files), key_of_files(files)
+    key = key_of_rows(source, contents, settings)
+    return row_cache.find_or_build(
+        key, source, build, lambda: (stamps_of(files), key_of_files(files)) == (stamps, contents)
+    )
+
+
+def _through(records: Records, handlers: Sequence[Handler]) -> Records:
+    for handler in handlers:
+        if is_empty(records):
+            break
+        records = handler(records)
+    return records
+
+
+def _leading_methods(handlers: Sequence[Handler]) -> list[TableMethod]:
+    methods = []
+    for handler in handlers:
+        if not isinstance(handler, TableMethod):
+            break
+        methods.append(handler)
+    return methods
+
+
+def _is_worth_caching(handlers: Sequence[Handler], source: DataSource) -> bool:
+    return len(_leading_methods(handlers)) < len(handlers) and source.summary.share_read == 1
+
+
+def _key(contents: object, handlers: Sequence[Handler], source: DataSource) -> str:
+    return key_of_rows(source, contents, list(map(key_of_handler, handlers)))
+
+
+def _cached(records: Records, handlers: Sequence[Handler], source: DataSource) -> Records:
+    contents = key_of_records(records, source) if _is_worth_caching(handlers, source) else None
+    if contents is None:
+        return _through(records, handlers)
+    return row_cache.find_or_build(
+        _key(contents, handlers, source),
+        source,
+        lambda: _through(records, handlers),
+        lambda: not isinstance(records, FileRecords) or key_of_records(records, source) == contents,
+    )
+
+
+def _from_sample(records: Records, handlers: Sequence[Handler], source: DataSource) -> Records | None:
+    """Return None where all of the data must be prepared, because it is small or because a sample would mislead."""
+    assert source.sample_size
+    contents = key_of_records(records, source, quickly=True) if _is_worth_caching(handlers, source) else None
+    if contents is not None and (table := row_cache.find(_key(contents, handlers, source), source)) is not None:
+        return table
+    # Methods that choose among the records as they were read see them all, which takes no tokenising.
+    choosing = _leading_methods(handlers)
+    while choosing and choosing[-1].keeps_every_record:
+        choosing.pop()
+    rest = handlers[len(choosing) :]
+    later = [each for each in rest if isinstance(each, TableMethod) and not each.keeps_every_record]
+    if any(method.most_kept is None for method in later):
+        return None
+    if (sample := sample_of(_through(records, choosing), source, may_spread=not later)) is None:
+        return None
+    before = copy.deepcopy(source.summary)
+    records, share = sample
+    size, source.summary.share_read = len(records), share
+    try:
+        for handler in rest:
+            if isinstance(handler, TableMethod) and (most := handler.most_kept):
+                # Of all the rows, `take` would leave no more than `most`.
+                share = max(share, min(len(records) / most, 1))
+            records = _through(records, [handler])
+    except MethodFailed:
+        # A column that only other records have is no error.
+        source.summary.restore(before)
+        return None
+    source.summary.share_read = share
+    logger.info(f"{source.key}: only a sample of {size:,} records was prepared.")
+    return records
