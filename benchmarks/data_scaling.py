@@ -54,6 +54,7 @@ def measure(kind: str, path: Path, strategy: str) -> tuple[float, float]:
 
     logging.basicConfig(level=logging.INFO, format="  %(message)s")
 
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=path.parent)
     tokenizer = word_tokenizer(path.parent / "tokenizer")
 
     def instructions(file: Path) -> None:
@@ -62,7 +63,8 @@ def measure(kind: str, path: Path, strategy: str) -> tuple[float, float]:
             {"type": "PackingHandler", "pack_strategy": strategy},
         ]
         loader = {"type": "HFDataLoader", "path": "json", "data_files": str(file), "handler": handlers}
-        overrides = {"train_dataset.data_loader": loader, "do_eval": False}
+        # Only this process's time and memory are measured, so it must do all of the work.
+        overrides = {"train_dataset.data_loader": loader, "train_dataset.num_parallel_workers": 1, "do_eval": False}
         prepare_job(load_recipe("quickstart", overrides), 1).require_everything()
 
     def corpus(file: Path) -> None:
