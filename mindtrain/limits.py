@@ -19,8 +19,15 @@ BATCH_ROWS = 2**22
 BATCH_TOKENS = 2**32
 STEPS = 10**7
 """The step holds the learning rate of each as a table."""
+EPOCH_ROWS = 2**40
+PASSES = 10**6
+"""Over one member of a mix, in one epoch."""
 
 RECORD_CHARACTERS = 2**24
+WORKBOOK_BYTES = 2**30
+"""Unpacked. A sheet is held in memory."""
+WORKBOOK_COMPRESSION = 200
+"""Unpacked bytes for each byte of the file. Real workbooks have about 10."""
 
 IMAGE_BYTES = 2**28
 IMAGE_PIXELS = 80_000_000
