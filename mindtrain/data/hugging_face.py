@@ -9,7 +9,7 @@ from mindtrain.config.schema import Component, Count, Index, parse
 from mindtrain.data import tables
 from mindtrain.data.file_options import FileOptions
 from mindtrain.data.file_records import FileRecords
-from mindtrain.data.library_values import with_faithful_values
+from mindtrain.data.library_values import with_faithful_values, with_field_names
 from mindtrain.data.preparing import Handler, prepared, with_all_cores
 from mindtrain.data.record_files import is_parquet
 from mindtrain.data.source import DataSource, Loader, Records
@@ -114,7 +114,8 @@ class HFDataLoader(Loader):
                 split: [name if "://" in name else glob.escape(name) for name in names]
                 for split, names in files.items()
             }
-        return with_faithful_values(self._read_by_library(files))
+        table = self._read_by_library(files)
+        return with_faithful_values(with_field_names(table, self.file_options, f"'{self.path}'"))
 
     def _read_by_library(self, files: Any) -> Any:
         encoding = self.file_options.encoding

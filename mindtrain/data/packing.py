@@ -120,7 +120,7 @@ class PackingHandler:
         self.source, self.key, self.seq_length, self.strategy = source, key_in_recipe, length, pack_strategy
 
     def cache_key(self) -> str:
-        return ascii((self.key, self.seq_length, self.strategy, self.source.section.ignore_fields))
+        return ascii((self.key, self.seq_length, self.strategy, self.source.conversations.ignore_fields))
 
     def __call__(self, records: Records) -> Records:
         samples, has_target = self._samples(records)

@@ -76,7 +76,7 @@ def _in_bulk(table: Table, reader: SampleReader) -> Iterator[SampleBlock]:
 
 def _one_by_one(reader: SampleReader, activity: str) -> Iterator[SampleBlock]:
     source = reader.source
-    passed_over = {*COLUMNS_READ, *source.section.ignore_fields}
+    passed_over = {*COLUMNS_READ, *source.conversations.ignore_fields}
     samples: list[Sample] = []
     labelled: list[bool] = []
     first = tokens = 0
