@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from tqdm import tqdm
 
+from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.sections import Dataset
 from mindtrain.data.summary import Summary
 from mindtrain.rows import IGNORED
@@ -31,6 +32,7 @@ class DataSource:
     """Whether the model's config asks for document boundaries."""
     model: Any = None
     """The model's config, for datasets whose rows depend on more of it."""
+    conversations: ConversationKeys = ConversationKeys()
     takes_pairs: bool = False
     """Whether each record is a better and a worse answer."""
     sample_size: int | None = None
