@@ -50,9 +50,7 @@ def prepared(records: Records, handlers: Sequence[Handler], source: DataSource) 
     return _cached(records, last_run, source)
 
 
-def built_from_files(
-    files: Sequence[Path], settings: object, source: DataSource, build: Callable[[], Table]
-) -> Records:
+def built_from_files(files: Sequence[Path], settings: object, source: DataSource, build: Callable[[], Table]) -> Table:
     """Return `build()`, which must depend on nothing but `files` and `settings`, from the cache if it is there."""
     stamps, contents = stamps_of(files), key_of_files(files)
     key = key_of_rows(source, contents, settings)

@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -28,6 +29,8 @@ from mindtrain.data.tables import Ragged, Table
 from mindtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+Built = TypeVar("Built", bound=Records)
 
 SIZE_VARIABLE = "MINDTRAIN_ROW_CACHE_GIB"
 _DEFAULT_GIB = 50
@@ -46,8 +49,8 @@ def find(key: str, source: DataSource) -> Table | None:
 
 
 def find_or_build(
-    key: str, source: DataSource, build: Callable[[], Records], is_current: Callable[[], bool]
-) -> Records:
+    key: str, source: DataSource, build: Callable[[], Built], is_current: Callable[[], bool]
+) -> Built | Table:
     """Only a `Table` is kept, and only if `is_current` says that `key` still describes what it was built from."""
     if not _most_bytes():
         return build()
