@@ -6,6 +6,7 @@ import importlib.metadata
 import inspect
 import pickle
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -58,12 +59,24 @@ def has_key(handler: object) -> bool:
 
 
 def key_of_handler(handler: Any) -> object:
-    """A user's class also counts with the files that define it and its bases."""
-    kind, files = type(handler), []
+    return _key_of_class(type(handler)), handler.cache_key()
+
+
+def key_of_tokenizer(tokenizer: Any) -> str:
+    """What a tokenizer saves, and the code of its class, are all that decide its tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = digest_of_files(sorted(filter(Path.is_file, Path(folder).rglob("*"))))
+    return digest_of_values(saved, _key_of_class(type(tokenizer)))
+
+
+def _key_of_class(kind: type) -> object:
+    """A class that is not ours also counts with the files that define it and its bases."""
+    files = []
     for base in kind.__mro__:
         with contextlib.suppress(OSError, TypeError):
             files += [] if _is_ours(base) else [xxhash.xxh3_128_hexdigest(Path(inspect.getfile(base)).read_bytes())]
-    return kind.__qualname__, handler.cache_key(), files
+    return kind.__qualname__, files
 
 
 def key_of_rows(source: DataSource, *inputs: object) -> str:

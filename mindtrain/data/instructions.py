@@ -1,13 +1,13 @@
 """`AlpacaInstructDataHandler`: instructions and conversations become tokenised samples, or pairs for a reward model."""
 
 import functools
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from mindtrain.config.schema import Count
+from mindtrain.data.cache_keys import key_of_tokenizer
+from mindtrain.data.conversations.preferences import PAIRS_OF_MESSAGES
 from mindtrain.data.conversations.reading import FORMS_OF_MESSAGES, Reader
-from mindtrain.data.digests import digest_of_files, digest_of_values
+from mindtrain.data.digests import digest_of_values
 from mindtrain.data.source import DataSource, Records
 from mindtrain.data.tables import table_of_blocks
 from mindtrain.data.templates.alpaca import AlpacaTemplate
@@ -41,7 +41,7 @@ class AlpacaInstructDataHandler:
     @functools.cached_property
     def template(self) -> Template:
         source, tokenizer = self.source, self._tokenizer.load()
-        self._tokenizer_digest = _digest_of(tokenizer)
+        self._tokenizer_key = key_of_tokenizer(tokenizer)
         return template_named(self.template_name, tokenizer, self.key, source.conversations, not source.takes_pairs)
 
     @property
@@ -49,7 +49,7 @@ class AlpacaInstructDataHandler:
         """Checkpoints and exports carry this, so it says how the model was prompted."""
         template, forms = self.template, self.source.summary.forms
         if isinstance(template, AlpacaTemplate):
-            of_messages = sum(count for form, count in forms.items() if form.startswith(FORMS_OF_MESSAGES))
+            of_messages = sum(forms[form] for form in (*FORMS_OF_MESSAGES, *PAIRS_OF_MESSAGES))
             template.remember(2 * of_messages <= forms.total(), self._names_chat_template)
         else:
             template.remember()
@@ -58,7 +58,7 @@ class AlpacaInstructDataHandler:
     def cache_key(self) -> str:
         source = self.source
         settings = self.template.name, self.seq_length, source.takes_pairs, source.conversations.model_dump_json()
-        return digest_of_values(*settings, self._tokenizer_digest)
+        return digest_of_values(*settings, self._tokenizer_key)
 
     def __call__(self, records: Records) -> Records:
         source, keys = self.source, self.source.conversations
@@ -67,10 +67,3 @@ class AlpacaInstructDataHandler:
         table = table_of_blocks(tokeniser.blocks(records, source))
         source.summary.require_few_dropped(source.key, source.section.max_dropped_share)
         return table
-
-
-def _digest_of(tokenizer: Any) -> str:
-    """What a tokenizer saves is all that decides its tokens, whatever its class."""
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return digest_of_files(sorted(filter(Path.is_file, Path(folder).rglob("*"))))

@@ -32,6 +32,8 @@ class Summary(BaseModel):
     """By a clause that completes "in 3 records, ..."."""
     lengths: Counter[int] = Field(default_factory=Counter)
     """How many samples have each number of tokens, before any cut."""
+    description: str = ""
+    """A sentence from a loader whose data is not counted in records."""
     rows: int = 0
     seq_length: int = 0
     tokens: int = 0
@@ -62,6 +64,8 @@ class Summary(BaseModel):
             logger.warning(f"{key}: {line}")
 
     def facts(self) -> Iterator[str]:
+        if self.description:
+            yield self.description
         if self.forms:
             yield f"read as {', '.join(f'{form} ({count:,})' for form, count in self.forms.most_common())}."
         if self.lengths:

@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 from mindtrain.data import fields as names
 from mindtrain.data.conversations.conversation import Conversation, Turn
-from mindtrain.data.conversations.reading import Reader, RecordParts, present
+from mindtrain.data.conversations.reading import FORMS_OF_MESSAGES, Reader, RecordParts, present
 from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import Record
 
+_WHOLE, _HH_RLHF, _TEXTS = "pairs of whole conversations", "HH-RLHF pairs", "pairs of texts"
+PAIRS_OF_MESSAGES = (
+    *(f"{form} {pairs}" for form in FORMS_OF_MESSAGES for pairs in ("pairs", "pairs of ms-swift")),
+    *(_WHOLE, _HH_RLHF, _TEXTS),
+)
+"""In every other form of pair, the question is an instruction."""
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _ANSWER_OPENS = "\n\nAssistant:"
 _WHOLE_WORDS = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -32,11 +38,11 @@ def read_pair(record: Record, reader: Reader) -> PairReading:
     asked, has_own_chosen = parts.question(), parts.fields.first(names.CHOSEN) is not None
     is_text = all(isinstance(parts.fields.left.get(name), str) for name in ("chosen", "rejected"))
     chosen, rejected = parts.answer(names.CHOSEN), parts.answer(names.REJECTED)
-    form = f"{parts.form} pairs" if parts.form else "pairs of whole conversations"
+    form = f"{parts.form} pairs" if parts.form else _WHOLE
     if not has_own_chosen:
         # In ms-swift's form, the conversation's own answer is the better one.
         before = Conversation(asked).without_last_answer().turns
-        asked, chosen, form = before, asked[len(before) :] or parts.answer(), "ms-swift pairs"
+        asked, chosen, form = before, asked[len(before) :] or parts.answer(), f"{form} of ms-swift"
     if not parts.form and is_text:
         question, chosen, rejected, form = _within_texts(chosen[0].content, rejected[0].content, parts)
         asked += question
@@ -88,11 +94,11 @@ def _within_texts(chosen: str, rejected: str, parts: RecordParts) -> tuple[list[
             Turn("user" if speaker == "Human" else "assistant", text.strip())
             for speaker, text in zip(pieces[::2], pieces[1::2])
         ]
-        start, form = len(transcript + _ANSWER_OPENS), "HH-RLHF pairs"
+        start, form = len(transcript + _ANSWER_OPENS), _HH_RLHF
     else:
         # Any other text in the record may be the real prompt, under a name that we do not know.
         has_other_text = any(isinstance(value, str) for value in parts.fields.unused().values())
         words = None if has_other_text else _WHOLE_WORDS.match(shared)
-        question, start, form = [Turn("user", words[0])] if words else [], words.end() if words else 0, "pairs of texts"
+        question, start, form = [Turn("user", words[0])] if words else [], words.end() if words else 0, _TEXTS
     better, worse = ([Turn("assistant", text[start:].strip(), is_taught=True)] for text in (chosen, rejected))
     return question, better, worse, form

@@ -1,28 +1,33 @@
-"""`TextCorpusDataLoader`: raw text, tokenised as the run starts. A large corpus is better prepared once."""
+"""`TextCorpusDataLoader`: raw text, tokenised as the run starts. The rows are cached."""
 
 import functools
 import itertools
-import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mindtrain.config.schema import Count
-from mindtrain.data.corpus.reading import Format, Unit, read_pieces
+from mindtrain.data.cache_keys import key_of_tokenizer
+from mindtrain.data.corpus.reading import Format, Piece, Unit, read_pieces
 from mindtrain.data.corpus.tokenising import RowMaker
 from mindtrain.data.digests import Digest
 from mindtrain.data.file_options import FileOptions
 from mindtrain.data.finding import find_files
+from mindtrain.data.preparing import built_from_files, with_all_cores
 from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
-from mindtrain.data.tables import scratch_folder
+from mindtrain.data.tables import Ragged, Table, table_of_blocks
 from mindtrain.data.tokenizers import tokenizer_from
+from mindtrain.data.workers import in_groups
 from mindtrain.errors import InputError
 from mindtrain.registry import register
 
-logger = logging.getLogger(__name__)
-
 _ROWS_A_BLOCK = 256
+_CHARACTERS_SAMPLED = 2**21
+_CHARACTERS_A_TOKEN_SAMPLED = 64
+"""However long a row is, a sample must fill several."""
 
 
 class _Rows:
@@ -65,15 +70,13 @@ class TextCorpusDataLoader(Loader):
         num_samples: Count | None = None,
     ) -> None:
         key = f"{source.key}.data_loader"
-        self.source, self.shuffle, self.num_samples = source, shuffle, num_samples
+        self.source, self.shuffle, self.num_samples = with_all_cores(source), shuffle, num_samples
         self.seq_length = seq_length or source.seq_length
         if self.seq_length is None:
             raise InputError(f"{key}.seq_length: give it here, or in model.model_config.")
         self.names, self.key = dataset_dir or data_files, f"{key}.{'dataset_dir' if dataset_dir else 'data_files'}"
         options = FileOptions(f"{key}.", encoding, sheet=sheet)
-        self._read = functools.partial(
-            read_pieces, unit=document, text_field=text_field, file_format=format, options=options
-        )
+        self._reading = document, text_field, format, options
         self._load_tokenizer = functools.cache(tokenizer_from(tokenizer, f"{key}.tokenizer", source).load)
 
     def load(self) -> _Rows:
@@ -81,13 +84,33 @@ class TextCorpusDataLoader(Loader):
         assert self.seq_length
         maker = RowMaker(self.tokenizer(), self.seq_length, source.section.eod_id, f"{source.key}.eod_id")
         self.eod_id, self.vocab_size = maker.eod_id, len(self.tokenizer())
-        rows = maker.rows(self._read(files), source.workers, source.section.python_multiprocessing)
-        path = scratch_folder() / "rows.bin"
-        with path.open("wb") as file:
-            file.writelines(row.tobytes() for row in itertools.islice(rows, self.num_samples))
+        if source.sample_size and not self.num_samples:
+            table = self._tokenised(maker, self._sampled(files, maker.width))
+        else:
+            settings = self._reading, maker.width, maker.eod_id, self.num_samples, key_of_tokenizer(self.tokenizer())
+            table = built_from_files(
+                files, settings, source, lambda: self._tokenised(maker, read_pieces(files, *self._reading))
+            )
+        return _Rows(table.columns["input_ids"].values.reshape(-1, maker.width))
+
+    def _tokenised(self, maker: RowMaker, pieces: Iterable[Piece]) -> Table:
+        source = self.source
+        rows = maker.rows(pieces, source.workers, source.section.python_multiprocessing)
+        groups = in_groups(itertools.islice(rows, self.num_samples), _ROWS_A_BLOCK)
+        table = table_of_blocks({"input_ids": Ragged.of(group)} for group in groups)
         if not self.num_samples:
-            logger.info(f"{source.key}: {maker.summary()}")
-        return _Rows(np.memmap(path, np.int32, "r").reshape(-1, maker.width))
+            source.summary.description = maker.summary()
+        return table
+
+    def _sampled(self, files: list[Path], row_tokens: int) -> Iterator[Piece]:
+        """Yield the start of the text. The rest is only measured, which is far quicker than tokenising it."""
+        most, kept, total = max(_CHARACTERS_SAMPLED, _CHARACTERS_A_TOKEN_SAMPLED * row_tokens), 0, 0
+        for piece in read_pieces(files, *self._reading):
+            total += len(piece.text)
+            if kept < most:
+                kept = total
+                yield piece
+        self.source.summary.share_read = kept / total if total else 1
 
     def tokenizer(self) -> Any:
         return self._load_tokenizer()

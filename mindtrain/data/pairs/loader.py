@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain import registry
+from mindtrain.config.schema import Component
 from mindtrain.data.hugging_face import HFDataLoader
 from mindtrain.data.instructions import AlpacaInstructDataHandler
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION, is_tokenised
+from mindtrain.data.preparing import prepared, with_all_cores
 from mindtrain.data.record_files import json_records
 from mindtrain.data.source import DataSource, Loader, Records, each_record
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.splits import files_for
 
 DEFAULT_SEQ_LENGTH = 1024
+_KEYS_OF_TEXT_FILES = {"encoding", "columns", "sheet"}
 _TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 
 
@@ -35,29 +38,38 @@ class PairLoader(Loader):
 
     def __init__(self, source: DataSource) -> None:
         self.source, key = source, f"{source.key}.data_loader"
-        self.inner = registry.build("loader", source.section.data_loader, key, source=source)
+        component, self._text_keys = source.section.data_loader, {}
+        if component.type == MindDataset.__name__:
+            self._text_keys = component.model_dump(include=_KEYS_OF_TEXT_FILES)
+            component = Component(**component.model_dump(exclude=_KEYS_OF_TEXT_FILES))
+        self.inner = registry.build("loader", component, key, source=source)
         self.shuffle, self.seq_length = self.inner.shuffle, self.inner.seq_length or source.seq_length
         handlers = getattr(self.inner, "handlers", [])
         if any(getattr(handler, "packs", False) for handler in handlers):
             raise InputError(f"{key}.handler: pairs cannot be packed. Take PackingHandler out.")
         named = [handler for handler in handlers if isinstance(handler, AlpacaInstructDataHandler)]
         self._names_handler = bool(named)
-        self._handler = named[0] if named else AlpacaInstructDataHandler(source, source.key, template="reward")
+        self._handler = (
+            named[0] if named else AlpacaInstructDataHandler(with_all_cores(source), source.key, template="reward")
+        )
         self._handler.seq_length = self.seq_length or DEFAULT_SEQ_LENGTH
         self._written: dict[Path, int] = {}
 
     def load(self) -> Records:
-        loader = self.inner
+        loader, key = self.inner, f"{self.source.key}.data_loader"
         if isinstance(loader, MindDataset):
             if not (files := self._text_files()):
+                if self._text_keys:
+                    raise InputError(f"{key}.{min(self._text_keys)}: it is for pairs of text, not MindRecord files.")
                 return self._whole(loader.load())
-            names = list(map(str, files))
-            loader = HFDataLoader(self.source, path="json", data_files=names, num_samples=loader.num_samples)
+            keys = {"path": "json", "data_files": list(map(str, files)), "num_samples": loader.num_samples}
+            component = Component(type=HFDataLoader.__name__, **keys, **self._text_keys)
+            loader = registry.build("loader", component, key, source=self.source)
         if self._names_handler:
             return loader.load()
         records = loader.load()
         first = next(each_record(records, f"Reading {self.source.key}"), None)
-        return records if first is None or is_tokenised(first) else self._handler(records)
+        return records if first is None or is_tokenised(first) else prepared(records, [self._handler], self.source)
 
     def _whole(self, records: Records) -> Records:
         if len(self._written) == 1:
