@@ -32,7 +32,8 @@ REWRITING = """\
     {%- endif %}
     {{- '\\n' }}
 {%- endfor %}
-{%- if add_generation_prompt %}<|open|>assistant:{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
+{%- if add_generation_prompt %}<|open|>assistant:{% if enable_thinking is false %}<think></think>{% endif %}
+{%- endif %}"""
 # Like Mistral's: it trims, has no headers or generation prompt, moves the system turn, and writes the ids of calls.
 BRACKETS = """\
 {%- set last = namespace(question=-1) %}

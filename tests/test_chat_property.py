@@ -132,6 +132,13 @@ def by_transformers(name, record, prompts=False):
 
 
 @pytest.mark.parametrize("name", ["rewriting", "brackets", "smollm2"])
+def test_plain_conversations_are_written_in_one_run_of_the_template(name):
+    renderer = tokenizer_and_renderer(name)[1]
+    plain, special = (Reader().lesson({"messages": [user("A"), assistant(text)]})[0] for text in ("B", "B</think>C"))
+    assert renderer.write_plain([plain, special, plain]) == [renderer.write(plain), None, renderer.write(plain)]
+
+
+@pytest.mark.parametrize("name", ["rewriting", "brackets", "smollm2"])
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_ids_and_mask_are_those_of_transformers(name, data):
@@ -143,7 +150,8 @@ def test_ids_and_mask_are_those_of_transformers(name, data):
         with pytest.raises(Dropped):
             renderer.render(Reader().lesson(written).conversation)
         return
-    ids, spans, _ = renderer.render(Reader().lesson(written).conversation)
+    ids, spans, _ = renderer.render(conversation := Reader().lesson(written).conversation)
+    assert renderer.write_plain([conversation])[0] in (None, renderer.write(conversation))
     expected_ids, places = by_transformers(name, record)
     assert ids == expected_ids
     expected = [list(own) for own, each in zip(places, answers, strict=True) if each.get("weight", 1)]

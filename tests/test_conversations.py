@@ -70,7 +70,8 @@ def test_parallel_calls_are_one_answer_and_their_results_are_not_taught(turns, t
 
 
 def test_a_template_that_takes_arguments_only_as_text_gets_them_so():
-    source = SIMPLE.replace("<|close|>", "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}<|close|>")  # fmt: skip
+    calls = "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+    source = SIMPLE.replace("<|close|>", f"{calls}<|close|>")
     record = {"messages": [user("Wet?"), assistant("", tool_calls=[call("rain", {"in": "雨"})])]}
     assert taught([record], source) == [['rain{"in": "雨"}»']]
 
@@ -282,7 +283,7 @@ def test_each_preference_form_gives_the_same_pair(record):
         },
     ],
 )
-@pytest.mark.parametrize(("source", "template"), [(BRACKETS, "chat"), (SIMPLE, None)])
+@pytest.mark.parametrize(("source", "template"), [(BRACKETS, "chat"), (SIMPLE, None), (SIMPLE, "alpaca")])
 def test_a_pairs_context_is_kept_and_its_tokenizer_words_it_as_it_was_trained(record, source, template):
     dataset = chat_dataset([record], source, template, REWARD)
     pair, asked = dataset.pair(0), [{"role": "system", "content": "Terse."}, *PLAIN["messages"], *ASKED]

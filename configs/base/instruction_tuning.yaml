@@ -40,8 +40,6 @@ train_dataset: &train_dataset
   construct_args_key: *columns
   seed: 0
   drop_remainder: True
-  num_parallel_workers: 8
-  python_multiprocessing: False
   prefetch_size: 2
   numa_enable: False
 

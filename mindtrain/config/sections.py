@@ -167,7 +167,7 @@ class Dataset(Section):
     eod_mask_loss: bool | None = None
     drop_remainder: bool = True
     repeat: Count = 1
-    num_parallel_workers: Count = 1
+    num_parallel_workers: Count | None = None
     python_multiprocessing: bool = False
     prefetch_size: Count = 1
     numa_enable: bool = False

@@ -1,12 +1,13 @@
 """Records become blocks of tokenised samples or pairs, with an account of everything that was not used."""
 
-import itertools
+import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from mindtrain.data.conversations.conversation import Conversation
 from mindtrain.data.conversations.preferences import read_pair
 from mindtrain.data.conversations.reading import Reader
 from mindtrain.data.fields import BadRecord, Dropped
@@ -29,7 +30,10 @@ class Account:
 
     summary: Summary = field(default_factory=Summary)
     dropped: list[tuple[int, str]] = field(default_factory=list)
-    failure: tuple[int, str] | None = None
+    failures: list[tuple[int, str]] = field(default_factory=list)
+
+    def lose(self, index: int, problem: BadRecord) -> None:
+        (self.dropped if isinstance(problem, Dropped) else self.failures).append((index, str(problem)))
 
     def note(self, form: str, unused: list[str], written: Sequence[Written]) -> None:
         self.summary.forms[form] += 1
@@ -42,8 +46,9 @@ class Account:
 
     def add_to(self, total: Summary, records: Records, source: DataSource) -> None:
         """Add these records, which follow those that `total` has counted so far."""
-        if self.failure:
-            raise InputError(f"{origin_of(records, total.records + self.failure[0], source)}: {self.failure[1]}.")
+        if self.failures:
+            index, problem = min(self.failures)
+            raise InputError(f"{origin_of(records, total.records + index, source)}: {problem}.")
         for index, reason in sorted(self.dropped):
             origin = total.first_dropped.get(reason) or origin_of(records, total.records + index, source)
             total.drop(reason, origin)
@@ -67,27 +72,33 @@ class Tokeniser:
             yield block
 
     def _block(self, records: list[Record]) -> tuple[Block, Account]:
-        account, written, indices = Account(Summary(records=len(records))), [], []
+        account, readings, written, indices = Account(Summary(records=len(records))), {}, [], []
         for index, record in enumerate(records):
             try:
-                if self.takes_pairs:
-                    sides, form, unused = read_pair(record, self.reader)
-                    own = [self.renderer.write(side) for side in sides]
-                else:
-                    conversation, form, unused = self.reader.lesson(record)
-                    own = [self.renderer.write(conversation)]
-            except Dropped as reason:
-                account.dropped.append((index, str(reason)))
+                readings[index] = self._read(record)
             except BadRecord as problem:
-                account.failure = index, str(problem)
-                return {}, account
+                account.lose(index, problem)
+        ready = iter(self.renderer.write_plain([side for sides, _, _ in readings.values() for side in sides]))
+        for index, (sides, form, unused) in readings.items():
+            try:
+                own = [each or self.renderer.write(side) for side, each in [(side, next(ready)) for side in sides]]
+            except BadRecord as problem:
+                account.lose(index, problem)
             else:
                 account.note(form, unused, own)
                 written += own
                 indices.append(index)
+        if account.failures:
+            return {}, account
         rendered = self.renderer.tokenise(written, finds_taught=not self.takes_pairs)
         account.summary.lengths = Counter(each.length for each in rendered)
         return self._pairs(rendered) if self.takes_pairs else self._samples(rendered, indices, account), account
+
+    def _read(self, record: Record) -> tuple[Sequence[Conversation], str, list[str]]:
+        if self.takes_pairs:
+            return read_pair(record, self.reader)
+        conversation, form, unused = self.reader.lesson(record)
+        return [conversation], form, unused
 
     def _pairs(self, rendered: list[Rendered]) -> Block:
         """The ends are kept apart from the ids, where they could be mistaken for padding or lost in a cut."""
@@ -116,12 +127,16 @@ def block_of_samples(samples: Sequence[Rendered], most_tokens: int | None) -> Bl
     """Shift the taught tokens into targets. A token past `most_tokens` is a target only."""
     lengths = np.array([len(sample.ids) for sample in samples], np.int64)
     starts = np.cumsum(lengths) - lengths
-    ids = np.fromiter(itertools.chain.from_iterable(sample.ids for sample in samples), np.int32, lengths.sum())
+    joined = array.array("i")
+    for sample in samples:
+        joined.fromlist(sample.ids)
+    ids = np.asarray(joined)
     targets = np.full(len(ids), IGNORED, np.int32)
     for start, sample in zip(starts.tolist(), samples):
         for first, stop in sample.taught:
             targets[start + first - 1 : start + stop - 1] = ids[start + first : start + stop]
     positions = np.arange(len(ids)) - np.repeat(starts, lengths)
     most = most_tokens or len(ids)
-    columns = (values[positions < most].astype(np.int32) for values in (ids, targets, positions))
+    in_row = positions < most if (lengths > most).any() else slice(None)
+    columns = (values[in_row].astype(np.int32, copy=False) for values in (ids, targets, positions))
     return {name: Ragged(np.minimum(lengths, most), values) for name, values in zip(SAMPLE_COLUMNS, columns)}

@@ -1,6 +1,7 @@
 """Spreading work over threads or processes, with the results in order and only a few tasks in memory."""
 
 import collections
+import gc
 import itertools
 import multiprocessing
 import os
@@ -21,6 +22,8 @@ _inherited: list[Callable[[Any], Any]] = []
 
 def _start_worker(work: Callable[[Any], Any]) -> None:
     _inherited.append(work)
+    # The collector would otherwise walk, and so copy, all that the parent had imported.
+    gc.freeze()
     # The tokenizers library would wait for ever on threads that a fork does not copy.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # Ctrl+C reaches every process, and the parent alone should answer it.

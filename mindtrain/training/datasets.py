@@ -98,7 +98,7 @@ class _Builder:
             trust_remote_code=recipe.trust_remote_code,
             seed=recipe.seed,
             conversations=recipe.conversations,
-            workers=min(section.num_parallel_workers, usable_cores()),
+            workers=min(section.num_parallel_workers or 1, usable_cores()),
             takes_pairs=self.takes_pairs,
             sample_size=self.sample_size,
             **of_model,

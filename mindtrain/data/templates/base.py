@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from mindtrain.data.conversations.conversation import Conversation
@@ -54,6 +54,10 @@ class Template:
             )
         unused = (*conversation.options, *(name for turn in turns for name in turn.details))
         return Written(list(self.pieces(conversation, prompts)), unused)
+
+    def write_plain(self, conversations: Sequence[Conversation]) -> list[Written | None]:
+        """Write many conversations of text alone, if that is quicker. Each one that gets None needs `write`."""
+        return [None] * len(conversations)
 
     def pieces(self, conversation: Conversation, prompts: bool) -> Iterator[Piece]:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 An answer is taught from the end of its generation prompt to the token that ends its turn.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,10 +12,11 @@ from typing import Any
 from mindtrain.config.conversations import ConversationKeys
 from mindtrain.data.conversations.conversation import Conversation, Turn
 from mindtrain.data.conversations.record_fields import IGNORE_KEY
-from mindtrain.data.fields import Dropped
+from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.templates.base import Piece, Template, Written
 from mindtrain.data.templates.chat_program import HERE, QUESTION, ChatProgram
 from mindtrain.data.templates.endings import ENDS_EACH_ANSWER, endings_of
+from mindtrain.data.templates.frames import Frames
 from mindtrain.data.templates.markers import Part, find_parts, parts_of, with_markers
 from mindtrain.data.templates.openings import Openings
 from mindtrain.errors import InputError
@@ -34,6 +36,7 @@ class ChatTemplate(Template):
         super().__init__(tokenizer, key)
         self._program = ChatProgram(tokenizer, key, keys)
         self._openings, self._endings = Openings(self._program), endings_of(self._program)
+        self._frames = Frames(self._program)
         if must_end_answers and not self._endings.stops:
             self._required_eos()
             self._program.put_first(ENDS_EACH_ANSWER)
@@ -63,6 +66,16 @@ class ChatTemplate(Template):
         if "documents" in unused:
             raise _left_out("documents", "'documents'")
         return Written([Piece(text)] if prompts else self._with_answers(conversation, text, places), unused, notes)
+
+    def write_plain(self, conversations: Sequence[Conversation]) -> list[Written | None]:
+        program, written = self._program, super().write_plain(conversations)
+        # `write` will say which conversation is at fault, and why.
+        with contextlib.suppress(BadRecord, RecursionError):
+            texts = program.run([program.messages(each.turns) for each in conversations], Conversation([]))
+            for index, (conversation, text) in enumerate(zip(conversations, texts)):
+                if places := self._frames.places(conversation.turns, text):
+                    written[index] = Written(self._with_answers(conversation, text, places))
+        return written
 
     def _judge_left_out(
         self, turns: list[Turn], parts: list[Part], places: dict[Part, int], prompts: bool

@@ -45,6 +45,12 @@ class Renderer:
                 text_of(piece.content, "tools")  # the reader has checked every other text
         return written
 
+    def write_plain(self, conversations: Sequence[Conversation]) -> list[Written | None]:
+        """Write many at once, which is quicker. Each one that gets None needs `write`."""
+        plain = {index: each for index, each in enumerate(conversations) if self._guard.is_plain(each)}
+        written = dict(zip(plain, self.template.write_plain(list(plain.values())))) if plain else {}
+        return list(map(written.get, range(len(conversations))))
+
     def tokenise(self, batch: Sequence[Written], finds_taught: bool = True) -> list[Rendered]:
         """Many at once are much faster than each alone."""
         kept = [self._within_reach(written.pieces) for written in batch]

@@ -37,7 +37,7 @@ class SpecialTokenGuard:
         self._ends = tuple(token for token in ends if token)
 
     def applied_to(self, conversation: Conversation) -> Conversation:
-        if self._is_plain(conversation):
+        if self.is_plain(conversation):
             return conversation
         if self.meaning == "text":
             return conversation.with_each_text(lambda text: self._tokens.sub(_broken, text))
@@ -49,7 +49,8 @@ class SpecialTokenGuard:
         ended = replace(conversation, turns=turns)
         return ended.with_each_text(self._refuse) if self.meaning == "refuse" else ended
 
-    def _is_plain(self, conversation: Conversation) -> bool:
+    def is_plain(self, conversation: Conversation) -> bool:
+        """Whether it is turns of text and nothing more, with no special token among them."""
         if conversation.tools or conversation.options:
             return False
         search = self._tokens.search

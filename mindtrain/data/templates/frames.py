@@ -1,0 +1,44 @@
+"""A short cut to where a chat template puts each turn, for the plain conversations that most data consists of.
+
+A frame is what the template writes around the texts of turns with given roles. Where the template's output for a
+conversation is that frame filled with its texts, the places are known without a second run.
+"""
+
+import functools
+import itertools
+import re
+
+from mindtrain.data.conversations.conversation import Conversation, Turn
+from mindtrain.data.fields import BadRecord
+from mindtrain.data.templates.chat_program import ChatProgram
+from mindtrain.data.templates.markers import END_OF_REASONING, Part, marker
+
+_MOST_REMEMBERED = 1000
+
+
+class Frames:
+    def __init__(self, program: ChatProgram) -> None:
+        self._program = program
+        self._frame_of = functools.lru_cache(_MOST_REMEMBERED)(self._learn)
+
+    def places(self, turns: list[Turn], text: str) -> dict[Part, int] | None:
+        """Return where each turn's text ends in `text`, or None if the template did more than fill a frame."""
+        if (frame := self._frame_of(tuple([turn.role for turn in turns]))) is None:
+            return None
+        filled, places = frame[0], {}
+        for index, turn in enumerate(turns):
+            if not (length := len(turn.text.rstrip())) or END_OF_REASONING in turn.text:
+                return None
+            places[Part(index, "text")] = len(filled) + length
+            filled += turn.text + frame[index + 1]
+        return places if filled == text else None
+
+    def _learn(self, roles: tuple[str, ...]) -> list[str] | None:
+        marks = list(map(marker, range(len(roles))))
+        turns = list(itertools.starmap(Turn, zip(roles, marks)))
+        try:
+            (text,) = self._program.run([self._program.messages(turns)], Conversation([]))
+        except BadRecord:
+            return None
+        pieces = re.split(f"({'|'.join(marks)})", text)
+        return pieces[::2] if pieces[1::2] == marks else None
