@@ -114,9 +114,9 @@ def test_multi_turn_forms(tmp_path, record):
 
 def test_prompts_longer_than_a_row_are_counted_and_none_left_is_an_error(tmp_path, caplog):
     short, long = {"instruction": "a", "output": "b"}, {"instruction": "a" * 40, "output": "b"}
-    assert len(whole_batch(tmp_path, [short, long, short], [CHAT], 16).labels) == 2
-    assert "dropped 1 of 3 records" in caplog.text
-    with pytest.raises(InputError, match=r"handler.0.seq_length: all 2 records were dropped"):
+    assert len(whole_batch(tmp_path, [long, *[short] * 9], [CHAT], 16).labels) == 9
+    assert "dropped 1 of 10 records" in caplog.text
+    with pytest.raises(InputError, match="2 of its 2 records would be dropped: .* no room .* seq_length 16"):
         whole_batch(tmp_path, [long, long], [CHAT], 16)
 
 

@@ -15,9 +15,10 @@ from test_weights import job_for, save_at_mp
 from mindtrain.checkpoint import exporting
 from mindtrain.checkpoint.exporting import export
 from mindtrain.cli import main
+from mindtrain.config.conversations import ConversationKeys
 from mindtrain.data.tokenizers import ByteTokenizer
 from mindtrain.errors import InputError, MindtrainError
-from mindtrain.generation.prompts import to_continue
+from mindtrain.generation.wording import Wording
 
 
 def saved_with(**settings):
@@ -139,7 +140,8 @@ def test_an_alpaca_export_prompts_the_model_as_it_was_trained(record, asked, has
 
 def test_predicting_from_an_alpaca_run_as_chat_gives_the_alpaca_prompt():
     tokenizer, _ = exported_tokenizer({"instruction": "A bird?", "output": "Wren."})
-    as_chat, as_alpaca = (list(to_continue({"prompt": "A fish?"}, tokenizer, form)) for form in ("chat", "alpaca"))
+    wordings = (Wording(tokenizer, template, ConversationKeys(), 1000, None) for template in ("chat", "alpaca"))
+    as_chat, as_alpaca = (list(wording.to_continue({"prompt": "A fish?"}, Path())) for wording in wordings)
     assert as_chat == as_alpaca
 
 

@@ -198,7 +198,7 @@ def test_prompts_come_from_text_files_records_and_conversations():
     for prompts, message in (
         (["absent.jsonl"], "no file 'absent.jsonl'"),
         ([], "give one or more prompts"),
-        ([write_records("b.jsonl", [{"question": "?"}])], "b.jsonl, line 1.* needs 'prompt'"),
+        ([write_records("b.jsonl", [{"riddle": "?"}])], "b.jsonl, line 1.* needs 'prompt'"),
     ):
         with pytest.raises(InputError, match=message):
             read_request(ready_job(recipe_for("model", prompts)))

@@ -145,15 +145,14 @@ def test_pairs_identical_after_truncation_are_dropped_and_ends_come_from_masks(t
     classifier("bloom", tmp_path)
     late = stored_pair([5] * 18 + [6], [5] * 18 + [7], 20)
     prefix = stored_pair([5, 6], [5, 6, PAD, 7], 20) | {"loss_mask": [0, 0] + [1] * 18, "end_ind": 20}
+    pairs, keys = [late, prefix, stored_pair([4, 2, 5], [4, 6], 20)], {"train_dataset.max_dropped_share": 0.5}
     with caplog.at_level(logging.WARNING):
-        dataset = ready_job(reward_recipe(tmp_path, [late, prefix, stored_pair([4, 2, 5], [4, 6], 20)])).datasets[
-            "train_dataset"
-        ]
-    assert "dropped 1 of 3 pairs" in caplog.text
+        dataset = ready_job(reward_recipe(tmp_path, pairs, **keys)).datasets["train_dataset"]
+    assert "dropped 1 of 3 records" in caplog.text
     batch = dataset.batch([0, 1], np.arange(2))
     assert batch.lengths.ravel().tolist() == [2, 4, 3, 2]
     assert batch.token_weights[::2, :5].tolist() == [[0, 0, 0.25, 0.25, 0], [0, 0.25, 0.25, 0, 0]]
-    with pytest.raises(InputError, match="in none of its 1 pairs do the answers differ within seq_length 16"):
+    with pytest.raises(InputError, match="1 of its 1 records .* answers do not differ within seq_length 16"):
         ready_job(reward_recipe(tmp_path, [late]))
 
 
@@ -282,8 +281,10 @@ def test_prepared_pairs_have_upstreams_columns(capsys):
         "--seq_length",
         "100",
     ]
-    assert main([*words, "--output", "pairs"]) == 0
-    assert "Dropped 1 that are identical" in capsys.readouterr().out
+    assert main([*words, "--output", "pairs"]) == 2
+    assert "raise --max_dropped_share" in capsys.readouterr().err and not Path("pairs").exists()
+    assert main([*words, "--output", "pairs", "--max_dropped_share", "0.5"]) == 0
+    assert "dropped 1 of 2 records" in "".join(capsys.readouterr()).lower()
     (row,) = ms.dataset.MindDataset("pairs/pairs-00000.mindrecord", num_parallel_workers=1).create_dict_iterator(
         1, True
     )

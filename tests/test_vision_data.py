@@ -19,10 +19,13 @@ from mindtrain.config.recipe import load_recipe
 from mindtrain.data.vision import MllamaProcessor, images
 from mindtrain.data.vision.tokenizer import WORD_PATTERN
 from mindtrain.errors import InputError
+from mindtrain.generation.request import read_request
 from mindtrain.models.loading import choose_model
 from mindtrain.training.feed import Feed
+from mindtrain.training.job import prepare_job
 
 LOADER = "train_dataset.data_loader"
+PREDICTING = {"run_mode": "predict", "predict_data": "talk.json"}
 TEXT_ONLY = {f"{LOADER}.text_only": True}
 SHAPES = [
     (1, 1), (1, 5000), (5000, 1), (2, 3), (3, 3), (3, 700), (37, 41), (300, 200), (559, 559), (560, 560), (561, 561),
@@ -167,11 +170,12 @@ def test_a_path_that_leads_to_two_different_pictures_is_refused():
 def test_a_prompt_is_the_start_of_the_training_row():
     picture("a.png", 30, 30)
     dataset = dataset_of([talk("<image>Q", "A", image="a.png")])
-    batch, loader = whole_batch(dataset), dataset.loader
-    ids, columns = loader.processor.prompt(loader.tokenizer(), "Q", ["a.png"], slots=2)
-    assert ids.tolist() == batch.input_ids[0, : batch.lengths[0, 0] - 2].tolist()
+    batch = whole_batch(dataset)
+    request = read_request(prepare_job(vision_recipe(".", [talk("<image>Q", "A", image="a.png")], PREDICTING), 1))
+    ids, columns = request.prompts[0].input_ids, request.image_columns(request.prompts)
+    assert list(ids) == batch.input_ids[0, : batch.lengths[0, 0] - 2].tolist()
     np.testing.assert_array_equal(columns.pixel_values, batch.pixel_values)
-    np.testing.assert_array_equal(columns.cross_attention_mask, batch.cross_attention_mask[:, : len(ids)])
+    np.testing.assert_array_equal(*(each.cross_attention_mask[:, : len(ids)] for each in (columns, batch)))
 
 
 def test_a_hugging_face_folder_gives_its_tokenizer_and_its_statistics():

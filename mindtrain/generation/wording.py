@@ -56,7 +56,7 @@ class Wording:
         is_bare = not (later or conversation.tools or conversation.options or form.startswith(FORMS_OF_MESSAGES))
         if form == TEXT and not first.context and taught_with(self.tokenizer).get("words_questions") is False:
             first.context = None
-        shown = _as_messages(conversation) if self.pictures or not is_bare else {"prompt": first.text}
+        shown: dict[str, Any] = {"prompt": first.text} if is_bare and not self.pictures else _as_messages(conversation)
         if self.pictures:
             shown["images"] = self.pictures.find(conversation.images, folder)
         needs_turns = self.template == "none" and not is_bare

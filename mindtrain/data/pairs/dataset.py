@@ -1,6 +1,7 @@
 """`RewardModelDataset`: two rows for each pair, and the span in which they are compared."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -23,7 +24,7 @@ _PAIRS_FINGERPRINTED = 64
 @registry.register("dataset")
 class RewardModelDataset:
     def __init__(self, source: DataSource) -> None:
-        self.source, self.loader = source, PairLoader(source)
+        self.source, self.loader = source, PairLoader(replace(source, takes_pairs=True))
         self.pad_id = DEFAULT_PAD_ID if source.section.pad_token_id is None else source.section.pad_token_id
         if 0 < source.vocab_size <= self.pad_id:
             raise InputError(f"{source.key}.pad_token_id: it is outside the model's vocab_size of {source.vocab_size}.")
