@@ -174,8 +174,8 @@ def test_a_prompt_is_the_start_of_the_training_row():
     request = read_request(prepare_job(vision_recipe(".", [talk("<image>Q", "A", image="a.png")], PREDICTING), 1))
     ids, columns = request.prompts[0].input_ids, request.image_columns(request.prompts)
     assert list(ids) == batch.input_ids[0, : batch.lengths[0, 0] - 2].tolist()
-    np.testing.assert_array_equal(columns.pixel_values, batch.pixel_values)
-    np.testing.assert_array_equal(*(each.cross_attention_mask[:, : len(ids)] for each in (columns, batch)))
+    np.testing.assert_array_equal(columns.pixel_values, batch.pixel_values[:, :1])
+    np.testing.assert_array_equal(*(each.cross_attention_mask[:, : len(ids), :1] for each in (columns, batch)))
 
 
 def test_a_hugging_face_folder_gives_its_tokenizer_and_its_statistics():
