@@ -6,6 +6,7 @@ import pytest
 from chat_helpers import BRACKETS, assistant, chat_dataset, user
 from helpers import ready_job, write_records
 
+from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.sections import Dataset
 from mindtrain.data import CausalLanguageModelDataset
 from mindtrain.data.corpus import text_loader
@@ -37,9 +38,9 @@ def test_chats_are_tokenised_again_only_for_another_template_or_setting(caplog):
         assert other != row and not was_reused
 
 
-def corpus(sample_size=None, **keys):
+def corpus(of_source=None, **keys):
     loader = {"type": "TextCorpusDataLoader", "data_files": "text.txt", "tokenizer": {"type": "ByteTokenizer"}}
-    source = DataSource("train_dataset", Dataset(data_loader=loader | keys), 260, 3, sample_size=sample_size)
+    source = DataSource("train_dataset", Dataset(data_loader=loader | keys), 260, 3, **of_source or {})
     dataset = CausalLanguageModelDataset(source)
     dataset.load()
     return dataset
@@ -59,10 +60,17 @@ def test_running_text_is_tokenised_once_for_each_way_of_reading_it(caplog):
     assert start("line") == ("DEF", False)
 
 
+def test_running_text_may_spell_a_special_token():
+    Path("text.txt").write_text("a<|end|>bcd")
+    as_text = {"conversations": ConversationKeys(special_tokens_in_text="text")}
+    assert corpus().sample(0).input_ids[1] == BYTES.eos_token_id
+    assert BYTES.convert_ids_to_tokens(corpus(as_text).sample(0).input_ids) == ["a", "<", "|"]
+
+
 def test_check_tokenises_only_the_start_of_a_large_corpus(monkeypatch):
     monkeypatch.setattr(text_loader, "_CHARACTERS_SAMPLED", 700)
     Path("text.txt").write_text("abcdefg\n" * 1000)
-    sample = corpus(document="line", sample_size=10)
+    sample = corpus({"sample_size": 10}, document="line")
     assert (len(sample), sample.source.summary.share_read) == (200, 0.1)
     assert len(corpus(document="line")) == 2000
 

@@ -101,6 +101,9 @@ def test_every_field_that_is_not_used_is_named(caplog):
 
 
 LOSSES = {
+    "second label": (PLAIN | {"label": "maths", "kto_tag": False}, REWRITING, "chat", "their 'kto_tag' is false"),
+    "record's weight": (PLAIN | {"weight": 0}, REWRITING, "chat", "their 'weight' is 0"),
+    "answer's label": ({"messages": [user("Hi"), assistant("No", label=False)]}, REWRITING, "chat", "a weight of 0"),
     "label": (PLAIN | {"label": False}, REWRITING, "chat", "their 'label' is false"),
     "kto_tag": (PLAIN | {"kto_tag": "FALSE"}, REWRITING, "alpaca", "their 'kto_tag' is false"),
     "weights": ({"messages": [user("Hi"), assistant("Yo", weight=0)]}, REWRITING, "chat", "a weight of 0"),
@@ -150,6 +153,9 @@ def test_reasoning_that_a_template_drops_from_earlier_answers_is_counted(caplog)
         (PLAIN | {"images": ["a.png"]}, "its 'images' names a picture, which the model cannot see"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "a"}}]), assistant("Yo")]}, "cannot see"),
         (PLAIN | {"audios": ["a.wav"]}, "its 'audios' names media"),
+        (PLAIN | {"label": "No"}, "its 'label' is No, which may mark a bad answer"),
+        ({"instruction": "Be brief.", "question": "2+2?", "answer": "4"}, "its 'instruction' and its 'question' ask"),
+        ({"instruction": "A tree?", "output": None}, "its 'output' is empty"),
         (PLAIN | {"label": 0}, "its 'label' is 0, which may mark a bad answer or name a class"),
         (PLAIN | {"context": "The gate is green."}, "its 'context' has no place in its messages"),
         ({"instruction": "A", "input": "b", "context": "c", "output": "d"}, "different texts in 'input' and 'context'"),
@@ -169,6 +175,15 @@ def test_reasoning_that_a_template_drops_from_earlier_answers_is_counted(caplog)
 def test_a_record_whose_meaning_is_in_doubt_is_refused_by_its_line(record, message):
     with pytest.raises(InputError, match=f"data.jsonl, line 2, record 2: .*{message}"):
         shown([PLAIN, record])
+
+
+def test_a_second_question_may_be_the_record_written_out():
+    assert taught([{"instruction": "Hi", "output": "Yo", "prompt": "### Q: Hi ### A: Yo"}], SIMPLE) == [["Yo»"]]
+
+
+def test_an_empty_answer_is_taught_and_counted(caplog):
+    assert taught([{"instruction": "Say nothing.", "output": ""}], SIMPLE) == [["»"]]
+    assert "in 1 of 1 records, an answer is empty" in caplog.text
 
 
 def test_ignored_fields_are_not_read_in_records_or_in_messages():

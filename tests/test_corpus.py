@@ -35,6 +35,7 @@ from mindtrain.data.corpus import reading
 from mindtrain.data.file_options import FileOptions
 from mindtrain.data.mindrecord_layout import token_blocks
 from mindtrain.data.mindrecord_writing import write_mindrecords
+from mindtrain.data.summary import Summary
 from mindtrain.data.tokenizers import ByteTokenizer
 from mindtrain.errors import InputError
 
@@ -78,7 +79,7 @@ def test_the_pangu_tokenizer_is_jieba_then_sentencepiece_and_reads_no_shared_cac
         ("a.txt", "\n\nab\ncd\n \n\n你好 e\n".encode(), []),
         ("a b.txt", "ab\r\ncd\r\n\r\n你好 e".encode("utf-16"), []),
         ("a.txt.gz", gzip.compress("\ufeffab\ncd\n\n你好 e\n\n".encode()), []),
-        ("a.json", '{"text": "ab\\ncd"}\n\n{"text": null}\n{"text": "你好 e"}'.encode(), []),
+        ("a.json", '{"text": "ab\\ncd"}\n\n{"text": null}\n{"text": "你好 e"}'.encode(), ["--max_dropped_share", 0.5]),
         ("a.txt", '[{"body": "ab\\ncd"}, {"body": "你好 e"}]'.encode(), ["--text_field", "body"]),
         ("a.csv", 'id,text\n1,"ab\ncd"\n2,你好 e'.encode(), []),
     ],
@@ -133,7 +134,7 @@ def test_lines_with_no_blank_one_between_them_need_the_document_key(capsys):
 
 def test_one_line_is_one_document_however_long():
     Path("a.txt").write_text("x" * 3 * reading.PIECE_CHARACTERS + "\n")
-    pieces = reading.read_pieces([Path("a.txt")], None, "text", "auto", FileOptions())
+    pieces = reading.read_pieces([Path("a.txt")], None, "text", "auto", FileOptions(), Summary())
     assert sum(piece.starts_document for piece in pieces) == 1
 
 
@@ -160,7 +161,7 @@ def test_prepare_takes_a_mapping_of_columns():
 def test_a_document_longer_than_a_piece_stays_one_document_under_several_workers():
     long = "word " * 30_000 + "字" * 70_000 + "\nend"
     Path("a.txt").write_text(f"{long}\n\nnext one")
-    pieces = list(reading.read_pieces([Path("a.txt")], "paragraph", "text", "auto", FileOptions()))
+    pieces = list(reading.read_pieces([Path("a.txt")], "paragraph", "text", "auto", FileOptions(), Summary()))
     assert max(len(piece.text) for piece in pieces) <= reading.PIECE_CHARACTERS
     assert prepare("a.txt", "--workers", 2, seq_length=(len(long.encode()) + 10) // 2 - 1) == 0
     assert BYTES.decode(stored_rows().ravel()) == f"{long}<|end|>next one<|end|>"
@@ -382,3 +383,19 @@ def test_megatron_mistakes_are_named(config, message):
     Path("other.idx").write_text("not an index")
     with pytest.raises(InputError, match=message):
         dataset_of(megatron(**config), 6)
+
+
+def test_a_corpus_that_is_mostly_null_is_refused_and_a_few_nulls_are_counted(capsys):
+    text, null = {"text": "abcdefg"}, {"text": None, "content": "lost"}
+    assert prepare(write_records("many.jsonl", [text, null])) == 2
+    assert "their 'text' is null (the first is many.jsonl, line 2" in capsys.readouterr().err
+    assert not Path("prepared").exists()
+    assert prepare(write_records("few.jsonl", [*[text] * 9, null])) == 0
+    assert "dropped 1 of 10 records" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("table", "field"), [("text\nabcdefg\n", "text"), ("id,Body\n1,abcdefg\n", "body")])
+def test_a_title_may_stand_above_the_column_of_text(table, field):
+    Path("titled.csv").write_text(f"Our manuals\n{table}")
+    pieces = reading.read_pieces([Path("titled.csv")], None, field, "auto", FileOptions(), Summary())
+    assert [piece.text for piece in pieces] == ["abcdefg"]

@@ -1,5 +1,6 @@
 """A model is asked as it was taught, and stops."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from helpers import ready_job, small_recipe, torch_model, write_records
 import mindtrain
 from mindtrain.checkpoint.exporting import export
 from mindtrain.config.recipe import parse_recipe, with_overrides
+from mindtrain.data.file_options import FileOptions
 from mindtrain.errors import InputError
+from mindtrain.generation.prompts import prompt_records
 from mindtrain.generation.request import read_request
 from mindtrain.generation.running import predict
 
@@ -57,6 +60,35 @@ def test_a_prompt_carries_tools_results_and_options():
     assert prompt.endswith("</call>»«tool:9»«assistant:<think></think>")
     with pytest.raises(InputError, match="asked.jsonl, line 1.*the chat template leaves out tool calls"):
         asked([record], SIMPLE)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "record"),
+    [
+        ("a.txt", b'{"prompt": "Red?", "completion": "Rose."}', {"prompt": "Red?", "completion": "Rose."}),
+        ("a.txt", b"Held out\r\nPrompt\tanswer\r\nRed?\tRose.\r\n", {"prompt": "Red?", "answer": "Rose."}),
+        ("a.txt", b'{"colour": "red"} is JSON?', {"text": '{"colour": "red"} is JSON?'}),
+        ("a.txt.gz", gzip.compress(b"Red, or blue?"), {"text": "Red, or blue?"}),
+        ("a.csv", b"My prompts\nprompt\nRed?", {"prompt": "Red?"}),
+    ],
+    ids=["json", "table", "other json", "gzip", "title"],
+)
+def test_a_file_of_prompts_is_read_by_what_it_holds(name, content, record):
+    Path(name).write_bytes(content)
+    assert [found for _, found, _ in prompt_records([name], FileOptions())] == [record]
+
+
+def test_a_folder_is_not_asked_as_a_prompt():
+    Path("asked").mkdir()
+    with pytest.raises(InputError, match="'./asked' is a folder"):
+        list(prompt_records(["./asked"], FileOptions()))
+
+
+def test_check_words_a_sample_of_the_prompts_and_counts_the_rest():
+    torch_model("llama", "model", vocab_size=264)
+    chat_tokenizer(SIMPLE, "model")
+    request = read_request(ready_job(prediction("model", list("abcde"))), sample_size=2)
+    assert (len(request.prompts), request.unread_records) == (2, 3)
 
 
 def test_a_bare_text_gets_one_bos_and_names_its_unused_fields(caplog):
@@ -119,7 +151,9 @@ def test_a_saved_tokenizer_remembers_each_template(template, record):
     dataset.loader.tokenizer().save_pretrained("tuned")
     ids, targets, _ = dataset.sample(0)
     before_answer = ids[: (targets != -100).argmax() + 1].tolist()
-    request = read_request(ready_job(prediction("tuned", ["Red?", "data.jsonl"])))
-    assert [prompt.input_ids for prompt in request.prompts] == [before_answer] * 2
+    other_forms = write_records("asked.jsonl", [{"prompt": "Red?"}, {"messages": [user("Red?")]}])
+    prompts = ["Red?", "data.jsonl", *[other_forms] * (template == "alpaca")]
+    request = read_request(ready_job(prediction("tuned", prompts)))
+    assert {tuple(prompt.input_ids) for prompt in request.prompts} == {tuple(before_answer)}
     assert request.tokenizer.apply_chat_template([user("Red?")], add_generation_prompt=True) == before_answer
     assert json.loads(Path("tuned/tokenizer_config.json").read_text())["taught_with"]["template"] == template

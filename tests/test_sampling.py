@@ -172,3 +172,9 @@ def test_the_library_is_given_the_encoding():
     assert words_of(loaded(SPELL, loader=loader | {"encoding": "gbk"})) == ["春天"]
     with pytest.raises(InputError, match="data_loader.sheet: only a local workbook"):
         loaded(SPELL, loader=loader | {"sheet": "first"})
+
+
+def test_a_refusal_from_a_sample_says_so():
+    write_words([""] * 200 + WORDS)
+    with pytest.raises(InputError, match="of a sample of .* Give --all_records"):
+        loaded(SPELL, {"type": "take", "n": 5000}, sample_size=500)

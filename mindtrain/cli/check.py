@@ -55,7 +55,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     report["needed_to_run"] += [] if on_cpu else speed_up_problems(recipe.context)
     if recipe.predicts and job.outline and not job.problems.found:
         with job.problems.collect(), job.problems.collect(MissingInput, job.missing_data):
-            report |= of_request(read_request(job), options.samples)
+            report |= of_request(read_request(job, sample_size), options.samples)
     if job.layout:
         report |= _of_layout(job)
     if job.outline:

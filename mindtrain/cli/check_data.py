@@ -65,6 +65,7 @@ def of_request(request: "Request", samples: int) -> Report:
     ends = [(token, 0 <= token < len(tokenizer) and tokenizer.decode([token])) for token in sorted(request.end_tokens)]
     return {
         "prompts": len(request.prompts),
+        "unread_records": request.unread_records,
         "samples": [printable(tokenizer.decode(prompt.input_ids)) for prompt in shown],
         "end_tokens": [printable(text or f"<id {token}>") for token, text in ends],
     }
@@ -72,7 +73,8 @@ def of_request(request: "Request", samples: int) -> Report:
 
 def describe_data(report: Report) -> Iterator[str]:
     if "prompts" in report:
-        yield f"Prompts: {report['prompts']:,}"
+        unread = f", and {report['unread_records']:,} more records. Give --all_records to check those too."
+        yield f"Prompts: {report['prompts']:,}{unread * bool(report['unread_records'])}"
         yield f"End tokens: {', '.join(report['end_tokens']) or 'none'}"
     if "rows" not in report:
         return

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 
 from mindtrain.cli.preparing import add_shared_arguments, at_least, parse_with_tokenizer
 
@@ -27,11 +28,18 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     options, tokenizer = parse_with_tokenizer(parser, words)
 
     from mindtrain.data.corpus.prepared import write_corpus
-    from mindtrain.data.corpus.reading import read_pieces
+    from mindtrain.data.corpus.reading import Piece, read_pieces
     from mindtrain.data.corpus.tokenising import RowMaker
+    from mindtrain.data.summary import Summary
 
+    def pieces() -> Iterator[Piece]:
+        yield from read_pieces(
+            options.inputs, options.document, options.text_field, options.format, options.files, summary
+        )
+        summary.require_few_dropped(str(options.inputs[0]), options.max_dropped_share, "--max_dropped_share")
+
+    summary = Summary()
     maker = RowMaker(tokenizer, options.seq_length, options.eod_id, "--eod_id")
-    pieces = read_pieces(options.inputs, options.document, options.text_field, options.format, options.files)
-    write_corpus(options.output, pieces, maker, min(options.workers, len(os.sched_getaffinity(0))))
-    print(f"Wrote {options.output}: {maker.summary()}")
+    write_corpus(options.output, pieces(), maker, min(options.workers, len(os.sched_getaffinity(0))))
+    print(f"Wrote {options.output}: {maker.summary()}", *summary.losses(), sep="\n")
     return 0

@@ -22,12 +22,6 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         default="refuse",
         help="what a text means where it spells a special token (default: %(default)s)",
     )
-    parser.add_argument(
-        "--max_dropped_share",
-        type=float,
-        default=0.1,
-        help="the share of pairs that may be lost (default: %(default)s)",
-    )
     options, tokenizer = parse_with_tokenizer(parser, words)
 
     from mindtrain.data.mindrecord_writing import new_folder, write_mindrecords

@@ -51,6 +51,12 @@ def add_shared_arguments(parser: argparse.ArgumentParser, seq_length: int = 1024
         help="the files' own names for fields, as in prompt=Question",
     )
     parser.add_argument("--sheet", help="the sheet to read, where a workbook has several")
+    parser.add_argument(
+        "--max_dropped_share",
+        type=float,
+        default=0.1,
+        help="the share of records that may be lost (default: %(default)s)",
+    )
     parser.add_argument("--register_path", default="", help="a folder of your own classes")
     parser.epilog = "Any other key of the tokenizer is set as --tokenizer.KEY VALUE."
 

@@ -14,6 +14,7 @@ CHOSEN = ("pos_resp", "chosen")
 REJECTED = ("neg_resp", "rejected", "rejected_response", "rejected_messages")
 TOOLS = ("tools", "functions")
 LABEL = ("label", "kto_tag")
+WEIGHT = ("weight", "loss", "loss_scale", "train", "training")
 IMAGES = ("images", "image")
 OTHER_MEDIA = ("videos", "video", "audios", "audio")
 

@@ -35,6 +35,8 @@ class FileOptions:
     columns: Mapping[str, str] = field(default_factory=dict)
     """For a field that we know, the name of the column that holds it."""
     sheet: str | None = None
+    wanted: tuple[str, ...] = ()
+    """Columns that the caller looks up. A row that holds one of these names is a header, even with no other."""
 
     def __post_init__(self) -> None:
         problems = [f"{self.prefix}columns: {problem}" for problem in self._column_problems()]

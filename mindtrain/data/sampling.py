@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mindtrain.data.file_options import FileOptions
 from mindtrain.data.file_records import FileRecords
-from mindtrain.data.record_files import is_parquet, numbered_records
+from mindtrain.data.record_files import is_parquet, is_workbook, numbered_records
 from mindtrain.data.source import DataSource, Records, is_streamed
 from mindtrain.data.spread_lines import spread_sample
 from mindtrain.data.table_methods import TableMethod
@@ -29,7 +29,8 @@ def sample_of(records: Records, source: DataSource, may_spread: bool) -> Sampled
     """Return None if there are no more than `source.sample_size` records."""
     size = source.sample_size
     assert size
-    if isinstance(records, FileRecords) and is_streamed(records):
+    # Any look into a workbook parses all of it, so it is counted once instead.
+    if isinstance(records, FileRecords) and is_streamed(records) and not any(map(is_workbook, records.files)):
         if next(itertools.islice(records, size, None), None) is None:
             return None
         if may_spread and records.limit is None and (spread := spread_sample(records, size)):

@@ -53,8 +53,11 @@ class Summary(BaseModel):
         if lost and (lost >= self.records or lost > most * self.records):
             reasons = (f"{count:,} because {self._why(reason)}" for reason, count in self.dropped.items())
             allow = f" If that is intended, raise {option} from {most:g}." * (lost < self.records)
+            whose = "a sample of" if self.share_read < 1 else "its"
+            further = " Give --all_records to judge them all." * (self.share_read < 1)
             raise InputError(
-                f"{key}: {lost:,} of its {self.records:,} records would be dropped: {'; '.join(reasons)}.{allow}"
+                f"{key}: {lost:,} of {whose} {self.records:,} records would be dropped: "
+                f"{'; '.join(reasons)}.{further}{allow}"
             )
 
     def log(self, key: str) -> None:

@@ -41,7 +41,7 @@ class Table:
 
     def __init__(self, where: str, unit: str, options: FileOptions) -> None:
         self.where, self.unit, self.options = where, unit, options
-        mapped = set(map(folded, options.columns.values()))
+        mapped = set(map(folded, (*options.columns.values(), *options.wanted)))
         self._known = FIELD_NAMES | mapped
         self._never_data = _STRUCTURED | mapped
 

@@ -86,6 +86,8 @@ class Tokeniser:
                 account.lose(index, problem)
             else:
                 account.note(form, unused, own)
+                if any(turn.is_taught and not (turn.content or turn.calls) for side in sides for turn in side.turns):
+                    account.summary.notes["an answer is empty, and is taught so"] += 1
                 written += own
                 indices.append(index)
         if account.failures:

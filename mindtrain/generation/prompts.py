@@ -1,21 +1,25 @@
 """`predict_data`, read and tokenised. Each entry is a prompt, or a file of them."""
 
+import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mindtrain.data.fields import BadRecord, Dropped
-from mindtrain.data.file_options import FileOptions
+from mindtrain.data.fields import KNOWN, QUESTION, BadRecord, Dropped
+from mindtrain.data.file_options import FileOptions, folded
 from mindtrain.data.record_files import numbered_records, place
 from mindtrain.data.source import Record
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.text_files import open_text
 
-_FILE_NAME = re.compile(r"\S*\.(txt|jsonl?|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S*\.(txt|jsonl?|ndjson|csv|tsv|parquet|xls[xm]?)(\.gz)?", re.IGNORECASE)
 _PICTURE_NAME = re.compile(r"\S*\.(png|jpe?g|webp|bmp|gif|tiff?)", re.IGNORECASE)
+_TEXT_FILE_NAME = re.compile(r".*\.txt(\.gz)?", re.IGNORECASE)
 _LONGEST_PATH = 1000
+_CHARACTERS_JUDGED = 2048
 
 Encoded = Iterator[tuple[dict[str, Any], list[int]]]
 """For each prompt in a record, what the output repeats of it, and its tokens."""
@@ -49,6 +53,8 @@ def prompt_records(entries: list[str], options: FileOptions) -> Iterator[tuple[s
         if index in typed:
             if _FILE_NAME.fullmatch(entry):
                 raise MissingInput(f"predict_data: there is no file '{entry}'.")
+            if os.sep in entry and os.path.isdir(os.path.expanduser(entry)):
+                raise InputError(f"predict_data: '{entry}' is a folder. Name the files in it.")
             start = max((earlier + 1 for earlier in typed if earlier < index), default=0)
             own = [name for name in entries[start : None if index == typed[-1] else index] if name in pictures]
             yield f"predict_data, prompt {typed.index(index) + 1}", {"text": entry, "images": own}, Path()
@@ -62,7 +68,8 @@ def _is_picture(entry: str) -> bool:
 
 
 def _records_in(path: Path, options: FileOptions) -> Iterator[tuple[str, Record]]:
-    if path.suffix.lower() != ".txt":
+    options = replace(options, wanted=(*QUESTION, "text"))
+    if not _TEXT_FILE_NAME.fullmatch(path.name) or _names_fields(path, options):
         for number, (line, record) in enumerate(numbered_records(path, options), 1):
             yield place(path, line, number), record
         return
@@ -72,11 +79,27 @@ def _records_in(path: Path, options: FileOptions) -> Iterator[tuple[str, Record]
                 yield f"{path}, line {number}", {"text": text.removesuffix("\n")}
 
 
+def _names_fields(path: Path, options: FileOptions) -> bool:
+    """Whether a .txt file holds JSON records or a table. Asked line by line, those would show the model the answers."""
+    with open_text(path, options) as file:
+        start = file.read(_CHARACTERS_JUDGED)
+    known = KNOWN | set(map(folded, options.columns.values()))
+    if start.lstrip().startswith(("{", "[")) and known & set(map(folded, re.findall(r'[{,]\s*"([^"]+)"\s*:', start))):
+        return True
+    rows = ({folded(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)} for line in start.splitlines())
+    return any(len(cells & known) > 1 and len(cells - known) <= len(cells & known) for cells in rows)
+
+
 def read_prompts(
-    entries: list[str], options: FileOptions, encode: Callable[[Record, Path], Encoded], vocab_size: int
-) -> list[Prompt]:
-    prompts = []
-    for origin, record, folder in prompt_records(entries, options):
+    entries: list[str],
+    options: FileOptions,
+    encode: Callable[[Record, Path], Encoded],
+    vocab_size: int,
+    most_records: int | None = None,
+) -> tuple[list[Prompt], int]:
+    """Return the prompts, and how many records beyond `most_records` were only counted."""
+    prompts, records = [], prompt_records(entries, options)
+    for origin, record, folder in itertools.islice(records, most_records):
         try:
             for shown, ids in encode(record, folder):
                 if not ids:
@@ -90,4 +113,4 @@ def read_prompts(
             raise InputError(f"{origin}: {problem}.") from None
     if not prompts:
         raise InputError(f"predict_data: {', '.join(entries)} holds no prompt.")
-    return prompts
+    return prompts, sum(1 for _ in records)

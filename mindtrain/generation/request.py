@@ -30,13 +30,15 @@ class Request:
     prompts: list[Prompt]
     end_tokens: set[int]
     pictures: Pictures | None
+    unread_records: int
+    """How many follow the sample that `check` asked for."""
 
     def image_columns(self, prompts: list[Prompt]) -> ImageColumns | None:
         texts, paths = [prompt.input_ids for prompt in prompts], [prompt.shown.get("images", ()) for prompt in prompts]
         return self.pictures.columns(texts, paths) if self.pictures else None
 
 
-def read_request(job: Job) -> Request:
+def read_request(job: Job, sample_size: int | None = None) -> Request:
     """Read the prompts, and shorten `job.rows` to what they need."""
     recipe, config, scores = job.recipe, job.choice.config, job.choice.model_class.takes_pairs
     if not recipe.predict_data:
@@ -49,7 +51,8 @@ def read_request(job: Job) -> Request:
     wording = Wording(tokenizer, template, recipe.conversations, limit, pictures)
     files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
     encode = wording.to_score if scores else wording.to_continue
-    prompts = read_prompts(recipe.predict_data, files, encode, job.outline.embedding.weight.spec.shape[0])
+    vocab_size = job.outline.embedding.weight.spec.shape[0]
+    prompts, unread_records = read_prompts(recipe.predict_data, files, encode, vocab_size, sample_size)
     wording.summary.log("predict_data")
     if too_long := [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]:
         problem = "are too many to score" if scores else "leave no room for an answer"
@@ -67,7 +70,7 @@ def read_request(job: Job) -> Request:
     stated = [config.eos_token_id, job.choice.generation.get("eos_token_id"), tokenizer.eos_token_id]
     stated += [wording.end_tokens]
     end_tokens = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
-    return Request(tokenizer, prompts, end_tokens, pictures)
+    return Request(tokenizer, prompts, end_tokens, pictures, unread_records)
 
 
 def _tokenizer_and_template(job: Job) -> tuple[Any, str]:

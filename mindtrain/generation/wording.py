@@ -11,6 +11,7 @@ from mindtrain.data.conversations.preferences import is_pair, read_pair
 from mindtrain.data.conversations.reading import FORMS_OF_MESSAGES, TEXT, Reader
 from mindtrain.data.fields import BadRecord
 from mindtrain.data.source import Record
+from mindtrain.data.templates.alpaca import AlpacaTemplate, with_last_question
 from mindtrain.data.templates.base import Piece, Written, taught_with
 from mindtrain.data.templates.choosing import template_named
 from mindtrain.data.templates.renderer import Renderer
@@ -54,8 +55,6 @@ class Wording:
             conversation = with_images(conversation)
         first, *later = conversation.turns
         is_bare = not (later or conversation.tools or conversation.options or form.startswith(FORMS_OF_MESSAGES))
-        if form == TEXT and not first.context and taught_with(self.tokenizer).get("words_questions") is False:
-            first.context = None
         shown: dict[str, Any] = {"prompt": first.text} if is_bare and not self.pictures else _as_messages(conversation)
         if self.pictures:
             shown["images"] = self.pictures.find(conversation.images, folder)
@@ -82,7 +81,9 @@ class Wording:
             yield {"prompt": question.text.strip(), "response": side.turns[-1].text.strip()}, ids
 
     def _ids(self, template: str, sides: Any, form: str, unused: list[str], prompts: bool) -> list[list[int]]:
-        renderer = self._renderer(template)
+        renderer, is_worded = self._renderer(template), taught_with(self.tokenizer).get("words_questions")
+        if template == AlpacaTemplate.name and is_worded is not None:
+            sides = [with_last_question(side, is_worded) for side in sides]
         self._note(form, unused, written := [renderer.write(side, prompts) for side in sides])
         return [rendered.ids for rendered in renderer.tokenise(written, finds_taught=False)]
 

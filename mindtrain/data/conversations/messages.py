@@ -6,7 +6,7 @@ from typing import Any
 
 from mindtrain.data.conversations.conversation import IMAGE, Role, ToolCall, Turn
 from mindtrain.data.conversations.record_fields import IGNORE_KEY, Fields, list_of, parsed, switch_of
-from mindtrain.data.fields import BadRecord, text_of
+from mindtrain.data.fields import LABEL, WEIGHT, BadRecord, text_of
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _ROLES: dict[str, Role] = {
@@ -16,7 +16,6 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "ipython"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
-_WEIGHTS = ("weight", "loss", "loss_scale", "train")
 _PLAIN_KEYS = (("role", "content"), ("from", "value"))
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -134,7 +133,8 @@ def _call(call: Any, field: str) -> ToolCall:
 
 def _is_taught(fields: Fields, role: Role) -> bool:
     is_taught = role == "assistant"
-    for name in _WEIGHTS:
+    verdicts = [name for name in LABEL if is_taught and switch_of(fields.left.get(name)) is not None]
+    for name in (*WEIGHT, *verdicts):
         if (value := fields.left.pop(name, None)) is None:
             continue
         if (is_on := switch_of(value)) is None:

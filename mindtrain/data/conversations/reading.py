@@ -17,6 +17,7 @@ FORMS_OF_MESSAGES = (OPENAI, SHAREGPT, TRL_MESSAGES)
 """Every other form is an instruction."""
 TEXT = "text"
 _FORMS = {"instruction": "Alpaca", "input": "input and output", "prompt": "prompt and completion", "text": TEXT}
+_MAYBE_FALSE = ("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable", "否")
 _RENAME = "Name other columns in the loader's 'columns'"
 
 
@@ -38,10 +39,10 @@ class Reader:
     def lesson(self, record: Record) -> Reading:
         """Read a record to train on. It must have an answer, and one that is marked as bad is `Dropped`."""
         parts = RecordParts(record, self)
-        false_label = parts.false_label()
+        reason = parts.why_not_taught()
         reading = _answered(record, parts)
-        if false_label:
-            raise Dropped(f"their '{false_label}' is false, which marks a bad answer")
+        if reason:
+            raise Dropped(reason)
         if not any(turn.is_taught for turn in reading.conversation.turns):
             raise Dropped("each of their answers has a weight of 0")
         return reading
@@ -79,6 +80,12 @@ def _answered(record: Record, parts: "RecordParts") -> Reading:
     return parts.finish(turns)
 
 
+def _repeats(text: str, turns: list[Turn]) -> bool:
+    """Whether a text is part of a turn, or is all of the turns written out in some template."""
+    spoken = [turn for turn in turns if turn.role != "system"]
+    return any(text in turn.text for turn in turns) or all(turn.content.strip() in text for turn in spoken)
+
+
 def _why_no_answer(record: Record, parts: "RecordParts") -> str:
     if parts.fields.first(names.REJECTED):
         return (
@@ -86,6 +93,9 @@ def _why_no_answer(record: Record, parts: "RecordParts") -> str:
         )
     if parts.form in (OPENAI, SHAREGPT):
         return f"'{parts.asked_in}' has no assistant turn"
+    nulls = [name for name, value in record.items() if value is None and name.strip().lower() in names.ANSWER]
+    if parts.form and nulls:
+        return f"its '{nulls[0]}' is empty. Give the answer, or delete the record"
     advice = "Running text is read by TextCorpusDataLoader" if parts.fields.first(["text"]) else _RENAME
     return f"it needs 'instruction' and 'output', or 'messages', but has {present(record)}. {advice}"
 
@@ -142,18 +152,22 @@ class RecordParts:
         reasoning = self.fields.take_text(REASONING) if fields == names.ANSWER else ""
         return [Turn("assistant", text_of(value, field), reasoning=reasoning, is_taught=True)]
 
-    def false_label(self) -> str | None:
-        """Return the field that says that the answer is bad, as KTO's data has, if there is one."""
-        field = self.fields.first(names.LABEL)
-        if field is None or (is_good := switch_of(value := self.fields.left[field])) is None:
-            return None
-        if not is_good and str(value).strip().lower() != "false":
-            raise BadRecord(
-                f"its '{field}' is 0, which may mark a bad answer or name a class. "
-                f"Write false for a bad answer, or list '{field}' in {IGNORE_KEY}"
-            )
-        del self.fields.left[field]
-        return None if is_good else field
+    def why_not_taught(self) -> str | None:
+        """Say which field marks the answer as bad, as in KTO's data, or gives the record no weight, if one does."""
+        left, reason = self.fields.left, None
+        for field in [name for name in (*names.LABEL, *names.WEIGHT) if name in left]:
+            spelling = str(left[field]).strip().lower()
+            if field in names.LABEL and spelling in _MAYBE_FALSE:
+                raise BadRecord(
+                    f"its '{field}' is {left[field]}, which may mark a bad answer or name a class. "
+                    f"Write false for a bad answer, or list '{field}' in {IGNORE_KEY}"
+                )
+            if (is_on := switch_of(spelling)) is not None:
+                del left[field]
+            if is_on is False:
+                is_label = field in names.LABEL
+                reason = f"their '{field}' is {'false, which marks a bad answer' if is_label else '0'}"
+        return reason
 
     def finish(self, turns: list[Turn]) -> Reading:
         if len(turns) > limits.TURNS:
@@ -172,6 +186,12 @@ class RecordParts:
             if text and not any(text in turn.text or text in turn.reasoning for turn in turns):
                 raise BadRecord(
                     f"its '{field}' has no place in its messages. Move it there, or list it in {IGNORE_KEY}"
+                )
+        for field in () if self.form in FORMS_OF_MESSAGES else names.QUESTION:
+            if (text := str(unused.get(field, "")).strip()) and not _repeats(text, turns):
+                raise BadRecord(
+                    f"its '{self.asked_in}' and its '{field}' ask different things. To keep both, set "
+                    f"columns: {{input: {field}}}; or else list one in {IGNORE_KEY}"
                 )
         return Reading(conversation, self.form, list(unused))
 

@@ -1,12 +1,14 @@
 """A corpus as a stream of short pieces of text, however long its documents and lines are."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.file_options import FileOptions, folded
 from mindtrain.data.record_files import is_parquet, is_workbook, numbered_records, place
+from mindtrain.data.summary import Summary
 from mindtrain.errors import InputError
 from mindtrain.text_files import open_text
 
@@ -22,9 +24,9 @@ class Piece(NamedTuple):
 
 
 def read_pieces(
-    files: list[Path], unit: Unit | None, text_field: str, file_format: Format, options: FileOptions
+    files: list[Path], unit: Unit | None, text_field: str, file_format: Format, options: FileOptions, summary: Summary
 ) -> Iterator[Piece]:
-    """A record is one document; in plain text, `unit` says what is. Documents with no text are left out."""
+    """A record is one document; in plain text, `unit` says what is. `summary` counts records, and null ones."""
     holds_records = {
         path: _looks_like_records(path, options) if file_format == "auto" else file_format == "records"
         for path in files
@@ -34,10 +36,10 @@ def read_pieces(
         if unit is None and not holds_records[path]:
             _require_paragraphs(path, options)
     for path in files:
-        parts = (
-            _fields(path, text_field, options) if holds_records[path] else _lines(path, unit or "paragraph", options)
-        )
-        yield from _pieces(parts)
+        if holds_records[path]:
+            yield from _pieces(_fields(path, text_field, replace(options, wanted=(text_field,)), summary))
+        else:
+            yield from _pieces(_lines(path, unit or "paragraph", options))
 
 
 def _looks_like_records(path: Path, options: FileOptions) -> bool:
@@ -64,13 +66,16 @@ def _require_paragraphs(path: Path, options: FileOptions) -> None:
         )
 
 
-def _fields(path: Path, field: str, options: FileOptions) -> Iterator[str | None]:
+def _fields(path: Path, field: str, options: FileOptions, summary: Summary) -> Iterator[str | None]:
     for number, (line, record) in enumerate(numbered_records(path, options), 1):
+        summary.records += 1
         try:
             name = field if field in record else next((own for own in record if folded(own) == folded(field)), field)
             if name not in record:
                 raise BadRecord(f"it has no '{field}', only {sorted(record)}. Name the right one as text_field")
-            if record[name] is not None:
+            if record[name] is None:
+                summary.drop(f"their '{field}' is null", place(path, line, number))
+            else:
                 yield text_of(record[name], field)
         except BadRecord as problem:
             raise InputError(f"{place(path, line, number)}: {problem}.") from None

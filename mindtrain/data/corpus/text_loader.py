@@ -18,6 +18,7 @@ from mindtrain.data.finding import find_files
 from mindtrain.data.preparing import built_from_files, with_all_cores
 from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
+from mindtrain.data.summary import Summary
 from mindtrain.data.tables import Ragged, Table, table_of_blocks
 from mindtrain.data.tokenizers import tokenizer_from
 from mindtrain.data.workers import in_groups
@@ -65,6 +66,7 @@ class TextCorpusDataLoader(Loader):
         text_field: str = "text",
         format: Format = "auto",
         encoding: str | None = None,
+        columns: dict[str, str] | None = None,
         sheet: str | None = None,
         shuffle: bool = True,
         num_samples: Count | None = None,
@@ -75,21 +77,23 @@ class TextCorpusDataLoader(Loader):
         if self.seq_length is None:
             raise InputError(f"{key}.seq_length: give it here, or in model.model_config.")
         self.names, self.key = dataset_dir or data_files, f"{key}.{'dataset_dir' if dataset_dir else 'data_files'}"
-        options = FileOptions(f"{key}.", encoding, sheet=sheet)
+        options = FileOptions(f"{key}.", encoding, columns or {}, sheet)
         self._reading = document, text_field, format, options
         self._load_tokenizer = functools.cache(tokenizer_from(tokenizer, f"{key}.tokenizer", source).load)
 
     def load(self) -> _Rows:
         source, files = self.source, find_files(self.names, self.key)
         assert self.seq_length
-        maker = RowMaker(self.tokenizer(), self.seq_length, source.section.eod_id, f"{source.key}.eod_id")
+        spells_out = source.conversations.special_tokens_in_text == "text"
+        maker = RowMaker(self.tokenizer(), self.seq_length, source.section.eod_id, f"{source.key}.eod_id", spells_out)
         self.eod_id, self.vocab_size = maker.eod_id, len(self.tokenizer())
         if source.sample_size and not self.num_samples:
             table = self._tokenised(maker, self._sampled(files, maker.width))
         else:
-            settings = self._reading, maker.width, maker.eod_id, self.num_samples, key_of_tokenizer(self.tokenizer())
+            settings = self._reading, maker.width, maker.eod_id, self.num_samples, spells_out
+            pieces = read_pieces(files, *self._reading, source.summary)
             table = built_from_files(
-                files, settings, source, lambda: self._tokenised(maker, read_pieces(files, *self._reading))
+                files, (settings, key_of_tokenizer(self.tokenizer())), source, lambda: self._tokenised(maker, pieces)
             )
         return _Rows(table.columns["input_ids"].values.reshape(-1, maker.width))
 
@@ -105,12 +109,15 @@ class TextCorpusDataLoader(Loader):
     def _sampled(self, files: list[Path], row_tokens: int) -> Iterator[Piece]:
         """Yield the start of the text. The rest is only measured, which is far quicker than tokenising it."""
         most, kept, total = max(_CHARACTERS_SAMPLED, _CHARACTERS_A_TOKEN_SAMPLED * row_tokens), 0, 0
-        for piece in read_pieces(files, *self._reading):
+        source = self.source
+        for piece in read_pieces(files, *self._reading, whole := Summary()):
             total += len(piece.text)
             if kept < most:
                 kept = total
                 yield piece
-        self.source.summary.share_read = kept / total if total else 1
+        whole.require_few_dropped(source.key, source.section.max_dropped_share)
+        whole.log(source.key)
+        source.summary.share_read = kept / total if total else 1
 
     def tokenizer(self) -> Any:
         return self._load_tokenizer()

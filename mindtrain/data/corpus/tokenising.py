@@ -18,8 +18,11 @@ _CHARACTERS_A_PIECE_COSTS = 32
 class RowMaker:
     """Documents run on from one row into the next, and the short tail is dropped, as in PanGu-alpha's tools."""
 
-    def __init__(self, tokenizer: Any, seq_length: int, eod_id: int | None, eod_key: str) -> None:
+    def __init__(
+        self, tokenizer: Any, seq_length: int, eod_id: int | None, eod_key: str, spells_out_tokens: bool = False
+    ) -> None:
         self.tokenizer, self.width = tokenizer, seq_length + 1
+        self._options = {"split_special_tokens": True} if spells_out_tokens else {}
         self.eod_id = tokenizer.eos_token_id if eod_id is None else eod_id
         if self.eod_id is None:
             raise InputError(f"{eod_key}: the tokenizer has no EOS token to end documents with, so give an id.")
@@ -74,7 +77,9 @@ class RowMaker:
 
     def _encode(self, task: list[tuple[Piece, bool]]) -> np.ndarray:
         texts = [piece.text for piece, _ in task]
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **self._options
+        )
         ids: list[int] = []
         for (piece, ends_document), tokens in zip(task, encoded["input_ids"]):
             # Text that was written out with its special tokens has these already.

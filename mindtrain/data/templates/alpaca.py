@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from mindtrain.data.conversations.conversation import Conversation, Turn
@@ -81,6 +82,15 @@ class AlpacaTemplate(Template):
             last_with_input=in_jinja(question.format(with_input), content, "message.input"),
             last_without_input=in_jinja(question.format(without_input), content),
         )
+
+
+def with_last_question(conversation: Conversation, is_worded: bool) -> Conversation:
+    """Make it an instruction or a bare message, as the template that `remember` saves does."""
+    turns = list(conversation.turns)
+    for index in [index for index, turn in enumerate(turns) if turn.role == "user"][-1:]:
+        asked = turns[index]
+        turns[index] = replace(asked, context=asked.context or "") if is_worded else Turn("user", asked.text)
+    return replace(conversation, turns=turns)
 
 
 def _worded(turn: Turn) -> str:
