@@ -22,8 +22,6 @@ _inherited: list[Callable[[Any], Any]] = []
 
 def _start_worker(work: Callable[[Any], Any]) -> None:
     _inherited.append(work)
-    # The collector would otherwise walk, and so copy, all that the parent had imported.
-    gc.freeze()
     # The tokenizers library would wait for ever on threads that a fork does not copy.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # Ctrl+C reaches every process, and the parent alone should answer it.
@@ -77,6 +75,8 @@ def map_in_order(
             # The task is nested too deeply to be sent to another process.
             return work(task)
 
+    # The collector would otherwise keep walking all that has been imported, and each worker would copy it.
+    gc.freeze()
     try:
         for task in tasks:
             pending.append((task, pool.submit(_call_inherited if processes else work, task)))
@@ -87,4 +87,5 @@ def map_in_order(
     except BrokenExecutor:
         raise MindtrainError("A worker process died, perhaps for lack of memory. Try fewer workers.") from None
     finally:
+        gc.unfreeze()
         pool.shutdown(cancel_futures=True)

@@ -1,6 +1,5 @@
 """From conversations to tokens. Training, pairs, pictures and prediction all come through here."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.long_texts import SHORT_CHARACTERS, enough_of_text
 from mindtrain.data.templates.base import Piece, Span, Template, Written
 from mindtrain.data.templates.special_tokens import BREAK, KEY, SpecialTokenGuard
+from mindtrain.data.templates.token_spans import Encoded, SpanEncoder
 from mindtrain.errors import InputError
 
 
@@ -30,7 +30,8 @@ class Renderer:
         self._guard = SpecialTokenGuard(
             self.tokenizer, special_tokens_in_text, template.end_tokens, template.own_tokens
         )
-        self._backend = _backend_of(self.tokenizer, spells_out=special_tokens_in_text == "text")
+        backend = _backend_of(self.tokenizer, spells_out=special_tokens_in_text == "text")
+        self._encoder = SpanEncoder(backend) if backend else None
 
     def render(self, conversation: Conversation, prompts: bool = False) -> Rendered:
         return self.tokenise([self.write(conversation, prompts)])[0]
@@ -55,8 +56,8 @@ class Renderer:
         """Many at once are much faster than each alone."""
         kept = [self._within_reach(written.pieces) for written in batch]
         pieces = [piece for own in kept for piece in own if isinstance(piece.content, str)]
-        needs_offsets = finds_taught and any(isinstance(piece.taught, list) and piece.taught for piece in pieces)
-        encodings = iter(self._encode([piece.content for piece in pieces], needs_offsets))
+        spans = [piece.taught if finds_taught and isinstance(piece.taught, list) else () for piece in pieces]
+        encodings = iter(self._encode([piece.content for piece in pieces], spans))
         results = []
         for written, own in zip(batch, kept):
             ids: list[int] = []
@@ -67,9 +68,7 @@ class Renderer:
                     ids.append(content)
                 else:
                     ids += (encoding := next(encodings)).ids
-                    if finds_taught and isinstance(marks, list):
-                        spans = (_in_tokens(span, encoding, len(content)) for span in marks)
-                        taught += [(start + first, start + stop) for first, stop in spans]
+                    taught += [(start + first, start + stop) for first, stop in encoding.spans]
                 if marks is True:
                     taught.append((start, len(ids)))
             length = len(ids)
@@ -95,49 +94,26 @@ class Renderer:
         return enough_of_text(text, self._count, self.most_tokens)
 
     def _count(self, text: str) -> int:
-        return len(self._encode([text], False)[0].ids)
+        return len(self._encode([text], [()])[0].ids)
 
-    def _encode(self, texts: list[Any], needs_offsets: bool) -> list[Any]:
-        if self._backend:
-            encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
-            return encode(texts, add_special_tokens=False)
-        if needs_offsets:
+    def _encode(self, texts: list[Any], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        if self._encoder:
+            return self._encoder.encode(texts, spans)
+        if any(spans):
             raise InputError(
                 f"{self.template.key}: the {self.template.name} template needs a tokenizer with a tokenizer.json, "
                 "which tracks where each token comes from."
             )
-        encode = functools.partial(self.tokenizer, add_special_tokens=False, verbose=False)
-        return [
-            _Ids(
-                (
-                    encode(text.replace(BREAK, ""), split_special_tokens=True) if BREAK in text else encode(text)
-                ).input_ids
-            )
-            for text in texts
-        ]
+        return list(map(self._encode_slowly, texts))
 
-
-class _Ids(NamedTuple):
-    ids: list[int]
+    def _encode_slowly(self, text: str) -> Encoded:
+        options = {"split_special_tokens": True} if BREAK in text else {}
+        encoded = self.tokenizer(text.replace(BREAK, ""), add_special_tokens=False, verbose=False, **options)
+        return Encoded(encoded.input_ids)
 
 
 def _characters(pieces: list[Piece]) -> int:
     return sum([1 if isinstance(piece.content, int) else len(piece.content) for piece in pieces])
-
-
-def _in_tokens(span: Span, encoding: Any, characters: int) -> Span:
-    """A token is taught if any of it is in the span."""
-    first, stop = span
-    if first >= characters:
-        return len(encoding), len(encoding) + 1
-    start, last = encoding.char_to_token(first), encoding.char_to_token(stop - 1)
-    if start is not None and last is not None:
-        # Several tokens may share the last character's bytes.
-        while last + 1 < len(encoding) and encoding.token_to_chars(last + 1)[0] < stop:
-            last += 1
-        return start, last + 1
-    inside = [index for index, (begin, end) in enumerate(encoding.offsets) if end > first and begin < stop]
-    return (inside[0], inside[-1] + 1) if inside else (0, 0)
 
 
 def _backend_of(tokenizer: Any, spells_out: bool) -> tokenizers.Tokenizer | None:
