@@ -9,6 +9,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 import torch
+import transformers
 import yaml
 from helpers import ROOT, metrics, random_samples, ready_job, small_recipe, torch_model
 
@@ -79,6 +80,9 @@ def test_a_tokenizer_that_only_mindformers_has(tmp_path):
     sizes = {"model.model_config.seq_length": 400, "model.model_config.vocab_size": 640}
     job = ready_job(small_recipe(tmp_path, [{"instruction": "Add.", "output": "The sum"}], sizes, [handler]))
     assert "ASSISTANT: The sum</s>]]" in job.datasets["train_dataset"].show(0)
+    # Every checkpoint saves it in this way.
+    (theirs := job.datasets["train_dataset"].loader.tokenizer()).save_pretrained(tmp_path / "saved")
+    assert transformers.AutoTokenizer.from_pretrained("saved")("The sum").input_ids == theirs("The sum")["input_ids"]
 
 
 @pytest.fixture

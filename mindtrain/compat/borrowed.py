@@ -71,9 +71,12 @@ class _Tokenizer(_Borrowed):
             if key.endswith("_file") and path and not Path(path).is_file():
                 raise MissingInput(f"{key}: there is no file '{path}'.")
         try:
-            return self.theirs(**self.keys)
+            tokenizer = self.theirs(**self.keys)
         except Exception as error:
             raise InputError(f"MindFormers' {self.name} could not be loaded: {error}") from None
+        # By default it saves a YAML file, which fails for most classes and which transformers cannot read.
+        tokenizer.save_pretrained = functools.partial(tokenizer.save_pretrained, save_json=True)
+        return tokenizer
 
 
 class _Schedule(_Borrowed):

@@ -36,12 +36,12 @@ class AlpacaInstructDataHandler:
         self.seq_length = seq_length or source.seq_length
         self._tokenizer = tokenizer_from(tokenizer, f"{key_in_recipe}.tokenizer", source)
         keys = source.section.tokenizer if tokenizer is None else tokenizer
-        self._names_chat_template = bool(keys and keys.get("chat_template"))
+        self._tokenizer_keys = keys or {}
 
     @functools.cached_property
     def template(self) -> Template:
         source, tokenizer = self.source, self._tokenizer.load()
-        self._tokenizer_key = key_of_tokenizer(tokenizer)
+        self._saved_tokenizer_key = key_of_tokenizer(tokenizer)
         return template_named(self.template_name, tokenizer, self.key, source.conversations, not source.takes_pairs)
 
     @property
@@ -50,7 +50,7 @@ class AlpacaInstructDataHandler:
         template, forms = self.template, self.source.summary.forms
         if isinstance(template, AlpacaTemplate):
             of_messages = sum(forms[form] for form in (*FORMS_OF_MESSAGES, *PAIRS_OF_MESSAGES))
-            template.remember(2 * of_messages <= forms.total(), self._names_chat_template)
+            template.remember(2 * of_messages <= forms.total(), bool(self._tokenizer_keys.get("chat_template")))
         else:
             template.remember()
         return template.tokenizer
@@ -58,7 +58,7 @@ class AlpacaInstructDataHandler:
     def cache_key(self) -> str:
         source = self.source
         settings = self.template.name, self.seq_length, source.takes_pairs, source.conversations.model_dump_json()
-        return digest_of_values(*settings, self._tokenizer_key)
+        return digest_of_values(*settings, self._tokenizer_keys, self._saved_tokenizer_key)
 
     def __call__(self, records: Records) -> Records:
         source, keys = self.source, self.source.conversations
