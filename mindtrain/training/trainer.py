@@ -236,7 +236,9 @@ class Trainer:
                 "Lower the learning rate, or look at the data and the loss scale."
             )
         if is_cut_short:
-            cause = self._signals[0].name if self._signals else "a signal to another rank"
+            # The launcher quotes whichever rank ends first, which may not be the one that got the signal.
+            names = self.agreement.gather([number.name for number in self._signals])
+            cause = next((own[0] for own in names if own), "a signal")
             raise MindtrainError(
                 f"Stopped by {cause}, and saved after step {self.step}. Go on with --resume_training True."
             )
