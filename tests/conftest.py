@@ -19,6 +19,14 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
 import pytest  # noqa: E402
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _keep_pytorch_out_of_child_processes():
+    """transformers imports PyTorch if it can, which takes three seconds. Only this process compares with it."""
+    import transformers  # noqa: F401
+
+    os.environ["USE_TORCH"] = "0"
+
+
 @pytest.fixture(autouse=True)
 def _work_in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

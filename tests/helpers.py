@@ -174,7 +174,7 @@ def on_virtual_cards(*words, options=(), env=None):
     """Run Python with these arguments. `options` are the cards'."""
     cards = [sys.executable, "-m", "mindtrain.rehearsal.card", *map(str, options)]
     # Each rank would spend seconds importing PyTorch along with transformers.
-    environment = os.environ | {"USE_TORCH": "0"} | (env or {})
+    environment = os.environ | (env or {})
     python = [sys.executable, *map(str, words)]
     return subprocess.run([*cards, *python], capture_output=True, text=True, env=environment, timeout=900)
 

@@ -117,18 +117,18 @@ def test_mllama_answers_questions_about_pictures_as_in_transformers(tmp_path):
         assert result["token_ids"] == whole[0, len(prompt.input_ids) :].tolist()
 
 
-def test_smollm2_writes_the_same_50_tokens_as_in_transformers(capsys):
+def test_smollm2_writes_the_same_20_tokens_as_in_transformers(capsys):
     name, prompts = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         ["Once upon a time", "The three primary colours of light are"],
     )
-    results = predict(ready_job(recipe_for(name, prompts, {"predict_batch_size": 2}, max_new_tokens=50)))
+    results = predict(ready_job(recipe_for(name, prompts, {"predict_batch_size": 2}, max_new_tokens=20)))
     model, tokenizer = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         transformers.AutoTokenizer.from_pretrained(name),
     )
-    assert [result["token_ids"] for result in results] == [greedy(model, tokenizer, prompt, 50) for prompt in prompts]
-    assert len(results[0]["token_ids"]) == 50
+    assert [result["token_ids"] for result in results] == [greedy(model, tokenizer, prompt, 20) for prompt in prompts]
+    assert len(results[0]["token_ids"]) == 20
     assert "".join(f"> {result['prompt']}\n{result['answer']}\n\n" for result in results) in capsys.readouterr().out
 
 

@@ -21,7 +21,7 @@ def with_fault(tmp_path):
         assert text.count(sound) == 1
         (source / "mindtrain" / file).write_text(text.replace(sound, faulty))
         recipe = ["--config", f"{case.split()[0]}/tiny", *as_flags(settings_of(case)), *words]
-        finished = command(name, "--json", *recipe, env=os.environ | {"PYTHONPATH": str(source), "USE_TORCH": "0"})
+        finished = command(name, "--json", *recipe, env=os.environ | {"PYTHONPATH": str(source)})
         assert finished.returncode == 1, finished.stdout + finished.stderr[-2000:]
         return json.loads(finished.stdout)
 

@@ -31,7 +31,7 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     msrun = [Path(sys.executable).with_name("msrun"), "--worker_num=2", "--local_worker_num=2", "--join=True"]
     script = [ROOT / "run.py", *recipe("llama shard", "out"), "--virtual"]
-    environment = os.environ | {"USE_TORCH": "0", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     finished = subprocess.run(
         [*msrun, f"--master_port={free_port()}", *script], cwd=folder, env=environment, capture_output=True, timeout=900
     )
@@ -79,7 +79,7 @@ def test_slices_saved_by_cards_go_on_in_another_layout_and_on_a_cpu(trained):
     expected = stored_tensors(trained / "out/checkpoint/sft-00000004")
     for words in (on_cards, ["run", *recipe("llama", "out"), "--device_target=CPU"]):
         from_step_2(trained)
-        finished = command(*words, "--resume_training=True", env=os.environ | {"USE_TORCH": "0"})
+        finished = command(*words, "--resume_training=True")
         assert finished.returncode == 0, finished.stderr[-3000:]
         losses = [[step["loss"] for step in metrics(out)] for out in ("out", trained / "out")]
         assert losses[0] == pytest.approx(losses[1], rel=1e-2)
