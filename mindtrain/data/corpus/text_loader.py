@@ -79,6 +79,7 @@ class TextCorpusDataLoader(Loader):
         self.names, self.key = dataset_dir or data_files, f"{key}.{'dataset_dir' if dataset_dir else 'data_files'}"
         options = FileOptions(f"{key}.", encoding, columns or {}, sheet)
         self._reading = document, text_field, format, options
+        self._tokenizer_keys = source.section.tokenizer if tokenizer is None else tokenizer
         self._load_tokenizer = functools.cache(tokenizer_from(tokenizer, f"{key}.tokenizer", source).load)
 
     def load(self) -> _Rows:
@@ -90,7 +91,7 @@ class TextCorpusDataLoader(Loader):
         if source.sample_size and not self.num_samples:
             table = self._tokenised(maker, self._sampled(files, maker.width))
         else:
-            settings = self._reading, maker.width, maker.eod_id, self.num_samples, spells_out
+            settings = self._reading, maker.width, maker.eod_id, self.num_samples, spells_out, self._tokenizer_keys
             pieces = read_pieces(files, *self._reading, source.summary)
             table = built_from_files(
                 files, (settings, key_of_tokenizer(self.tokenizer())), source, lambda: self._tokenised(maker, pieces)
