@@ -153,6 +153,7 @@ def test_reasoning_that_a_template_drops_from_earlier_answers_is_counted(caplog)
         (PLAIN | {"images": ["a.png"]}, "its 'images' names a picture, which the model cannot see"),
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "a"}}]), assistant("Yo")]}, "cannot see"),
         (PLAIN | {"audios": ["a.wav"]}, "its 'audios' names media"),
+        ({"messages": [user("Hi"), assistant("Yo", label="No")]}, "a turn's 'label' should be 0 or 1"),
         (PLAIN | {"label": "No"}, "its 'label' is No, which may mark a bad answer"),
         ({"instruction": "Be brief.", "question": "2+2?", "answer": "4"}, "its 'instruction' and its 'question' ask"),
         ({"instruction": "A tree?", "output": None}, "its 'output' is empty"),

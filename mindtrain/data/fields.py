@@ -18,6 +18,8 @@ WEIGHT = ("weight", "loss", "loss_scale", "train", "training")
 IMAGES = ("images", "image")
 OTHER_MEDIA = ("videos", "video", "audios", "audio")
 
+MAYBE_FALSE = ("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable", "否")
+"""A label that is one of these may mark a bad answer, or name a class."""
 STRUCTURED = (*MESSAGES, *TOOLS, "history", "documents", "chat_template_kwargs", "rejected_messages")
 """These hold a list or an object, which a table's cell writes as JSON."""
 TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "rejected_response")

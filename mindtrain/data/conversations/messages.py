@@ -6,7 +6,7 @@ from typing import Any
 
 from mindtrain.data.conversations.conversation import IMAGE, Role, ToolCall, Turn
 from mindtrain.data.conversations.record_fields import IGNORE_KEY, Fields, list_of, parsed, switch_of
-from mindtrain.data.fields import LABEL, WEIGHT, BadRecord, text_of
+from mindtrain.data.fields import LABEL, MAYBE_FALSE, WEIGHT, BadRecord, text_of
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _ROLES: dict[str, Role] = {
@@ -133,7 +133,8 @@ def _call(call: Any, field: str) -> ToolCall:
 
 def _is_taught(fields: Fields, role: Role) -> bool:
     is_taught = role == "assistant"
-    verdicts = [name for name in LABEL if is_taught and switch_of(fields.left.get(name)) is not None]
+    labels = {name: str(fields.left[name]).strip().lower() for name in LABEL if is_taught and name in fields.left}
+    verdicts = [name for name, label in labels.items() if label in MAYBE_FALSE or switch_of(label) is not None]
     for name in (*WEIGHT, *verdicts):
         if (value := fields.left.pop(name, None)) is None:
             continue

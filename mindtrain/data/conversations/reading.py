@@ -17,7 +17,6 @@ FORMS_OF_MESSAGES = (OPENAI, SHAREGPT, TRL_MESSAGES)
 """Every other form is an instruction."""
 TEXT = "text"
 _FORMS = {"instruction": "Alpaca", "input": "input and output", "prompt": "prompt and completion", "text": TEXT}
-_MAYBE_FALSE = ("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable", "否")
 _RENAME = "Name other columns in the loader's 'columns'"
 
 
@@ -157,7 +156,7 @@ class RecordParts:
         left, reason = self.fields.left, None
         for field in [name for name in (*names.LABEL, *names.WEIGHT) if name in left]:
             spelling = str(left[field]).strip().lower()
-            if field in names.LABEL and spelling in _MAYBE_FALSE:
+            if field in names.LABEL and spelling in names.MAYBE_FALSE:
                 raise BadRecord(
                     f"its '{field}' is {left[field]}, which may mark a bad answer or name a class. "
                     f"Write false for a bad answer, or list '{field}' in {IGNORE_KEY}"
