@@ -308,6 +308,12 @@ def test_a_pairs_context_is_kept_and_its_tokenizer_words_it_as_it_was_trained(re
     assert dataset.loader.tokenizer().decode(pair.input_ids[0, pair.compared]).startswith("Elm.")
 
 
+def test_a_pair_with_no_weight_is_dropped(caplog):
+    pair = {"prompt": "A tree?", "chosen": "Elm.", "rejected": "Tin."}
+    assert len(chat_dataset([*[pair] * 9, pair | {"weight": 0}], template=None, keys=REWARD)) == 9
+    assert "dropped 1 of 10 records, because their 'weight' is 0" in caplog.text
+
+
 def test_an_hh_answer_may_hold_the_word_that_opens_one():
     start = "\n\nHuman: A tree?\n\nAssistant: "
     (pair,) = shown([{"chosen": f"{start}Elm.", "rejected": f"{start}X\n\nAssistant: Y"}], template=None, keys=REWARD)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mindtrain.data.conversations.conversation import Conversation
-from mindtrain.data.conversations.preferences import read_pair
+from mindtrain.data.conversations.preferences import pair_to_teach
 from mindtrain.data.conversations.reading import Reader
 from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
@@ -98,7 +98,7 @@ class Tokeniser:
 
     def _read(self, record: Record) -> tuple[Sequence[Conversation], str, list[str]]:
         if self.takes_pairs:
-            return read_pair(record, self.reader)
+            return pair_to_teach(record, self.reader)
         conversation, form, unused = self.reader.lesson(record)
         return [conversation], form, unused
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from mindtrain.data import fields as names
 from mindtrain.data.conversations.conversation import Conversation, Turn
 from mindtrain.data.conversations.reading import FORMS_OF_MESSAGES, Reader, RecordParts, present
-from mindtrain.data.fields import BadRecord
+from mindtrain.data.conversations.record_fields import Fields, switch_of
+from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.source import Record
 
 _WHOLE, _HH_RLHF, _TEXTS = "pairs of whole conversations", "HH-RLHF pairs", "pairs of texts"
@@ -55,6 +56,15 @@ def read_pair(record: Record, reader: Reader) -> PairReading:
     question = [replace(turn, is_taught=False) for turn in chosen[:shared]]
     conversation, _, unused = parts.finish(question + chosen[shared:])
     return PairReading((conversation, replace(conversation, turns=question + rejected[shared:])), form, unused)
+
+
+def pair_to_teach(record: Record, reader: Reader) -> PairReading:
+    """Read a pair to train on. One with no weight is `Dropped`."""
+    reading = read_pair(record, reader)
+    for field in names.WEIGHT:
+        if field in reading.unused and switch_of(Fields(record, reader.ignored).left.get(field)) is False:
+            raise Dropped(f"their '{field}' is 0")
+    return reading
 
 
 def _not_a_pair(record: Record) -> BadRecord:
