@@ -30,7 +30,7 @@ def write_job(name: str, folder: Path) -> Path:
     """Write a recipe that both trainers take, with its data, tokenizer and config.json."""
     from mindtrain.config.files import SHIPPED, find_recipe, read_recipe
     from mindtrain.config.overrides import apply_override
-    from mindtrain.data.tokenizers import ByteTokenizer
+    from mindtrain.data.tokenizers.classes import ByteTokenizer
 
     recipe = read_recipe(find_recipe(JOBS[name]))
     settings, family = recipe["model"]["model_config"], "Qwen3Moe" if name == "moe" else "Qwen3"

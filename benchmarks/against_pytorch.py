@@ -26,7 +26,7 @@ IDS = np.random.default_rng(0).integers(0, SHARED["vocab_size"], (STEPS, ROWS, L
 
 def with_mindtrain(family: str) -> list[float]:
     from mindtrain.config.recipe import parse_recipe
-    from mindtrain.training.running import run
+    from mindtrain.runner import run
 
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder) / "rows.jsonl"

@@ -17,8 +17,8 @@ from mindtrain.checkpoint.sources import RandomWeights  # noqa: E402
 from mindtrain.config.recipe import parse_recipe  # noqa: E402
 from mindtrain.generation.decoding import Answer, Decoder  # noqa: E402
 from mindtrain.generation.predictor import Predictor  # noqa: E402
-from mindtrain.parallel.agreement import Agreement  # noqa: E402
 from mindtrain.parallel.device import start_device  # noqa: E402
+from mindtrain.parallel.host_group import HostGroup  # noqa: E402
 from mindtrain.training.job import prepare_job  # noqa: E402
 
 MODEL = dict(
@@ -36,8 +36,8 @@ def milliseconds(length: int, use_past: bool) -> tuple[float, float]:
     job = prepare_job(recipe, 1, reads_inputs=False)
     start_device(recipe, job.layout)
     predictor = Predictor(job, 0, job.kernels(None))
-    predictor.compile().load_weights(RandomWeights(job.outline, 0))
-    decoder = Decoder(predictor, Agreement(0, 1))
+    predictor.compile().load_weights(RandomWeights(job.meta_model, 0))
+    decoder = Decoder(predictor, HostGroup(0, 1))
 
     def after(prompt: int) -> float:
         moments = [time.perf_counter() for _ in decoder.extend([Answer(0, [1] * prompt)], ())]

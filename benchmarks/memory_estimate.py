@@ -14,7 +14,7 @@ os.environ.setdefault("GLOG_v", "3")
 from mindtrain.config.overrides import parse_overrides  # noqa: E402
 from mindtrain.config.recipe import load_recipe  # noqa: E402
 from mindtrain.kernels.choice import DEFAULT_CHIP  # noqa: E402
-from mindtrain.rehearsal.estimate import estimate_memory  # noqa: E402
+from mindtrain.planning.memory import estimate_memory  # noqa: E402
 from mindtrain.rehearsal.rehearse import rehearse  # noqa: E402
 from mindtrain.training.job import prepare_job  # noqa: E402
 

@@ -20,8 +20,8 @@ def train(recipe: Recipe | str | Path, overrides: Mapping[str, Any] | None = Non
     loaded = with_overrides(recipe, overrides or {}) if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
     os.environ.setdefault("GLOG_v", "3")
 
-    from mindtrain.generation.running import predict
-    from mindtrain.training.running import run, serve_as_scheduler
+    from mindtrain.generation.predict import predict
+    from mindtrain.runner import run, serve_as_scheduler
 
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         serve_as_scheduler(loaded)
@@ -34,6 +34,6 @@ def register_with_mindformers() -> dict[str, str]:
     """Put our causal language models in MindFormers' registry. Return each `model_config.type` with its `arch.type`."""
     check_mindspore()
 
-    from mindtrain.compat.lent import lend_models
+    from mindtrain.compat.registering import register_models
 
-    return lend_models()
+    return register_models()

@@ -35,7 +35,7 @@ _HOMES = {
     "trainer": "mindtrain.training.trainer",
     "wrapper": "mindtrain.training.step",
     "optimizer": "mindtrain.training.optimizers",
-    "schedule": "mindtrain.training.schedules",
+    "schedule": "mindtrain.training.optimizers.schedules",
     "callback": "mindtrain.training.callbacks",
 }
 _classes: dict[str, dict[str, type]] = {kind: {} for kind in _HOMES}
@@ -84,9 +84,9 @@ def lookup(kind: str, name: str, key: str) -> type:
     classes = registered(kind)
     if name in classes:
         return classes[name]
-    borrowed = importlib.import_module("mindtrain.compat.borrowed")
-    if name in (theirs := borrowed.borrowable(kind)):
-        return borrowed.adapted(kind, name, theirs[name])
+    their_classes = importlib.import_module("mindtrain.compat.their_classes")
+    if name in (theirs := their_classes.usable_classes(kind)):
+        return their_classes.adapted(kind, name, theirs[name])
     raise InputError(f"{key}: unknown {kind} type '{name}'. {suggestion(name, {*classes, *theirs})}")
 
 

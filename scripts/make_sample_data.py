@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from mindtrain.data.pangu_tokenizer import spaced_words
+from mindtrain.data.tokenizers.pangu import spaced_words
 
 FOLDER = Path(__file__).parent.parent / "configs" / "data"
 WORDS = [

@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 from helpers import ready_job, small_recipe
 
-from mindtrain.data.tokenizers import ByteTokenizer
+from mindtrain.data.tokenizers.classes import ByteTokenizer
 
 # Like Qwen3's: it writes tools, and keeps reasoning only after the last question.
 REWRITING = """\

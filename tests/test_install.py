@@ -46,7 +46,7 @@ def test_importing_and_asking_for_help_load_nothing_heavy_and_write_nothing():
         "print(sorted({'numpy', 'pydantic', 'yaml'} & set(sys.modules)))\n"
         "mindtrain.load_recipe('quickstart')\n"
         "print(sorted({'mindspore', 'mindformers', 'transformers'} & set(sys.modules)))\n"
-        "import mindtrain.data, mindtrain.training.running\n"
+        "import mindtrain.data, mindtrain.runner\n"
         "print('mindformers' in sys.modules)"
     )
     said = python("-c", code).stdout

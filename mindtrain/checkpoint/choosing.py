@@ -6,8 +6,8 @@ from pathlib import Path
 from mindtrain import hub
 from mindtrain.checkpoint import rank_folders, store
 from mindtrain.checkpoint.importing import ImportedWeights, open_file, tensors_in
-from mindtrain.checkpoint.lent_weights import PREFIX, LentWeights
 from mindtrain.checkpoint.loading import Checkpoint
+from mindtrain.checkpoint.mindformers_trainer import PREFIX, MindFormersTrainerWeights
 from mindtrain.checkpoint.overlays import ArrayFiles, Overlaid
 from mindtrain.checkpoint.results import result_at
 from mindtrain.checkpoint.sources import RandomWeights, WeightSource, require_shapes, specs_of
@@ -134,8 +134,8 @@ def _require_clear_choice(recipe: Recipe, key: str, name: str) -> None:
 
 
 def _weights_in(model: Model, tensors: dict[str, StoredTensor], where: Path) -> WeightSource:
-    is_lent = any(name.startswith(PREFIX) for name in tensors)
-    return (LentWeights if is_lent else ImportedWeights)(model, tensors, where)
+    is_from_their_trainer = any(name.startswith(PREFIX) for name in tensors)
+    return (MindFormersTrainerWeights if is_from_their_trainer else ImportedWeights)(model, tensors, where)
 
 
 def _open(path: Path, recipe: Recipe, model: Model, fetch: bool) -> WeightSource | None:

@@ -36,7 +36,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.generation.request import read_request
     from mindtrain.parallel.device import speed_up_problems
     from mindtrain.parallel.layout import launched_ranks
-    from mindtrain.planning.fit import CPU, fit_of, outline_quietly, states_its_rows
+    from mindtrain.planning.fit import CPU, fit_of, meta_job, states_its_rows
     from mindtrain.planning.subject import Subject
     from mindtrain.training.job import TRAIN, prepare_job
     from mindtrain.training.profiling import profile_problems
@@ -44,21 +44,21 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
 
     devices, on_cpu = options.devices or launched_ranks(), recipe.context.device_target == CPU
     workers = options.local_worker_num or devices or 1
-    if on_cpu and (outline := outline_quietly(recipe, devices, options.chip)).outline is not None:
-        fit = fit_of(outline, options.chip, workers, states_its_rows(outline))
+    if on_cpu and (without_inputs := meta_job(recipe, devices, options.chip)).meta_model is not None:
+        fit = fit_of(without_inputs, options.chip, workers, states_its_rows(without_inputs))
         if fit.cannot_run:  # no data is read for a job that this machine can never run
-            report |= _of_layout(outline) | fit.subject.as_report() | _of_fit(fit)
-            raise InputError(*outline.problems.found, fit.shortfall)
+            report |= _of_layout(without_inputs) | fit.subject.as_report() | _of_fit(fit)
+            raise InputError(*without_inputs.problems.found, fit.shortfall)
 
     sample_size = None if options.all_records else _SAMPLE_SIZE
     job, too_large = prepare_job(recipe, devices, options.chip, fetch=False, sample_size=sample_size), []
     report["needed_to_run"] += [] if on_cpu else speed_up_problems(recipe.context)
-    if recipe.predicts and job.outline and not job.problems.found:
+    if recipe.predicts and job.meta_model and not job.problems.found:
         with job.problems.collect(), job.problems.collect(MissingInput, job.missing_data):
             report |= of_request(read_request(job, sample_size), options.samples)
     if job.layout:
         report |= _of_layout(job)
-    if job.outline:
+    if job.meta_model:
         fit = fit_of(job, options.chip, workers)
         report |= _of_fit(fit)
         if on_cpu and fit.cannot_run:
@@ -103,7 +103,7 @@ def _of_fit(fit: "Fit") -> Report:
 
 
 def _remedies(job: "Job", chip: str, report: Report) -> str:
-    from mindtrain.rehearsal.remedies import remedies
+    from mindtrain.planning.remedies import remedies
 
     fitting = remedies(job, chip)
     report["would_fit"] = [vars(remedy) for remedy in fitting]

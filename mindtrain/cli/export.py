@@ -31,7 +31,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     options = parser.parse_args(words)
 
     from mindtrain import registry
-    from mindtrain.checkpoint.exporting import export
+    from mindtrain.export.exporting import export
 
     with own_log_handlers():
         log_to(logging.StreamHandler(), "note: %(message)s")

@@ -6,11 +6,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from mindtrain.checkpoint.mirror import Mirror
 from mindtrain.cli.common import add_recipe_arguments, positive, read_recipe
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.cluster.launcher import launch
-from mindtrain.cluster.mirror import Mirror
 from mindtrain.cluster.plan import Plan
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError

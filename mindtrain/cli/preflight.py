@@ -5,8 +5,8 @@ import logging
 import sys
 
 from mindtrain.cli.common import add_recipe_arguments, log_to, read_recipe
-from mindtrain.cluster.heartbeat import beating, phase
 from mindtrain.errors import MindtrainError
+from mindtrain.heartbeat import beating, phase
 from mindtrain.parallel.cards import on_virtual_cards
 
 
@@ -20,8 +20,8 @@ def main() -> int:
         with beating("The check"), phase("checking the recipe"):
             recipe = read_recipe(*parser.parse_known_args(words))
 
-            from mindtrain.rehearsal.virtual import for_virtual_cards
-            from mindtrain.training.running import prepare
+            from mindtrain.cli.virtual_job import for_virtual_cards
+            from mindtrain.runner import prepare
 
             prepare(for_virtual_cards(recipe, int(workers)) if on_virtual_cards() else recipe, int(workers))
     except MindtrainError as error:

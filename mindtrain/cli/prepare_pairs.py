@@ -47,7 +47,7 @@ def _rows(options: argparse.Namespace, tokenizer: Any, summary: "Summary") -> It
     from mindtrain.config.schema import Component
     from mindtrain.config.sections import Dataset
     from mindtrain.data.conversations.reading import Reader
-    from mindtrain.data.file_records import FileRecords
+    from mindtrain.data.files.file_records import FileRecords
     from mindtrain.data.pairs.records import pair_from_columns
     from mindtrain.data.source import DataSource
     from mindtrain.data.tables import table_of_blocks

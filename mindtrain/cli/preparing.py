@@ -70,8 +70,8 @@ def parse_with_tokenizer(parser: argparse.ArgumentParser, words: list[str]) -> t
     if options.vocab_file:
         keys["vocab_file"] = options.vocab_file
 
-    from mindtrain.data.file_options import FileOptions
-    from mindtrain.data.finding import find_files
+    from mindtrain.data.files.file_options import FileOptions
+    from mindtrain.data.files.finding import find_files
     from mindtrain.data.mindrecord_writing import check_is_new
 
     if len(columns := dict(options.columns)) < len(options.columns):

@@ -20,8 +20,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.parallel.cards import CardMemory
     from mindtrain.parallel.layout import launched_ranks
+    from mindtrain.planning.memory import estimate_memory
     from mindtrain.planning.subject import Subject
-    from mindtrain.rehearsal.estimate import estimate_memory
     from mindtrain.rehearsal.rehearse import for_ascend, rehearse
     from mindtrain.training.job import prepare_job
 

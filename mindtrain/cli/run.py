@@ -22,9 +22,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if needs_cards(options):
         return again_on_cards(["run", *words], options, ranks)
 
-    from mindtrain.generation.running import predict
-    from mindtrain.rehearsal.virtual import for_virtual_cards
-    from mindtrain.training.running import run, serve_as_scheduler
+    from mindtrain.cli.virtual_job import for_virtual_cards
+    from mindtrain.generation.predict import predict
+    from mindtrain.runner import run, serve_as_scheduler
 
     with own_log_handlers():
         log_to(logging.StreamHandler(sys.stdout), _LOG_FORMAT)

@@ -24,22 +24,24 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
+    from mindtrain.cli.virtual_job import refuse_if_too_large
     from mindtrain.rehearsal.card.host import Cards
     from mindtrain.rehearsal.rehearse import for_ascend
     from mindtrain.rehearsal.verify import TOLERANCE
     from mindtrain.rehearsal.verify.prediction import verify_prediction
     from mindtrain.rehearsal.verify.training import verify_training
-    from mindtrain.rehearsal.virtual import refuse_if_too_large
     from mindtrain.training.job import prepare_job
     from mindtrain.training.run_folder import make_output_dir
 
     if not (recipe.trains or recipe.predicts):
         raise InputError("run_mode: verify runs train, finetune or predict. It covers evaluation with --do_eval True.")
     recipe = with_overrides(for_ascend(recipe), {"resume_training": False})
-    outline = prepare_job(recipe, options.devices, options.chip, reads_inputs=False)
-    outline.problems.raise_any()
-    refuse_if_too_large(outline, _GROWTH)
-    for key, value in outline.choice.config.changes_for_verifying(outline.layout).items() if recipe.trains else ():
+    without_inputs = prepare_job(recipe, options.devices, options.chip, reads_inputs=False)
+    without_inputs.problems.raise_any()
+    refuse_if_too_large(without_inputs, _GROWTH)
+    for key, value in (
+        without_inputs.choice.config.changes_for_verifying(without_inputs.layout).items() if recipe.trains else ()
+    ):
         logger.warning(f"Verifying with {key} set to {value}.")
         recipe = with_overrides(recipe, {f"model.model_config.{key}": value})
     job = prepare_job(recipe, options.devices, options.chip)

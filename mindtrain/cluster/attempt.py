@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from mindtrain.cluster import heartbeat, warden
+from mindtrain import heartbeat
+from mindtrain.cluster import supervisor
 from mindtrain.cluster.plan import Ending, Plan
 from mindtrain.errors import InputError
 
@@ -45,7 +46,7 @@ def _new_folder(plan: Plan) -> Path:
 class Attempt:
     def __init__(self, plan: Plan, master: tuple[str, int], environment: dict[str, str]) -> None:
         self.plan, self.folder = plan, _new_folder(plan)
-        self._names = [*map(str, plan.local_ranks), *[warden.SCHEDULER] * (plan.node == 0)]
+        self._names = [*map(str, plan.local_ranks), *[supervisor.SCHEDULER] * (plan.node == 0)]
         self._processes: dict[str, list[psutil.Process]] = {}
         self._logs: dict[str, Path] = {}
         self._shown_bytes: dict[str, int] = {}
@@ -67,7 +68,7 @@ class Attempt:
             "tail_worker_log": plan.workers,  # no rank: msrun's `tail` loses the first and last lines
         }
         python = "python3" if shutil.which("python3", path=path) else "python"
-        watched = [python, warden.__file__, str(self.folder), str(os.getpid()), str(plan.node), *plan.command]
+        watched = [python, supervisor.__file__, str(self.folder), str(os.getpid()), str(plan.node), *plan.command]
         with (self.folder / "msrun.log").open("wb") as log:
             self._msrun = subprocess.Popen(
                 [msrun, *(f"--{name}={value}" for name, value in options.items()), *plan.msrun_options, *watched],
@@ -88,7 +89,7 @@ class Attempt:
                 self._processes[name] = []
                 with contextlib.suppress(psutil.NoSuchProcess):
                     self._processes[name].extend(psutil.Process(int(pid)) for pid in pids)
-                pattern = "scheduler.log" if name == warden.SCHEDULER else f"*_{name}.log"
+                pattern = "scheduler.log" if name == supervisor.SCHEDULER else f"*_{name}.log"
                 self._logs[name] = log = next(self.folder.glob(pattern))
                 link = self.plan.log_dir / log.name  # where msrun alone would have put it
                 with contextlib.suppress(OSError):
@@ -137,10 +138,10 @@ class Attempt:
         if not (ended := self._recorded(name, "ended")):
             if is_watched:
                 return None
-            ended = [str(-signal.SIGKILL), str(time.time())]  # nothing else ends a warden unrecorded
+            ended = [str(-signal.SIGKILL), str(time.time())]  # nothing else ends a supervisor unrecorded
         if (code := int(ended[0])) == 0:
             return Ending(0)
-        who, log = "The scheduler" if name == warden.SCHEDULER else f"Rank {name}", self._logs[name]
+        who, log = "The scheduler" if name == supervisor.SCHEDULER else f"Rank {name}", self._logs[name]
         how = f"exited with code {code}."
         if code < 0:
             how = f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}."
@@ -166,8 +167,8 @@ class Attempt:
         for process in itertools.chain(*self._processes.values()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 family += [process, *process.children(recursive=True)]
-        wardens = (pids[0] for rank in self.plan.local_ranks if (pids := self._recorded(str(rank), "started")))
-        for group in (self._msrun.pid, *map(int, wardens)):
+        supervisors = (pids[0] for rank in self.plan.local_ranks if (pids := self._recorded(str(rank), "started")))
+        for group in (self._msrun.pid, *map(int, supervisors)):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, signal.SIGKILL)
         for process in family:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from mindtrain.cluster.downloads import downloaded
-from mindtrain.cluster.mirror import upload_address
+from mindtrain.checkpoint.mirror import upload_address
 from mindtrain.config.operations import checked_address, is_address
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.splits import is_for_the_other_use, split_named_by
+from mindtrain.storage.downloads import downloaded
 
 logger = logging.getLogger(__name__)
 

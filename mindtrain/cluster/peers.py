@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from mindtrain.cluster.heartbeat import phase
 from mindtrain.cluster.plan import Ending, Plan
 from mindtrain.errors import InputError, MindtrainError
+from mindtrain.heartbeat import phase
 
 _TICK_SECONDS = 0.2
 _HEARING_SECONDS = 1.0

@@ -9,7 +9,7 @@ import mindspore as ms
 import numpy as np
 
 from mindtrain import registry
-from mindtrain.compat.borrowed import borrowable
+from mindtrain.compat.their_classes import usable_classes
 
 
 def _unanimous(condition: ms.Tensor) -> bool:
@@ -39,11 +39,11 @@ def tabulate(schedule: Callable[[ms.Tensor], ms.Tensor], first: int, stop: int) 
 
 def _find(name: str, module: str, folders: list[str]) -> type:
     """A folder is imported only if the class needs it, because it may be an earlier run's, and be gone by now."""
-    if (built_in := borrowable("schedule").get(name)) and built_in.__module__ == module:
+    if (built_in := usable_classes("schedule").get(name)) and built_in.__module__ == module:
         return built_in
     for folder in folders:
         registry.import_user_code(folder)
-    if name not in (known := borrowable("schedule")):
+    if name not in (known := usable_classes("schedule")):
         raise LookupError("it must be registered by a file in register_path")
     return known[name]
 

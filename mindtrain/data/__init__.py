@@ -6,7 +6,7 @@ from mindtrain.data.hugging_face import HFDataLoader
 from mindtrain.data.instructions import AlpacaInstructDataHandler
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.packing import PackingHandler
-from mindtrain.data.tokenizers import AutoTokenizer, ByteTokenizer
+from mindtrain.data.tokenizers.classes import AutoTokenizer, ByteTokenizer
 
 __all__ = [
     "AlpacaInstructDataHandler",

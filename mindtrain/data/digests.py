@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from mindtrain.data.file_cache import cached_answer, is_large, known_answer
+from mindtrain.data.cache.file_cache import cached_answer, is_large, known_answer
 from mindtrain.data.source import Records, each_record
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mindtrain.data.written_numbers import SpellingLost
+from mindtrain.data.files.written_numbers import SpellingLost
 
 # Within each group, the first name that a record has is the one that is read.
 MESSAGES = ("messages", "conversations", "conversation")

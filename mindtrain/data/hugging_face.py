@@ -7,11 +7,11 @@ from typing import Any, Literal
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count, Index, parse
 from mindtrain.data import tables
-from mindtrain.data.file_options import FileOptions
-from mindtrain.data.file_records import FileRecords
-from mindtrain.data.library_values import with_faithful_values, with_field_names
+from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.file_records import FileRecords
+from mindtrain.data.files.library_values import with_faithful_values, with_field_names
+from mindtrain.data.files.record_files import is_parquet
 from mindtrain.data.preparing import Handler, prepared, with_all_cores
-from mindtrain.data.record_files import is_parquet
 from mindtrain.data.source import DataSource, Loader, Records
 from mindtrain.data.table_methods import TABLE_METHODS, TableMethod
 from mindtrain.errors import InputError, MissingInput, Problems

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from mindtrain.config.schema import Count
-from mindtrain.data.cache_keys import key_of_tokenizer
+from mindtrain.data.cache.cache_keys import key_of_tokenizer
 from mindtrain.data.conversations.preferences import PAIRS_OF_MESSAGES
 from mindtrain.data.conversations.reading import FORMS_OF_MESSAGES, Reader
 from mindtrain.data.digests import digest_of_values
@@ -15,7 +15,7 @@ from mindtrain.data.templates.base import Template
 from mindtrain.data.templates.choosing import TemplateName, template_named
 from mindtrain.data.templates.renderer import Renderer
 from mindtrain.data.tokenising import Tokeniser
-from mindtrain.data.tokenizers import tokenizer_from
+from mindtrain.data.tokenizers.classes import tokenizer_from
 from mindtrain.errors import InputError
 from mindtrain.registry import register
 

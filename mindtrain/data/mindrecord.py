@@ -14,7 +14,7 @@ from mindtrain.data.digests import digest_of_files
 from mindtrain.data.mindrecord_layout import holds_only_tokens, shards_of, token_blocks
 from mindtrain.data.separators import Separators, cached_separators, count_separators, one_by_one
 from mindtrain.data.source import DataSource, Loader, Record
-from mindtrain.data.tokenizers import AutoTokenizer, tokenizer_from
+from mindtrain.data.tokenizers.classes import AutoTokenizer, tokenizer_from
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.registry import register
 from mindtrain.splits import files_for

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mindtrain.data import row_cache
-from mindtrain.data.cache_keys import has_key, key_of_files, key_of_handler, key_of_records, key_of_rows
-from mindtrain.data.file_cache import stamps_of
-from mindtrain.data.file_records import FileRecords
+from mindtrain.data.cache import row_cache
+from mindtrain.data.cache.cache_keys import has_key, key_of_files, key_of_handler, key_of_records, key_of_rows
+from mindtrain.data.cache.file_cache import stamps_of
+from mindtrain.data.files.file_records import FileRecords
 from mindtrain.data.sampling import sample_of
 from mindtrain.data.source import DataSource, Records, is_empty
 from mindtrain.data.table_methods import MethodFailed, TableMethod

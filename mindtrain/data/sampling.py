@@ -7,11 +7,11 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from mindtrain.data.file_options import FileOptions
-from mindtrain.data.file_records import FileRecords
-from mindtrain.data.record_files import is_parquet, is_workbook, numbered_records
+from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.file_records import FileRecords
+from mindtrain.data.files.record_files import is_parquet, is_workbook, numbered_records
+from mindtrain.data.files.spread_lines import spread_sample
 from mindtrain.data.source import DataSource, Records, is_streamed
-from mindtrain.data.spread_lines import spread_sample
 from mindtrain.data.table_methods import TableMethod
 
 _BYTES_SCANNED = 2**28

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindtrain.data.file_cache import cached_answer
+from mindtrain.data.cache.file_cache import cached_answer
 from mindtrain.data.source import Records, each_record
 
 

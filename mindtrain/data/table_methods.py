@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mindtrain.data import tables
-from mindtrain.data.file_records import FileRecords
+from mindtrain.data.files.file_records import FileRecords
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
 from mindtrain.data.tables import Table
 from mindtrain.errors import InputError

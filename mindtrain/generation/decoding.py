@@ -11,7 +11,7 @@ from mindtrain.errors import MindtrainError
 from mindtrain.generation.pictures import with_images
 from mindtrain.generation.predictor import DECODE, PREFILL, Predictor
 from mindtrain.generation.sampling import next_token
-from mindtrain.parallel.agreement import Agreement
+from mindtrain.parallel.host_group import HostGroup
 from mindtrain.rows import Prompts
 
 
@@ -29,8 +29,8 @@ class Answer:
 
 
 class Decoder:
-    def __init__(self, predictor: Predictor, agreement: Agreement) -> None:
-        self.predictor, self.agreement, self.job = predictor, agreement, predictor.job
+    def __init__(self, predictor: Predictor, hosts: HostGroup) -> None:
+        self.predictor, self.hosts, self.job = predictor, hosts, predictor.job
         self.length, self.batch = self.job.rows.seq_length, self.job.layout.global_batch
 
     def _filled(self, texts: Sequence[Sequence[int]]) -> list[Sequence[int]]:
@@ -41,7 +41,7 @@ class Decoder:
         values = np.zeros(self.batch)
         if self.predictor.has_results:
             values[self.predictor.own_rows] = own()
-        return self.agreement.sum(values)
+        return self.hosts.sum(values)
 
     def read(self, texts: Sequence[Sequence[int]], images: ImageColumns | None = None) -> np.ndarray:
         """Pass whole texts through the model, and return what follows each of this rank's."""

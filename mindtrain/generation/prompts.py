@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.data.fields import KNOWN, QUESTION, BadRecord, Dropped
-from mindtrain.data.file_options import FileOptions, folded
-from mindtrain.data.record_files import numbered_records, place
+from mindtrain.data.files.file_options import FileOptions, folded
+from mindtrain.data.files.record_files import numbered_records, place
 from mindtrain.data.source import Record
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.text_files import open_text

@@ -7,17 +7,17 @@ from typing import Any
 from mindtrain import registry
 from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
-from mindtrain.data.file_options import FileOptions
+from mindtrain.data.files.file_options import FileOptions
 from mindtrain.data.long_texts import SPARE_TOKENS
 from mindtrain.data.source import DataSource
 from mindtrain.data.templates.base import TAUGHT_WITH, taught_with
 from mindtrain.data.templates.choosing import NAMES
-from mindtrain.data.tokenizers import tokenizer_from
+from mindtrain.data.tokenizers.classes import tokenizer_from
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.generation.pictures import Pictures
 from mindtrain.generation.prompts import Prompt, read_prompts
-from mindtrain.generation.wording import Wording
+from mindtrain.generation.templating import PromptEncoder
 from mindtrain.models.predicting import longest_text
 from mindtrain.training.job import Job
 
@@ -48,12 +48,12 @@ def read_request(job: Job, sample_size: int | None = None) -> Request:
     if pictures:
         pictures.use(tokenizer)
     limit, key = longest_text(job.choice, job.layout)
-    wording = Wording(tokenizer, template, recipe.conversations, limit, pictures)
+    encoder = PromptEncoder(tokenizer, template, recipe.conversations, limit, pictures)
     files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
-    encode = wording.to_score if scores else wording.to_continue
-    vocab_size = job.outline.embedding.weight.spec.shape[0]
+    encode = encoder.to_score if scores else encoder.to_continue
+    vocab_size = job.meta_model.embedding.weight.spec.shape[0]
     prompts, unread_records = read_prompts(recipe.predict_data, files, encode, vocab_size, sample_size)
-    wording.summary.log("predict_data")
+    encoder.summary.log("predict_data")
     if too_long := [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]:
         problem = "are too many to score" if scores else "leave no room for an answer"
         others = f" {len(too_long) - 1} more of the {len(prompts)} texts are too long." * (len(too_long) > 1)
@@ -68,7 +68,7 @@ def read_request(job: Job, sample_size: int | None = None) -> Request:
     images = max(job.rows.images, *(len(prompt.shown.get("images", ())) for prompt in prompts))
     job.rows = replace(job.rows, seq_length=min(limit, needed), images=images)
     stated = [config.eos_token_id, job.choice.generation.get("eos_token_id"), tokenizer.eos_token_id]
-    stated += [wording.end_tokens]
+    stated += [encoder.end_tokens]
     end_tokens = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
     return Request(tokenizer, prompts, end_tokens, pictures, unread_records)
 

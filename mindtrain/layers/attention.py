@@ -125,8 +125,8 @@ class SelfAttention(nn.Cell):
             q, k = self.rotary(q, k, self.context.own_part(places.reshape(-1)))
         if self.caches:
             k, v = self.remember(weights[self.cache_index], k, v, positions)
-        mixed = self.kernel(self.context.exchange(q, 1, 0), self.whole_rows(k), self.whole_rows(v), positions, seeds)
-        mixed = self.context.exchange(mixed, 0, 1)
+        mixed = self.kernel(self.context.all_to_all(q, 1, 0), self.whole_rows(k), self.whole_rows(v), positions, seeds)
+        mixed = self.context.all_to_all(mixed, 0, 1)
         mixed = (mixed * self.heard if self.silences else mixed).reshape(x.shape[0], -1)
         y = self.tokens.reduce(ops.MatMul(transpose_b=True)(mixed, weights[3]))
         return y if out_bias is None else y + out_bias
@@ -138,4 +138,4 @@ class SelfAttention(nn.Cell):
     def whole_rows(self, kv: Tensor) -> Tensor:
         if self.kv_copies > 1:
             kv = ops.tile(kv, (1, 1, self.kv_copies)).reshape(kv.shape[0], -1, self.head_dim)
-        return self.context.exchange(kv, 1, 0)
+        return self.context.all_to_all(kv, 1, 0)

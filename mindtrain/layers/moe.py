@@ -19,7 +19,7 @@ from mindtrain.parallel.group import Group
 from mindtrain.parallel.mesh import EVERY_EXPERT_RANK, EVERY_RANK, Output, Split
 
 
-class _RowExchange(nn.Cell):
+class _UnevenAllToAll(nn.Cell):
     """An all-to-all whose sizes depend on the routing."""
 
     def __init__(self, peers: Group, assumes_balance: bool) -> None:
@@ -29,15 +29,17 @@ class _RowExchange(nn.Cell):
     def sizes(self, counts: Tensor) -> tuple[Tensor, Tensor]:
         """From [peers, experts each] row counts, return the rows to send to and expect from each peer, on the host."""
         counts = ops.cast(counts, ms.int64)
-        sending, arriving = counts.sum(1), self.peers.exchange(counts, 0, 0).sum(1)
+        sending, arriving = counts.sum(1), self.peers.all_to_all(counts, 0, 0).sum(1)
         return ops.stop_gradient(ops.MoveTo()(sending, "CPU", True)), ops.stop_gradient(
             ops.MoveTo()(arriving, "CPU", True)
         )
 
     def construct(self, rows: Tensor, width: int, sending: Tensor, arriving: Tensor) -> Tensor:
         if not self.assumes_balance:
-            return self.peers.exchange_rows(rows, width, sending, arriving)
-        return rows if rows.size % self.peers.size else self.peers.exchange(rows.reshape(-1), 0, 0).reshape(rows.shape)
+            return self.peers.all_to_all_rows(rows, width, sending, arriving)
+        return (
+            rows if rows.size % self.peers.size else self.peers.all_to_all(rows.reshape(-1), 0, 0).reshape(rows.shape)
+        )
 
 
 def _weights_and_experts(routes: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,7 +80,7 @@ class Experts(nn.Cell):
         self.tokens, self.peers, self.held = mesh.tokens, mesh.group(layout.ep), held
         if layout.ep > 1:
             self.dispatch = token_permutation.FusedPermutation(routing.experts)
-            self.exchange = _RowExchange(self.peers, setup.kernels.assumes_balance)
+            self.all_to_all = _UnevenAllToAll(self.peers, setup.kernels.assumes_balance)
             self.resort = token_permutation.SortRows()
             # Zero tokens that visit every expert. The kernels take an empty group, but not a rank with no rows at all.
             visits = np.arange(math.ceil(routing.experts / routing.choices) * routing.choices)
@@ -120,13 +122,13 @@ class Experts(nn.Cell):
     def mix_remotely(self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         rows, _, slots = self.dispatch.permute(x, chosen)
         counts = self.dispatch.count(chosen).reshape(self.peers.size, self.held)
-        sending, arriving = self.exchange.sizes(counts)
+        sending, arriving = self.all_to_all.sizes(counts)
         # Each row travels with the number, among its new rank's experts, of the one that it is for.
         wanted = self.dispatch.sort(ops.cast(chosen % self.held, ms.float32).reshape(-1, 1), chosen.reshape(-1))[0]
-        wanted = ops.stop_gradient(ops.cast(self.exchange(ops.stop_gradient(wanted), 1, sending, arriving), ms.int32))
-        visitors, seats = self.resort(self.exchange(rows, x.shape[1], sending, arriving), wanted)
+        wanted = ops.stop_gradient(ops.cast(self.all_to_all(ops.stop_gradient(wanted), 1, sending, arriving), ms.int32))
+        visitors, seats = self.resort(self.all_to_all(rows, x.shape[1], sending, arriving), wanted)
         results = self.apply_experts(visitors, self.permutation.groups(wanted), gate_up, down)
-        returned = self.exchange(
+        returned = self.all_to_all(
             self.permutation.unsort(results, ops.stop_gradient(seats)), x.shape[1], arriving, sending
         )
         return self.dispatch.unpermute(returned.reshape(rows.shape), slots, weights)

@@ -7,7 +7,7 @@ from mindtrain.errors import Problems
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.setup import Generation, Precision, Setup
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
-from mindtrain.models.loading import ModelChoice
+from mindtrain.models.selection import ModelChoice
 from mindtrain.parallel.layout import Layout, layers_per_stage
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.recompute import apply_recompute
@@ -57,7 +57,7 @@ def build_model(
     return model
 
 
-def unsplit_outline(model_class: type[Model], config: ModelConfig) -> Model:
+def unsplit_meta_model(model_class: type[Model], config: ModelConfig) -> Model:
     """Return the model on one imaginary device, for its weights' names and shapes."""
     return _named(
         model_class(config, Setup(Mesh(Layout(1, 1, 1), connect=False), KernelChoice(), Precision(), RowShape(1)))

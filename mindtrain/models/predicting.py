@@ -8,7 +8,7 @@ from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.setup import Generation
 from mindtrain.models.base import SETTINGS_KEY, Model
 from mindtrain.models.building import build_model
-from mindtrain.models.loading import ModelChoice
+from mindtrain.models.selection import ModelChoice
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape

@@ -54,10 +54,10 @@ class Group:
         length = x.shape[0] // self.size
         return ops.narrow(x, 0, self.index * length, length)
 
-    def exchange(self, x: Tensor, split_axis: int, join_axis: int) -> Tensor:
+    def all_to_all(self, x: Tensor, split_axis: int, join_axis: int) -> Tensor:
         """Send part i of `split_axis` to member i, and join what arrives along `join_axis`."""
         return ops.AlltoAll(self.size, split_axis, join_axis, self.name)(x) if self.size > 1 else x
 
-    def exchange_rows(self, x: Tensor, width: int, sending: Tensor, arriving: Tensor) -> Tensor:
+    def all_to_all_rows(self, x: Tensor, width: int, sending: Tensor, arriving: Tensor) -> Tensor:
         """Send `sending[i]` consecutive rows to member i, and stack the `arriving[i]` rows from each."""
         return ops.AlltoAllV(self.name, width)(x.reshape(-1), sending, arriving).reshape(-1, width)

@@ -19,7 +19,7 @@ from mindtrain.parallel.layout import Layout
 
 def share_layer_graphs(model: Model, layout: Layout, kernels: KernelChoice) -> None:
     # Micro-batches share a graph themselves, and MindSpore cannot inline one such graph within another.
-    if layout.pp * layout.micro_batches * layout.interleave > 1:
+    if layout.pp * layout.micro_batches * layout.micro_interleave > 1:
         kernels.note("context.share_layer_graphs has no effect on a step of several micro-batches.")
         return
     first, layers, _ = model.sections()

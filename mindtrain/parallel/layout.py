@@ -28,7 +28,8 @@ class Layout:
     mp: int = 1
     pp: int = 1
     ep: int = 1
-    interleave: int = 1
+    micro_interleave: int = 1
+    """How many micro-batches are interleaved as one, so that one computes while another communicates."""
     sequence_parallel: bool = False
     sharded_optimizer: bool = False
     regathers_weights: bool = False
@@ -51,7 +52,7 @@ class Layout:
     @property
     def shard_rows(self) -> int:
         """Rows a data shard is given each step; filler rows make up any shortfall."""
-        return self.micro_batches * self.interleave * self.micro_rows
+        return self.micro_batches * self.micro_interleave * self.micro_rows
 
     def stage_of(self, rank: int) -> int:
         return rank // self.stage_ranks
@@ -79,7 +80,9 @@ class Layout:
         degrees = {"dp": self.dp, "cp": self.cp, "mp": self.mp, "pp": self.pp}
         split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one device"
         experts = f", ep {self.ep}" if self.ep > 1 else ""
-        batches = f"{self.micro_batches * self.interleave} micro-batch(es) of {self.micro_rows} row(s) a data shard"
+        batches = (
+            f"{self.micro_batches * self.micro_interleave} micro-batch(es) of {self.micro_rows} row(s) a data shard"
+        )
         return f"{split}{experts}; global batch {self.global_batch}, as {batches}"
 
 
@@ -128,7 +131,7 @@ def as_written(recipe: Recipe, devices: int | None) -> Layout:
         mp=degrees.model_parallel,
         pp=degrees.pipeline_stage,
         ep=degrees.expert_parallel,
-        interleave=interleave,
+        micro_interleave=interleave,
         sequence_parallel=(degrees.use_seq_parallel or slices_kept_activations) and degrees.model_parallel > 1,
         sharded_optimizer=recipe.parallel.enable_parallel_optimizer,
         regathers_weights=recompute.parallel_optimizer_comm_recompute and bool(recompute.recompute),

@@ -13,7 +13,7 @@ from mindtrain.kernels.attention import PortableAttention
 from mindtrain.kernels.masked_attention import PortableMaskedAttention
 from mindtrain.layers.head import LanguageModelHead
 from mindtrain.layers.moe import Experts
-from mindtrain.rehearsal.estimate import MIB, StageMemory, estimate_memory
+from mindtrain.planning.memory import MIB, StageMemory, estimate_memory
 from mindtrain.training.job import Job
 
 IDLE_PROCESS_MIB = 500
@@ -38,12 +38,12 @@ _FORWARD = Terms(weights=0.6 * MIB, logits=5.7, scores=2, hidden=2.8, expert_cop
 
 
 def estimate_on_cpu(job: Job) -> StageMemory:
-    recipe, sizes = job.recipe, sizes_of(job.outline)
+    recipe, sizes = job.recipe, sizes_of(job.meta_model)
     if recipe.predicts:
         sizes = sizes._replace(logits=0)  # only each row's last token is given logits
     graphs = [_TRAINING] * recipe.trains + [_FORWARD] * (recipe.evaluates or recipe.predicts)
     costs = Terms(*(size * sum(factors) for size, *factors in zip(sizes, *graphs)))
-    gradients = sum(4 * math.prod(weight.spec.shape) for weight in job.outline.trainable_params()) * recipe.trains
+    gradients = sum(4 * math.prod(weight.spec.shape) for weight in job.meta_model.trainable_params()) * recipe.trains
     activations = gradients + sum(costs) - costs.weights
     state = estimate_memory(job)[0].state_mib
     return StageMemory(0, state, math.ceil(activations / MIB), _WORKER_MIB + math.ceil(costs.weights / MIB))

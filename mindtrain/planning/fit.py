@@ -12,14 +12,14 @@ from mindtrain import registry
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
-from mindtrain.models.loading import choose_model
+from mindtrain.models.selection import choose_model
 from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import plan_layout
-from mindtrain.planning.absurd import absurd_sizes
 from mindtrain.planning.cpu_estimate import IDLE_PROCESS_MIB, estimate_on_cpu
 from mindtrain.planning.host import host_memory_mib, swap_mib
+from mindtrain.planning.memory import StageMemory, estimate_memory
+from mindtrain.planning.oversized import oversized_refusal
 from mindtrain.planning.subject import Subject
-from mindtrain.rehearsal.estimate import StageMemory, estimate_memory
 from mindtrain.training.job import Job, prepare_job
 from mindtrain.training.job_limits import require_within_limits
 
@@ -102,7 +102,7 @@ def refuse_what_cannot_fit(job: Job, chip: str, local_workers: int, knows_rows: 
         raise InputError(*job.problems.found, fit.shortfall + advice * (fit.chip != CPU and job.recipe.trains))
 
 
-def outline_quietly(recipe: Recipe, devices: int | None, chip: str) -> Job:
+def meta_job(recipe: Recipe, devices: int | None, chip: str) -> Job:
     """Prepare a job with no weights and no data. Whatever it has to say is said when it is prepared in full."""
     with _silence():
         if recipe.context.device_target == CPU and (refusal := _absurdity(recipe, devices)):
@@ -119,11 +119,11 @@ def _absurdity(recipe: Recipe, devices: int | None) -> InputError | None:
         require_within_limits(choice.config)
     except InputError:
         return None  # these are reported with the job's other problems
-    return absurd_sizes(recipe, choice, layout, host_memory_mib() + swap_mib())
+    return oversized_refusal(recipe, choice, layout, host_memory_mib() + swap_mib())
 
 
 def states_its_rows(job: Job) -> bool:
-    """Otherwise the data decides how long a row is, and it may be far shorter than an outline assumes."""
+    """Otherwise the data decides how long a row is, and it may be far shorter than a meta model assumes."""
     loaders = (getattr(dataset, "loader", None) for dataset in job.datasets.values())
     is_stated = job.choice.config.seq_length or any(getattr(loader, "seq_length", None) for loader in loaders)
     return bool(is_stated or job.recipe.predicts)

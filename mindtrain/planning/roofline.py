@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mindtrain.parallel.layout import CARDS_A_SERVER, Layout
-from mindtrain.rehearsal.parts import Part
+from mindtrain.planning.parts import Part
 
 
 @dataclass(frozen=True)

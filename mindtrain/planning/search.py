@@ -17,10 +17,10 @@ from mindtrain.models.building import build_model
 from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import CARDS_A_SERVER, Layout, can_partition
 from mindtrain.parallel.mesh import Mesh
+from mindtrain.planning.memory import estimate_memory
+from mindtrain.planning.parts import Part, Parts, parts_of
 from mindtrain.planning.roofline import Machine, Work, step_seconds
 from mindtrain.planning.stages import Balancer, Profile, Stage
-from mindtrain.rehearsal.estimate import estimate_memory
-from mindtrain.rehearsal.parts import Part, Parts, parts_of
 from mindtrain.training.job import Job
 from mindtrain.training.throughput import model_flops
 
@@ -89,9 +89,9 @@ class Search:
         self.kernels.is_quiet = True
         self.experts = getattr(job.choice.config, "num_experts", 1)
         self.profile = functools.cache(self._profile)
-        self._unsplit = parts_of(job.outline)
+        self._unsplit = parts_of(job.meta_model)
         self._least_state_mib = estimate_memory(job)[0].state_mib
-        first, layers, last = job.outline.sections()
+        first, layers, last = job.meta_model.sections()
         self._work = [[self._work_of(cell, cell in layers) for cell in cells] for cells in (first, layers, last)]
 
     def _work_of(self, cell: nn.Cell, is_layer: bool) -> Work:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from mindtrain.config.sections import OptimizerSharding
 from mindtrain.parallel.layout import Layout, layers_per_stage
+from mindtrain.planning.memory import Sizing, StageMemory
+from mindtrain.planning.parts import Part, Parts
 from mindtrain.planning.roofline import Machine, Work, part_seconds, update_seconds
-from mindtrain.rehearsal.estimate import Sizing, StageMemory
-from mindtrain.rehearsal.parts import Part, Parts
 
 
 @dataclass(frozen=True)

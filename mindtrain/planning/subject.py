@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from mindtrain import registry
 from mindtrain.config.schema import Section
-from mindtrain.models.loading import ModelChoice
-from mindtrain.rehearsal.estimate import parameter_count
+from mindtrain.models.selection import ModelChoice
+from mindtrain.planning.memory import parameter_count
 from mindtrain.training.job import Job
 
 _LAYERS = "num_hidden_layers"

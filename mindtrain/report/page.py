@@ -10,9 +10,9 @@ import numpy as np
 from mindtrain import __version__
 from mindtrain.report import charts
 from mindtrain.report.charts import Chart, chart, short
-from mindtrain.report.operators import TOP
 from mindtrain.report.runs import Run
 from mindtrain.report.series import Points
+from mindtrain.training.operator_times import TOP
 
 # Section -> metric -> title. Any other metric is drawn under its own name.
 _SECTIONS = {

@@ -11,8 +11,8 @@ import yaml
 from pydantic import ValidationError
 
 from mindtrain.errors import InputError
-from mindtrain.report.operators import SUMMARY, Profile
 from mindtrain.report.series import Points, Series
+from mindtrain.training.operator_times import SUMMARY, Profile
 
 _LARGEST_STEP = 2**53
 """The charts hold steps as floats."""

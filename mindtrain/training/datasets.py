@@ -15,7 +15,7 @@ from mindtrain.data.mixing import HeldOut, Mixture
 from mindtrain.data.sampler import Sampler
 from mindtrain.data.source import DataSource
 from mindtrain.errors import InputError, Problems
-from mindtrain.models.loading import ModelChoice
+from mindtrain.models.selection import ModelChoice
 from mindtrain.parallel.device import usable_cores
 
 logger = logging.getLogger(__name__)

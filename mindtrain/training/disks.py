@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from mindtrain.cluster.mirror import Mirror
-from mindtrain.parallel.agreement import Agreement
+from mindtrain.checkpoint.mirror import Mirror
+from mindtrain.parallel.host_group import HostGroup
 
 _CHUNK_BYTES = 32 << 20
 
@@ -23,33 +23,33 @@ def one_of(ranks: list[int], name: str) -> int:
 
 
 class Disks:
-    def __init__(self, folder: Path, agreement: Agreement, mirror: Mirror | None) -> None:
-        self.folder, self.agreement, self.mirror = folder, agreement, mirror
-        self.keepers: list[int] = agreement.gather(self._find_keeper()) if agreement.ranks > 1 else [0]
+    def __init__(self, folder: Path, hosts: HostGroup, mirror: Mirror | None) -> None:
+        self.folder, self.hosts, self.mirror = folder, hosts, mirror
+        self.leaders: list[int] = hosts.gather(self._find_leader()) if hosts.ranks > 1 else [0]
         """For each rank, the one rank of its disk that writes manifests and removes files there."""
-        self.keeper = self.keepers[agreement.rank]
-        self.is_keeper, self.is_shared = self.keeper == agreement.rank, len(set(self.keepers)) == 1
+        self.leader = self.leaders[hosts.rank]
+        self.is_leader, self.is_shared = self.leader == hosts.rank, len(set(self.leaders)) == 1
 
-    def _find_keeper(self) -> int:
+    def _find_leader(self) -> int:
         """Only one rank a disk can create a file, also over NFS, where listings lag. Rank 0 goes first."""
-        agreement = self.agreement
-        claim = self.folder / f".disk_{agreement.first_ranks(uuid.uuid4().bytes).hex()}"
-        for is_my_turn in (agreement.rank == 0, agreement.rank > 0):
+        hosts = self.hosts
+        claim = self.folder / f".disk_{hosts.first_ranks(uuid.uuid4().bytes).hex()}"
+        for is_my_turn in (hosts.rank == 0, hosts.rank > 0):
             if is_my_turn:
                 with contextlib.suppress(FileExistsError), claim.open("x") as file:
-                    file.write(str(agreement.rank))
-            agreement.wait_for_all()
-        keeper = int(claim.read_text())
-        agreement.wait_for_all()
-        if keeper == agreement.rank:
+                    file.write(str(hosts.rank))
+            hosts.wait_for_all()
+        leader = int(claim.read_text())
+        hosts.wait_for_all()
+        if leader == hosts.rank:
             claim.unlink()
-        return keeper
+        return leader
 
     def _sizes(self, names: Iterable[str]) -> list[dict[str, int]]:
-        """Return, for each rank, the size of each of the files that its disk's keeper named and has."""
-        present = (name for name in names if self.is_keeper and (self.folder / name).is_file())
-        gathered = self.agreement.gather({name: (self.folder / name).stat().st_size for name in present})
-        return [gathered[keeper] for keeper in self.keepers]
+        """Return, for each rank, the size of each of the files that its disk's leader named and has."""
+        present = (name for name in names if self.is_leader and (self.folder / name).is_file())
+        gathered = self.hosts.gather({name: (self.folder / name).stat().st_size for name in present})
+        return [gathered[leader] for leader in self.leaders]
 
     def holders(self, names: Iterable[str]) -> dict[str, list[int]]:
         """Return the ranks that can read each of these files. Those that no disk has are left out."""
@@ -61,27 +61,27 @@ class Disks:
 
     def fetch(self, names: Iterable[str], under: str) -> None:
         """Get these files onto this rank's disk, once a disk: from the bucket's folder `under`, or from a node."""
-        missing = self.agreement.gather([name for name in names if not (self.folder / name).is_file()])
+        missing = self.hosts.gather([name for name in names if not (self.folder / name).is_file()])
         wanting: dict[str, dict[int, list[int]]] = {}
         for rank, wanted in enumerate(missing):
             for name in wanted:
-                wanting.setdefault(name, {}).setdefault(self.keepers[rank], []).append(rank)
+                wanting.setdefault(name, {}).setdefault(self.leaders[rank], []).append(rank)
         if not wanting:
             return
         own = {
             name
             for name, disks in wanting.items()
             for ranks in disks.values()
-            if one_of(ranks, name) == self.agreement.rank
+            if one_of(ranks, name) == self.hosts.rank
         }
         with ThreadPoolExecutor(1) as background:
-            self.agreement.all_done(background.submit(self._download, own, under), block=True)
+            self.hosts.all_done(background.submit(self._download, own, under), block=True)
         own = {name for name in own if not (self.folder / name).is_file()}
         sizes = self._sizes(wanting)
-        for name in sorted(set().union(*self.agreement.gather(list(own)))):
+        for name in sorted(set().union(*self.hosts.gather(list(own)))):
             if (source := next((rank for rank, held in enumerate(sizes) if name in held), None)) is not None:
                 self._send(self.folder / name, sizes[source][name], source, receives=name in own)
-        self.agreement.wait_for_all()
+        self.hosts.wait_for_all()
 
     def _download(self, names: set[str], under: str) -> None:
         if self.mirror and names:
@@ -92,13 +92,13 @@ class Disks:
     def _send(self, path: Path, size: int, source: int, receives: bool) -> None:
         draft = path.with_name(f".{path.name}.draft")
         with contextlib.ExitStack() as files:
-            reader = files.enter_context(path.open("rb")) if source == self.agreement.rank else None
+            reader = files.enter_context(path.open("rb")) if source == self.hosts.rank else None
             if receives:
                 path.parent.mkdir(parents=True, exist_ok=True)
             writer = files.enter_context(draft.open("wb")) if receives else None
             for start in range(0, size, _CHUNK_BYTES):
                 length = min(_CHUNK_BYTES, size - start)
-                chunk = self.agreement.broadcast(reader.read(length) if reader else b"", length, source)
+                chunk = self.hosts.broadcast(reader.read(length) if reader else b"", length, source)
                 if writer:
                     writer.write(chunk)
         if receives:

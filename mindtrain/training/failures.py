@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from mindtrain.errors import InputError, MindtrainError
-from mindtrain.parallel.agreement import Agreement
+from mindtrain.parallel.host_group import HostGroup
 
 logger = logging.getLogger(__name__)
 
@@ -14,8 +14,8 @@ _HEAD_START_SECONDS = 5
 
 
 class HeldFailure:
-    def __init__(self, agreement: Agreement) -> None:
-        self.agreement = agreement
+    def __init__(self, hosts: HostGroup) -> None:
+        self.hosts = hosts
         self.error: BaseException | None = None
 
     @contextlib.contextmanager
@@ -30,7 +30,7 @@ class HeldFailure:
     def raise_on_every_rank(self) -> None:
         """This waits for all ranks, because a launcher kills the others as soon as one has exited with an error."""
         own = self.error and [_described(self.error), isinstance(self.error, InputError)]
-        failures = [(rank, *failure) for rank, failure in enumerate(self.agreement.gather(own)) if failure]
+        failures = [(rank, *failure) for rank, failure in enumerate(self.hosts.gather(own)) if failure]
         if self.error:
             raise self.error
         for rank, description, is_of_input in failures:

@@ -80,8 +80,8 @@ class MicroBatchGradients(nn.Cell):
 def partitioned_network(model: Model, layout: Layout) -> nn.Cell:
     """Return the forward pass over all micro-batches, in the form that the compiler partitions."""
     network = _callable(model, layout.micro_batches)
-    if layout.interleave > 1:
-        network = nn.MicroBatchInterleaved(network, layout.interleave)
+    if layout.micro_interleave > 1:
+        network = nn.MicroBatchInterleaved(network, layout.micro_interleave)
     if layout.pp > 1:
         network = nn.PipelineCell(network, layout.micro_batches)
     elif layout.micro_batches > 1:

@@ -22,8 +22,8 @@ from mindtrain.errors import MissingInput, Problems
 from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice, chip_family
 from mindtrain.models.base import SETTINGS_KEY, Model
 from mindtrain.models.building import build_model
-from mindtrain.models.loading import ModelChoice, choose_model
 from mindtrain.models.predicting import build_predictors, longest_text
+from mindtrain.models.selection import ModelChoice, choose_model
 from mindtrain.parallel.layout import Layout, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
@@ -52,7 +52,7 @@ class Job:
     layout: Layout = None  # type: ignore[assignment]
     choice: ModelChoice = None  # type: ignore[assignment]
     rows: RowShape = None  # type: ignore[assignment]
-    outline: Model = None  # type: ignore[assignment]
+    meta_model: Model = None  # type: ignore[assignment]
     """The model on a mesh that is not connected: good for its weights' shapes and splits, not for running."""
     weights: WeightSource = None  # type: ignore[assignment]
     datasets: dict[str, Any] = field(default_factory=dict)
@@ -132,11 +132,11 @@ def prepare_job(
         job.rows = _within_limits(rows or _shape_of_rows(job), job.layout)
     if job.rows is None:
         return job
-    _outline(job, on_chip)
+    _build_meta_model(job, on_chip)
     if rows is not None:
         for dataset in job.datasets.values():
             dataset.shape = rows
-    if not reads_inputs or job.outline is None:
+    if not reads_inputs or job.meta_model is None:
         return job
     collect = job.problems.collect
     with collect(), collect(MissingInput, job.missing_weights), collect(NotFetched, job.unfetched_weights):
@@ -147,7 +147,7 @@ def prepare_job(
         _load_datasets(job)
         implied, job.rows = job.rows, _shape_of_rows(job)
         if job.rows != implied:
-            _outline(job, on_chip)
+            _build_meta_model(job, on_chip)
     return job
 
 
@@ -188,7 +188,7 @@ def _open_weights(job: Job, fetch: bool) -> None:
     job.resume_candidates = resume_candidates(job.recipe)
     if job.resume_candidates:
         return  # which of them is used depends on checksums, which the ranks read together
-    job.weights = starting_weights(job.recipe, job.choice.config, job.outline, fetch)
+    job.weights = starting_weights(job.recipe, job.choice.config, job.meta_model, fetch)
     if job.weights.is_pretrained:
         for change in job.choice.changes_from_pretrained:
             logger.warning(change)
@@ -231,10 +231,10 @@ def _shape_of_rows(job: Job) -> RowShape:
     return widest(shapes)
 
 
-def _outline(job: Job, chip: str | None) -> None:
+def _build_meta_model(job: Job, chip: str | None) -> None:
     if job.layout is not None:
         with job.problems.collect():
             kernels = job.kernels(chip)
             kernels.is_quiet = True
             parts = job.recipe, job.choice, Mesh(job.layout, connect=False), kernels, job.rows
-            job.outline = build_predictors(*parts)[0] if job.recipe.predicts else build_model(*parts)
+            job.meta_model = build_predictors(*parts)[0] if job.recipe.predicts else build_model(*parts)

@@ -12,10 +12,10 @@ from typing import Any
 from mindspore import profiler
 
 from mindtrain import internals
-from mindtrain.cluster.heartbeat import phase
 from mindtrain.config.sections import Recipe
-from mindtrain.report.operators import SUMMARY, Profile, read_operators
+from mindtrain.heartbeat import phase
 from mindtrain.training.job import Job
+from mindtrain.training.operator_times import SUMMARY, Profile, read_operators
 
 logger = logging.getLogger(__name__)
 

@@ -114,10 +114,10 @@ def pooled_candidates(recipe: Recipe, found: list[Path], disks: Disks) -> list[P
         manifests = (path.relative_to(disks.folder) for path in disks.folder.glob(f"{store.FOLDER}/*[0-9]/{MANIFEST}"))
         known = disks.holders([store.RUN_ID, *map(Path.as_posix, manifests)])
         is_news = any(not (disks.folder / name).exists() for name in known)
-        disks.agreement.wait_for_all()
+        disks.hosts.wait_for_all()
         disks.fetch(known, store.FOLDER)
         found = resume_candidates(recipe) if is_news else found
-    names = disks.agreement.gather([folder.name for folder in found])
+    names = disks.hosts.gather([folder.name for folder in found])
     if any(other != names[0] for other in names):
         raise InputError("resume_training: the ranks see different checkpoints. Empty the output_dir that is stale.")
     return found
@@ -144,12 +144,12 @@ def newest_that_verifies(candidates: list[Path], disks: Disks) -> Checkpoint:
 
 
 def _first_fault(fault: str | None, disks: Disks) -> str | None:
-    return next(filter(None, disks.agreement.gather(fault)), None)
+    return next(filter(None, disks.hosts.gather(fault)), None)
 
 
 def _verify(checkpoint: Checkpoint, disks: Disks) -> str | None:
     """Each shard is checked by the ranks that can read it. One that no disk has is fetched by just one rank."""
-    rank, everyone = disks.agreement.rank, list(range(disks.agreement.ranks))
+    rank, everyone = disks.hosts.rank, list(range(disks.hosts.ranks))
     readers = dict.fromkeys(checkpoint.files, everyone)
     if under := _name_in_output(checkpoint, disks):
         names = [under + file for file in checkpoint.files]
@@ -177,6 +177,6 @@ def fetch_shards(checkpoint: Checkpoint, regions: Mapping[str, Region], disks: D
     """Get the shards that hold this rank's slices. A node never needs the rest, which may be far larger."""
     if under := _name_in_output(checkpoint, disks):
         names = [under + file for file in checkpoint.files_with(regions)]
-        if disks.mirror and disks.agreement.rank == 0:  # an export from this folder needs the tokenizer
+        if disks.mirror and disks.hosts.rank == 0:  # an export from this folder needs the tokenizer
             names += disks.mirror.bucket.listing(f"{under}{TOKENIZER_FOLDER}/")
         disks.fetch(names, under)

@@ -88,7 +88,7 @@ def _measured_cpu_peak() -> float:
 
 class Throughput:
     def __init__(self, job: Job, on_ascend: bool) -> None:
-        self.flops, self.devices = model_flops(job.outline, job.rows.seq_length), job.layout.ranks
+        self.flops, self.devices = model_flops(job.meta_model, job.rows.seq_length), job.layout.ranks
         self.peak, self.is_virtual = job.recipe.peak_tflops, on_ascend and on_virtual_cards()
         if self.is_virtual:
             logger.info("The cards are virtual, so the metrics give no rate and no utilisation.")

@@ -15,12 +15,12 @@ from mindtrain.checkpoint import store
 from mindtrain.checkpoint.choosing import starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import Health
-from mindtrain.cluster.heartbeat import phase
-from mindtrain.cluster.mirror import Mirror
+from mindtrain.checkpoint.mirror import Mirror
 from mindtrain.errors import MindtrainError
-from mindtrain.parallel.agreement import Agreement
+from mindtrain.heartbeat import phase
 from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import start_device
+from mindtrain.parallel.host_group import HostGroup
 from mindtrain.stop_signals import handling_stop_signals
 from mindtrain.training import resume
 from mindtrain.training.callbacks import Callback, MFLossMonitor, ObsMonitor
@@ -76,7 +76,7 @@ class Trainer:
         self.output_dir = make_output_dir(recipe)
         with phase("waiting for the other ranks to join" if job.layout.ranks > 1 else "starting the device"):
             self.rank, chip = start_device(recipe, job.layout)
-        self.agreement = Agreement(self.rank, job.layout.ranks)
+        self.hosts = HostGroup(self.rank, job.layout.ranks)
         with contextlib.ExitStack() as held:
             if self.mirror:
                 held.callback(self.mirror.bucket.closed.set)
@@ -111,13 +111,13 @@ class Trainer:
     def _find_checkpoint(self) -> Checkpoint | None:
         job = self.job
         with phase("looking for a checkpoint to resume from, and verifying it"):
-            self.disks = Disks(self.output_dir, self.agreement, self.mirror)
+            self.disks = Disks(self.output_dir, self.hosts, self.mirror)
             job.resume_candidates = resume.pooled_candidates(self.recipe, job.resume_candidates, self.disks)
             if not job.resume_candidates:
                 return None
             checkpoint = resume.newest_that_verifies(job.resume_candidates, self.disks)
         go_on_from(job, checkpoint.folder, checkpoint.manifest)
-        checkpoint.require_weights_of(job.outline)
+        checkpoint.require_weights_of(job.meta_model)
         self.step = checkpoint.manifest.progress.step
         for change in job.accepted_changes:
             logger.info(f"As accept_changes allows, {change}")
@@ -132,7 +132,7 @@ class Trainer:
                 resume.fetch_shards(resumed, regions, self.disks)
                 self.state.resume_from(resumed)
             else:
-                weights = job.weights or starting_weights(self.recipe, job.choice.config, job.outline)
+                weights = job.weights or starting_weights(self.recipe, job.choice.config, job.meta_model)
                 logger.info(f"Weights: {weights.description}.")
                 self.state.load_weights(weights)
 
@@ -142,9 +142,9 @@ class Trainer:
         limit = self.recipe.runner_config.max_non_finite_steps
         self.watch = DivergenceWatch(limit, self.job.choice.config.vocab_size, health)
         with phase("waiting for the other ranks to load their weights"):
-            self.run_id = resumed.manifest.run if resumed else self.agreement.first_ranks(uuid.uuid4().bytes).hex()
-            self.agreement.wait_for_all()  # nothing is moved while a rank may still be reading it
-        if self.disks.is_keeper:
+            self.run_id = resumed.manifest.run if resumed else self.hosts.first_ranks(uuid.uuid4().bytes).hex()
+            self.hosts.wait_for_all()  # nothing is moved while a rank may still be reading it
+        if self.disks.is_leader:
             candidates = self.job.resume_candidates
             rejected = candidates[: candidates.index(resumed.folder)] if resumed else []
             self.set_aside = store.make_room(self.output_dir / store.FOLDER, self.run_id, self.step, rejected)
@@ -152,11 +152,11 @@ class Trainer:
                 self.folder.begin(self.run_id, self.step)
             else:
                 self.folder.name_run(self.run_id)
-        self.agreement.wait_for_all()
+        self.hosts.wait_for_all()
 
     def train(self) -> None:
         self._add(*[TensorBoardWriter()] * (self.rank == 0 and self.recipe.tensorboard.enabled))
-        self.failure = HeldFailure(self.agreement)
+        self.failure = HeldFailure(self.hosts)
         self._signals: list[signal.Signals] = []
         with handling_stop_signals(self._note_signal) as renew_signal_handlers, contextlib.ExitStack() as held:
             for callback in self.callbacks:
@@ -168,7 +168,7 @@ class Trainer:
                     self._report(self._run_steps(range(self.step, self._next_pause())))
                     renew_signal_handlers()
                     flags = bool(self._signals), self.failure.error is not None, self._is_time_to_save()
-                    is_asked_to_stop, has_failed, is_time_to_save = self.agreement.sum(np.array(flags, float)) > 0
+                    is_asked_to_stop, has_failed, is_time_to_save = self.hosts.sum(np.array(flags, float)) > 0
                     if is_time_to_save and not (is_asked_to_stop or has_failed) and self.step < self.job.total_steps:
                         with self.failure.holding():
                             self.series[0].save(self, is_interim=True)
@@ -237,7 +237,7 @@ class Trainer:
             )
         if is_cut_short:
             # The launcher quotes whichever rank ends first, which may not be the one that got the signal.
-            names = self.agreement.gather([number.name for number in self._signals])
+            names = self.hosts.gather([number.name for number in self._signals])
             cause = next((own[0] for own in names if own), "a signal")
             raise MindtrainError(
                 f"Stopped by {cause}, and saved after step {self.step}. Go on with --resume_training True."
@@ -280,7 +280,7 @@ class Trainer:
     def _evaluate_batch(self, step: int, steps: int) -> np.ndarray:
         profiled = contextlib.nullcontext() if self.recipe.trains else self.profiler.around(step + 1)
         with phase(f"evaluating batch {step + 1} of {steps}"), profiled:
-            with self.agreement.together():
+            with self.hosts.together():
                 self.engine.feeds[EVAL].read_ahead(step)
             return self.engine.evaluate(step)
 
@@ -289,7 +289,7 @@ class Trainer:
         dataset, sampler = self.job.datasets[EVAL], self.job.samplers[EVAL]
         steps = range(sampler.steps_per_epoch)
         targets = [dataset.count(sampler.indices(step))[0] for step in steps]
-        by_step = self.agreement.sum(np.array([self._evaluate_batch(step, len(steps)) for step in steps]))
+        by_step = self.hosts.sum(np.array([self._evaluate_batch(step, len(steps)) for step in steps]))
         report = self.engine.model.evaluation_report(np.average(by_step, 0, targets).tolist())
         described = ", ".join(f"{name} {value:.6f}" for name, value in report.items())
         logger.info(f"Evaluation: {described}, over {sum(targets)} {self.engine.model.target_name}.")

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mindtrain.data.fields import BadRecord, text_of
-from mindtrain.data.file_options import FileOptions, folded
-from mindtrain.data.record_files import is_parquet, is_workbook, numbered_records, place
+from mindtrain.data.files.file_options import FileOptions, folded
+from mindtrain.data.files.record_files import is_parquet, is_workbook, numbered_records, place
 from mindtrain.data.summary import Summary
 from mindtrain.errors import InputError
 from mindtrain.text_files import open_text

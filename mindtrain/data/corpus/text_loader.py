@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from mindtrain.config.schema import Count
-from mindtrain.data.cache_keys import key_of_tokenizer
+from mindtrain.data.cache.cache_keys import key_of_tokenizer
 from mindtrain.data.corpus.reading import Format, Piece, Unit, read_pieces
 from mindtrain.data.corpus.tokenising import RowMaker
 from mindtrain.data.digests import Digest
-from mindtrain.data.file_options import FileOptions
-from mindtrain.data.finding import find_files
+from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.finding import find_files
 from mindtrain.data.preparing import built_from_files, with_all_cores
 from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.summary import Summary
 from mindtrain.data.tables import Ragged, Table, table_of_blocks
-from mindtrain.data.tokenizers import tokenizer_from
+from mindtrain.data.tokenizers.classes import tokenizer_from
 from mindtrain.data.workers import in_groups
 from mindtrain.errors import InputError
 from mindtrain.registry import register

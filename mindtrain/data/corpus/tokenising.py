@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from mindtrain.data.corpus.reading import PIECE_CHARACTERS, Piece
 from mindtrain.data.separators import count_separators
-from mindtrain.data.tokenizers import leading_ids
+from mindtrain.data.tokenizers.classes import leading_ids
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from mindtrain import registry
 from mindtrain.config.schema import Component
+from mindtrain.data.files.record_files import json_records
 from mindtrain.data.hugging_face import HFDataLoader
 from mindtrain.data.instructions import AlpacaInstructDataHandler
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION, is_tokenised
 from mindtrain.data.preparing import prepared, with_all_cores
-from mindtrain.data.record_files import json_records
 from mindtrain.data.source import DataSource, Loader, Records, each_record
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.splits import files_for

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.data.source import DataSource
-from mindtrain.data.tokenizer_keys import require_tokens
-from mindtrain.data.tokenizers import AutoTokenizer
+from mindtrain.data.tokenizers.classes import AutoTokenizer
+from mindtrain.data.tokenizers.keys import require_tokens
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.registry import register
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindtrain.data.conversations.conversation import Conversation, Turn
 from mindtrain.data.templates.base import TAUGHT_WITH, Piece, Template, in_jinja
-from mindtrain.data.tokenizers import leading_ids
+from mindtrain.data.tokenizers.classes import leading_ids
 
 # These three strings are what existing Alpaca fine-tunes were trained on, so they must not change.
 _SYSTEM = (

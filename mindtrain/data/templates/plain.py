@@ -6,7 +6,7 @@ from typing import Any
 from mindtrain.data.conversations.conversation import Conversation
 from mindtrain.data.fields import Dropped
 from mindtrain.data.templates.base import Piece, Template
-from mindtrain.data.tokenizers import leading_ids
+from mindtrain.data.tokenizers.classes import leading_ids
 
 _IN_JINJA = (
     '{% if messages | map(attribute="role") | list not in [["user"], ["user", "assistant"]] %}'

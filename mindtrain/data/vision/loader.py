@@ -14,8 +14,8 @@ from mindtrain import registry
 from mindtrain.config.schema import Component, Count
 from mindtrain.data.conversations.reading import Reader, Reading
 from mindtrain.data.fields import BadRecord, Dropped
-from mindtrain.data.file_options import FileOptions
-from mindtrain.data.file_records import FileRecords
+from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.file_records import FileRecords
 from mindtrain.data.samples import shift
 from mindtrain.data.source import DataSource, Loader, Record, each_record
 from mindtrain.data.templates.base import Written

@@ -7,8 +7,8 @@ from typing import Any
 
 from mindtrain import registry
 from mindtrain.data.source import DataSource
-from mindtrain.data.tokenizer_keys import nearest_marker
-from mindtrain.data.tokenizers import AutoTokenizer
+from mindtrain.data.tokenizers.classes import AutoTokenizer
+from mindtrain.data.tokenizers.keys import nearest_marker
 from mindtrain.data.vision.annotations import IMAGE
 from mindtrain.errors import InputError, MissingInput
 

@@ -7,11 +7,11 @@ from pydantic import Field, model_validator
 from mindtrain import limits
 from mindtrain.config.schema import Count, Index, Positive, Section
 from mindtrain.kernels.gelu import GeluForm
-from mindtrain.layers.image_attention import ImageLayout
-from mindtrain.layers.patches import Projector
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.decoder.config import DecoderConfig
+from mindtrain.models.mllama.attention import ImageLayout
 from mindtrain.models.mllama.nesting import parse_nested
+from mindtrain.models.mllama.patches import Projector
 from mindtrain.parallel.layout import Layout
 from mindtrain.registry import register
 from mindtrain.rows import RowShape

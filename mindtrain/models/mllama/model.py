@@ -6,17 +6,17 @@ from typing import ClassVar
 from mindspore import Tensor, nn
 
 from mindtrain.layers.embedding import Embedding
-from mindtrain.layers.gating import GatedAdd
 from mindtrain.layers.head import LanguageModelHead
-from mindtrain.layers.image_attention import IMAGE_STATES, CrossAttention, ImageLayout
 from mindtrain.layers.mlp import GatedMLP
 from mindtrain.layers.norm import RMSNorm
-from mindtrain.layers.patches import Projector
 from mindtrain.layers.relay import Relay
 from mindtrain.layers.setup import Setup
 from mindtrain.models.base import Figure, Model
 from mindtrain.models.decoder.model import Block
+from mindtrain.models.mllama.attention import IMAGE_STATES, CrossAttention, ImageLayout
 from mindtrain.models.mllama.config import MllamaConfig
+from mindtrain.models.mllama.gating import GatedAdd
+from mindtrain.models.mllama.patches import Projector
 from mindtrain.models.mllama.vision import VisionTower
 from mindtrain.models.mllama.weights import MllamaWeights
 from mindtrain.parallel.mesh import Output

@@ -4,13 +4,13 @@ import math
 
 from mindspore import Tensor, nn
 
-from mindtrain.layers.gating import GatedAdd
-from mindtrain.layers.image_attention import ImageLayout, PatchAttention
 from mindtrain.layers.mlp import MLP
 from mindtrain.layers.norm import Add, LayerNorm
-from mindtrain.layers.patches import PatchEmbedding, TileEmbedding
 from mindtrain.layers.setup import Setup
+from mindtrain.models.mllama.attention import ImageLayout, PatchAttention
 from mindtrain.models.mllama.config import VisionConfig
+from mindtrain.models.mllama.gating import GatedAdd
+from mindtrain.models.mllama.patches import PatchEmbedding, TileEmbedding
 
 _OUTER_NORM_EPS = 1e-5
 """`norm_eps` is only the layers', as in transformers."""

@@ -94,7 +94,7 @@ def _send(group: _Group) -> None:
     group.buffer(1, "dst", group.count)[:] = group.buffer(0, "src", group.count)
 
 
-def _exchange(sent: Sequence[Sequence[Array]], received: Sequence[Sequence[Array]]) -> None:
+def _copy_parts(sent: Sequence[Sequence[Array]], received: Sequence[Sequence[Array]]) -> None:
     """Each member has a part to send to every member, and a place for what each one sends."""
     for rank, (parts, places) in enumerate(zip(sent, received)):
         overlaps = any(np.may_share_memory(part, place) for part, place in product(parts, places))
@@ -111,7 +111,7 @@ def _all_to_all(group: _Group) -> None:
     def parts(side: str) -> list[list[Array]]:
         return [list(buffer) for buffer in group.buffers(side, len(group.ranks), group.count)]
 
-    _exchange(parts("src"), parts("dst"))
+    _copy_parts(parts("src"), parts("dst"))
 
 
 def _all_to_all_v(group: _Group) -> None:
@@ -121,7 +121,7 @@ def _all_to_all_v(group: _Group) -> None:
             for rank, call in enumerate(group.calls)
         ]
 
-    _exchange(parts("src", "sent", "sent_at"), parts("dst", "got", "got_at"))
+    _copy_parts(parts("src", "sent", "sent_at"), parts("dst", "got", "got_at"))
 
 
 _COLLECTIVES: dict[str, Callable[[_Group], None]] = {

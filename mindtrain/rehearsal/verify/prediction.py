@@ -12,8 +12,8 @@ from mindtrain.generation.decoding import Answer, Decoder
 from mindtrain.generation.predictor import Predictor, shard_of
 from mindtrain.generation.request import read_request
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.parallel.agreement import Agreement
 from mindtrain.parallel.device import start_device
+from mindtrain.parallel.host_group import HostGroup
 from mindtrain.parallel.layout import plan_layout
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import Difference, error_ratio
@@ -43,8 +43,8 @@ def _reference_calls(
     start_device(recipe, single.layout)
     predictor = _Recorded(single, single.kernels(None, verifies=True))
     predictor.compile().load_weights(job.weights)
-    decoder = Decoder(predictor, Agreement(0, 1))
-    if job.outline.takes_pairs:
+    decoder = Decoder(predictor, HostGroup(0, 1))
+    if job.meta_model.takes_pairs:
         decoder.scores(texts)
     else:
         list(

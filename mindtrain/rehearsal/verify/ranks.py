@@ -14,8 +14,8 @@ from mindtrain.errors import MindtrainError
 from mindtrain.parallel.slices import Placement, whole
 from mindtrain.rehearsal.card.host import Cards, run_on_cards
 from mindtrain.rehearsal.rehearse import for_dry_run
-from mindtrain.rehearsal.verify import exchange
-from mindtrain.rehearsal.verify.exchange import Groups, RankRecord, Request
+from mindtrain.rehearsal.verify import rank_files
+from mindtrain.rehearsal.verify.rank_files import Groups, RankRecord, Request
 from mindtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
@@ -47,17 +47,17 @@ def run_ranks(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:
         files = Path(name)
-        (files / exchange.REQUEST).write_text(request.model_dump_json(by_alias=True), encoding="utf-8")
-        weights = {name: [job.weights.read(name, whole(spec.shape))] for name, spec in specs_of(job.outline).items()}
-        exchange.save_groups(files / exchange.WEIGHTS, weights)
+        (files / rank_files.REQUEST).write_text(request.model_dump_json(by_alias=True), encoding="utf-8")
+        weights = {name: [job.weights.read(name, whole(spec.shape))] for name, spec in specs_of(job.meta_model).items()}
+        rank_files.save_groups(files / rank_files.WEIGHTS, weights)
         for rank in ranks:
-            exchange.save_groups(exchange.inputs_of(files, rank), inputs[rank])
+            rank_files.save_groups(rank_files.inputs_of(files, rank), inputs[rank])
         _run(files, len(ranks), cards, folder)
-        records = [RankRecord.model_validate_json(exchange.record_of(files, rank).read_bytes()) for rank in ranks]
+        records = [RankRecord.model_validate_json(rank_files.record_of(files, rank).read_bytes()) for rank in ranks]
         for note in records[0].notes:
             logger.warning(note)
         return [
-            RankResults(records[rank].placements, exchange.load_groups(exchange.results_of(files, rank)))
+            RankResults(records[rank].placements, rank_files.load_groups(rank_files.results_of(files, rank)))
             for rank in ranks
         ]
 

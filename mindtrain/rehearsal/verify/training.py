@@ -12,7 +12,7 @@ from mindtrain.parallel.device import start_device
 from mindtrain.parallel.slices import Placement, as_index
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import Difference, error_ratio
-from mindtrain.rehearsal.verify.exchange import Groups
+from mindtrain.rehearsal.verify.rank_files import Groups
 from mindtrain.rehearsal.verify.ranks import RankResults, run_ranks
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import Feed
@@ -127,7 +127,7 @@ def _clip_factor(reference: _Reference, report: np.ndarray) -> float:
 
 def _scalar_errors(job: Job, expected: np.ndarray, reports: list[np.ndarray]) -> dict[str, float]:
     """Every rank reports the whole job's figures, so every rank's are compared."""
-    figures = job.outline.figures
+    figures = job.meta_model.figures
 
     def named(report: np.ndarray) -> dict[str, float]:
         loss = sum(figure.weight * float(value) for figure, value in zip(figures, report))

@@ -9,12 +9,12 @@ import numpy as np
 from mindtrain.generation.predictor import Predictor
 from mindtrain.parallel.device import start_device
 from mindtrain.parallel.slices import Region, as_index
-from mindtrain.rehearsal.verify import exchange
-from mindtrain.rehearsal.verify.exchange import Groups, RankRecord, Request
+from mindtrain.rehearsal.verify import rank_files
+from mindtrain.rehearsal.verify.rank_files import Groups, RankRecord, Request
+from mindtrain.runner import serve_as_scheduler
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import Columns, Feed
 from mindtrain.training.job import EVAL, prepare_job
-from mindtrain.training.running import serve_as_scheduler
 from mindtrain.training.state import State
 
 
@@ -22,7 +22,7 @@ class _GivenWeights:
     description, is_pretrained = "given by verify", False
 
     def __init__(self, folder: Path) -> None:
-        self.weights = exchange.load_groups(folder / exchange.WEIGHTS)
+        self.weights = rank_files.load_groups(folder / rank_files.WEIGHTS)
 
     def read(self, name: str, region: Region) -> np.ndarray:
         return self.weights[name][0][as_index(region)]
@@ -58,7 +58,7 @@ def _predict(predictor: Predictor, graphs: list[int], inputs: Groups, weights: _
 
 
 def main(folder: Path) -> None:
-    request = Request.model_validate_json((folder / exchange.REQUEST).read_bytes())
+    request = Request.model_validate_json((folder / rank_files.REQUEST).read_bytes())
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         os.chdir(folder)
         serve_as_scheduler(request.recipe)
@@ -68,16 +68,16 @@ def main(folder: Path) -> None:
     os.chdir(folder)  # MindSpore leaves folders where it works
     rank, chip = start_device(job.recipe, job.layout)
     kernels = job.kernels(chip, verifies=True)
-    inputs, weights = exchange.load_groups(exchange.inputs_of(folder, rank)), _GivenWeights(folder)
+    inputs, weights = rank_files.load_groups(rank_files.inputs_of(folder, rank)), _GivenWeights(folder)
     if job.recipe.predicts:
         state, results = _predict(Predictor(job, rank, kernels), request.graphs, inputs, weights)
     else:
         engine = Engine(job, rank, kernels, np.array(request.rates))
         state, results = _train(engine, range(len(request.rates)), inputs, weights)
-    exchange.save_groups(exchange.results_of(folder, rank), results)
+    rank_files.save_groups(rank_files.results_of(folder, rank), results)
     placements = {name: held.placement for name, held in state.tensors.items()}
     record = RankRecord(notes=kernels.notes, placements=placements)
-    exchange.record_of(folder, rank).write_text(record.model_dump_json(), encoding="utf-8")
+    rank_files.record_of(folder, rank).write_text(record.model_dump_json(), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ from mindtrain.checkpoint import store
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from mindtrain.checkpoint.retention import LARGEST_SANE_WEIGHT, Name, Standing, superseded
 from mindtrain.checkpoint.saving import Slice, begin_save, save_rank, write_manifest, write_own_shard
-from mindtrain.cluster.heartbeat import phase
 from mindtrain.errors import MindtrainError
+from mindtrain.heartbeat import phase
 from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.callbacks.checkpoint_monitor import DEFAULT_PREFIX, DEFAULT_SECONDS, CheckpointMonitor
 from mindtrain.training.job import TRAIN
@@ -53,7 +53,7 @@ class CheckpointSeries(Callback):
 
     def on_train_begin(self, trainer: Any) -> None:
         self.root, self.is_shared = trainer.output_dir / store.FOLDER, trainer.disks.is_shared
-        disks = trainer.agreement.gather(store.prefixes(self.root, trainer.run_id) if trainer.disks.is_keeper else None)
+        disks = trainer.hosts.gather(store.prefixes(self.root, trainer.run_id) if trainer.disks.is_leader else None)
         own, taken = (set().union(*names) for names in zip(*filter(None, disks)))
         others = [series.prefix for series in trainer.series if series is not self]
         self.prefix = store.prefix_for(self.prefix, own, taken.union(others))
@@ -80,7 +80,7 @@ class CheckpointSeries(Callback):
         self.save(trainer, is_interim=not (self.quotas or is_finished))
         self._settle(trainer, block=True)
         self._is_finished = is_finished
-        with trainer.agreement.together():
+        with trainer.hosts.together():
             self.prune(trainer)
 
     def superseded(self, trainer: Any, saved: Mapping[Name, Standing]) -> list[Name]:
@@ -89,7 +89,7 @@ class CheckpointSeries(Callback):
 
     def prune(self, trainer: Any) -> None:
         self._is_unproved = self.saved_step == trainer.step
-        if trainer.disks.is_keeper:
+        if trainer.disks.is_leader:
             for folder in self.superseded(trainer, store.standings(self.root, self.prefix)):
                 if folder != self.spared:
                     store.remove(folder)
@@ -149,24 +149,24 @@ class CheckpointSeries(Callback):
         """Once every rank has written its shard, see that each disk has the manifest, and prune."""
         if self.pending is None or self.saved_step is None:
             return
-        agreement, is_keeper, folder = trainer.agreement, trainer.disks.is_keeper, self._folder(self.saved_step)
+        hosts, is_leader, folder = trainer.hosts, trainer.disks.is_leader, self._folder(self.saved_step)
         pending, self.pending = self.pending, None
         with phase(f"saving step {self.saved_step}"):
-            if not agreement.all_done(pending, block):
+            if not hosts.all_done(pending, block):
                 self.pending = pending
                 return
-            parts = agreement.gather(part.model_dump_json()) if (part := pending.result()) else []
-            with agreement.together():
-                if is_keeper and parts:
+            parts = hosts.gather(part.model_dump_json()) if (part := pending.result()) else []
+            with hosts.together():
+                if is_leader and parts:
                     with self._writing(folder, trainer.run_id):
                         write_manifest(folder, [Manifest.model_validate_json(text) for text in parts])
-                if is_keeper and not store.is_complete(folder):
+                if is_leader and not store.is_complete(folder):
                     raise MindtrainError(
                         f"{folder} is not complete: the file system did not show one rank another's shard."
                     )
                 self.prune(trainer)
-                standing = store.standings(self.root, self.prefix).get(folder) if is_keeper else None
-            if agreement.any(standing is not None and standing.has_broken_weights):
+                standing = store.standings(self.root, self.prefix).get(folder) if is_leader else None
+            if hosts.any(standing is not None and standing.has_broken_weights):
                 trainer.watch.give_up(f"a weight is not finite, or is above {LARGEST_SANE_WEIGHT:g}")
         logger.info(f"Saved {folder}.")
         self.complete.append(folder)

@@ -15,9 +15,9 @@ from typing import Any
 from mindtrain.checkpoint import store
 from mindtrain.checkpoint.manifest import MANIFEST
 from mindtrain.checkpoint.retention import Standing
-from mindtrain.cluster.heartbeat import phase
 from mindtrain.config.schema import Integer
 from mindtrain.errors import MindtrainError
+from mindtrain.heartbeat import phase
 from mindtrain.registry import register
 from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.callbacks.checkpoint_series import CheckpointSeries
@@ -86,7 +86,7 @@ class ObsMonitor(Callback):
 
     def _advance(self, trainer: Any, block: bool) -> bool:
         """Start the next task once every rank has finished the last. Return whether one is running."""
-        if self.running and not trainer.agreement.all_done(self.running, block):
+        if self.running and not trainer.hosts.all_done(self.running, block):
             return True
         if (task := next(self.tasks, None)) is None:
             self.tasks = self._tasks(trainer)
@@ -112,13 +112,13 @@ class ObsMonitor(Callback):
     def _tasks(self, trainer: Any) -> Iterator[Task]:
         """Yield the tasks for the newest checkpoint that the bucket lacks, or else for the other files if due."""
         if self.seen is None:
-            self.seen = set(trainer.agreement.gather(self.uploaded)[0])
+            self.seen = set(trainer.hosts.gather(self.uploaded)[0])
         for series in trainer.series:
             for folder in reversed(series.complete):
                 if folder.name in self.seen:
                     continue
                 self.seen.add(folder.name)
-                if trainer.agreement.any(trainer.disks.is_keeper and not store.is_complete(folder)):
+                if trainer.hosts.any(trainer.disks.is_leader and not store.is_complete(folder)):
                     continue  # it has been pruned for a newer one
                 series.spared = folder
                 yield partial(self._upload_shards, trainer, self._own_files(trainer, folder))
@@ -131,13 +131,13 @@ class ObsMonitor(Callback):
             yield partial(self._upload_shards, trainer, [])
 
     def _own_files(self, trainer: Any, folder: Path) -> list[Path]:
-        holders = trainer.disks.holders(files_of(folder, trainer.output_dir) if trainer.disks.is_keeper else ())
+        holders = trainer.disks.holders(files_of(folder, trainer.output_dir) if trainer.disks.is_leader else ())
         return [trainer.output_dir / name for name, ranks in holders.items() if one_of(ranks, name) == trainer.rank]
 
     def _upload_shards(self, trainer: Any, files: list[Path]) -> None:
         """The metrics go with them, so that the bucket's reach as far as its newest checkpoint."""
         self.mirror.upload(files)
-        if trainer.disks.is_keeper:
+        if trainer.disks.is_leader:
             self.mirror.upload_records(with_run_files=trainer.rank == 0)
 
     def _publish(self, trainer: Any, series: CheckpointSeries, folder: Path) -> None:

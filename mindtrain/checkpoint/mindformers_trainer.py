@@ -1,0 +1,25 @@
+"""The weights that MindFormers' Trainer saves for one of our models: our own tensors, under a prefix."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from mindtrain.checkpoint.sources import require_shapes, specs_of
+from mindtrain.checkpoint.tensor_file import StoredTensor
+from mindtrain.models.base import Model
+from mindtrain.parallel.slices import Region, as_index
+
+PREFIX = "mindtrain."
+
+
+class MindFormersTrainerWeights:
+    is_pretrained = False
+
+    def __init__(self, model: Model, tensors: Mapping[str, StoredTensor], where: Path) -> None:
+        self.tensors, self.description = tensors, str(where)
+        needed = {PREFIX + name: spec.shape for name, spec in specs_of(model).items()}
+        require_shapes(needed, {name: tensors[name].shape for name in tensors if name.startswith(PREFIX)}, where)
+
+    def read(self, name: str, region: Region) -> np.ndarray:
+        return self.tensors[PREFIX + name].read(as_index(region))

@@ -1,0 +1,98 @@
+"""Files of records as people save them: JSON, JSON lines, CSV, workbooks and Parquet. Values stay as written."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mindtrain.data.files.column_names import Numbered, each_renamed, require_columns
+from mindtrain.data.files.csv_files import csv_records
+from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.json_files import as_json_would_hold, json_objects
+from mindtrain.data.files.library_values import without_filled_nulls
+from mindtrain.errors import InputError
+from mindtrain.limits import RECORD_CHARACTERS
+from mindtrain.text_files import ZIP, open_text
+
+_NO_LINE = 0
+_PARQUET = b"PAR1"
+_PARQUET_ROWS_A_READ = 64
+_BYTES_A_CHARACTER = 4
+# A table's title may start with a bracket too, as in "[Draft] Answers".
+_STARTS_AS_JSON = re.compile(r"""\s*(\{|\[\s*([{\["\]]|$))""")
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(magic)) == magic
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+
+
+def is_parquet(path: Path) -> bool:
+    return _starts_with(path, _PARQUET)
+
+
+def is_workbook(path: Path) -> bool:
+    """Any zip archive counts. One that is not a workbook is refused when it is read."""
+    return _starts_with(path, ZIP)
+
+
+def numbered_records(path: Path, options: FileOptions | None = None) -> Numbered:
+    """Yield a file's records, each with its line or row if the format has them. The content decides the format."""
+    options = options or FileOptions()
+    if is_workbook(path):
+        from mindtrain.data.files.workbooks import workbook_records
+
+        yield from workbook_records(path, options)
+    elif is_parquet(path):
+        yield from _by_field(lambda: ((_NO_LINE, record) for record in _parquet_rows(path)), path, options)
+    elif _is_json(path, options):
+        yield from _by_field(lambda: _json_objects(path, options), path, options)
+    else:
+        with open_text(path, options) as file:
+            yield from csv_records(file, options)
+
+
+def _is_json(path: Path, options: FileOptions) -> bool:
+    if {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:])):
+        return True
+    with open_text(path, options) as file:
+        return bool(_STARTS_AS_JSON.match(file.read(1024)))
+
+
+def _json_objects(path: Path, options: FileOptions) -> Numbered:
+    with open_text(path, options) as file:
+        yield from json_objects(file)
+
+
+def _by_field(read: Callable[[], Numbered], path: Path, options: FileOptions) -> Numbered:
+    """A mistyped column is looked for first, or the first record would be blamed for lacking its field."""
+    require_columns((record for _, record in read()), options, path)
+    return each_renamed(read(), options) if options.columns else read()
+
+
+def json_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a file's records, for a caller that walks them once."""
+    return (record for _, record in numbered_records(path))
+
+
+def place(path: Path, line: int, number: int) -> str:
+    unit = "row" if path.suffix.lower() in (".xlsx", ".xlsm") else "line"
+    return f"{path}, record {number}" if line == _NO_LINE else f"{path}, {unit} {line}, record {number}"
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20) as file:
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                if group.total_byte_size > max(group.num_rows, 1) * RECORD_CHARACTERS * _BYTES_A_CHARACTER:
+                    raise InputError(f"{path}: a record is longer than the limit of {RECORD_CHARACTERS:,} characters.")
+            for batch in file.iter_batches(_PARQUET_ROWS_A_READ, use_threads=False):
+                for record in map(as_json_would_hold, batch.to_pylist()):
+                    yield {name: without_filled_nulls(value) for name, value in record.items()}
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is a damaged or incomplete Parquet file: {error}") from None

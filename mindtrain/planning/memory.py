@@ -1,0 +1,156 @@
+"""A stage's peak memory from arithmetic alone.
+
+The state is exact. Above it, the peak comes either early in the backward pass, while every activation is still kept,
+or in the update, when every gradient is. The few factors below were fitted to the compiler's plans.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mindtrain.checkpoint.sources import specs_of
+from mindtrain.config.sections import OptimizerSharding
+from mindtrain.models.building import unsplit_meta_model
+from mindtrain.parallel.layout import Layout
+from mindtrain.planning.parts import Part, Weight, parts_of
+from mindtrain.training.job import Job
+
+MIB = 2**20
+_ADAM_BYTES = 8
+_COPIES_IN_UPDATE = 3.5
+"""Of the largest gradient: its scaled form and the kernel's three outputs, less what is free again by then."""
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    stage: int
+    state_mib: int
+    """Weights, their float32 originals, the optimiser's moments, and any running sums of gradients."""
+    activations_mib: int
+    """All else at the peak: activations, gathered weights and gradients."""
+    runtime_mib: int = 0
+    """On a CPU, the process itself: its libraries and its compiled graphs."""
+
+    @property
+    def total_mib(self) -> int:
+        return self.state_mib + self.activations_mib + self.runtime_mib
+
+
+def parameter_count(job: Job) -> int:
+    """Counted on one device, so that it is known even where the layout is wrong."""
+    model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config)
+    return sum(math.prod(spec.shape) for spec in specs_of(model).values())
+
+
+def estimate_memory(job: Job) -> list[StageMemory]:
+    recipe = job.recipe
+    sizing = Sizing(job.layout, recipe.parallel.parallel_optimizer_config, recipe.trains)
+    placed = [
+        pair for cells, parts in zip(job.meta_model.sections(), parts_of(job.meta_model)) for pair in zip(cells, parts)
+    ]
+    return [
+        sizing.stage(
+            stage,
+            [part for cell, part in placed if cell.stage == stage],
+            [getattr(cell, "is_recomputed", False) for cell, _ in placed if cell.stage == stage],
+        )
+        for stage in range(job.layout.pp)
+    ]
+
+
+class _Bytes(NamedTuple):
+    """What a weight, or all of a part's, take on one rank."""
+
+    state: float = 0
+    gathered: float = 0
+    """The whole working copy of a weight that the optimiser shards."""
+    gradient: float = 0
+    """As the backward pass makes it."""
+    final_gradient: float = 0
+    """As the update holds it: in float32, and a copy of any running sum."""
+    reshaped: float = 0
+    """A copy that each micro-batch keeps for its backward pass."""
+    tied_gradient: float = 0
+    """The head's gradient of a table that it shares with the embedding."""
+
+
+class Sizing:
+    """For parts that were measured with 1 / `rows` of the layout's micro-batch."""
+
+    def __init__(self, layout: Layout, sharding: OptimizerSharding, trains: bool, rows: int = 1) -> None:
+        self.layout, self.sharding, self.trains, self.rows = layout, sharding, trains, rows
+        self._known: dict[int, tuple[_Bytes, _Bytes]] = {}
+
+    def _shards(self, weight: Weight, size: int) -> int:
+        layout, degrees = self.layout, (self.layout.mp, self.layout.ep, self.layout.dp)
+        if not layout.sharded_optimizer or size * weight.itemsize < self.sharding.parallel_optimizer_threshold * 1024:
+            return 1
+        shards = layout.stage_ranks // weight.pieces(*degrees)
+        if self.sharding.optimizer_weight_shard_size > 0:
+            shards = math.gcd(shards, self.sharding.optimizer_weight_shard_size)
+        return 1 if weight.shape[0] // weight.pieces(*degrees, axes=1) % shards else shards
+
+    def _of_weight(self, weight: Weight) -> _Bytes:
+        layout, width = self.layout, weight.itemsize
+        size = math.prod(weight.shape) // weight.pieces(layout.mp, layout.ep, layout.dp)
+        if weight.is_copy and layout.pp == 1:
+            return _Bytes(gradient=size * width * self.trains, tied_gradient=size * width * self.trains)
+        if not (self.trains and weight.trains):
+            return _Bytes(size * width)
+        shards, accumulates = self._shards(weight, size), layout.micro_batches > 1
+        shards_sums = self.sharding.gradient_accumulation_shard or layout.regathers_weights
+        state = (width + 4 * (width < 4) + _ADAM_BYTES) / shards + 4 * accumulates / (shards if shards_sums else 1)
+        return _Bytes(
+            size * state,
+            size * width * (shards > 1),
+            size * width,
+            size * 4 / shards,
+            size * width * weight.is_reshaped * accumulates,
+        )
+
+    def _of_part(self, part: Part) -> tuple[_Bytes, _Bytes]:
+        """Return the sums over its weights, and the maxima."""
+        if id(part) not in self._known:
+            by_kind = list(zip(_Bytes(), *map(self._of_weight, part.weights)))
+            self._known[id(part)] = _Bytes(*map(sum, by_kind)), _Bytes(*map(max, by_kind))
+        return self._known[id(part)]
+
+    def state_mib(self, parts: Sequence[Part]) -> int:
+        return math.ceil(sum(self._of_part(part)[0].state for part in parts) / MIB)
+
+    def stage(self, number: int, parts: Sequence[Part], recomputed: Sequence[bool]) -> StageMemory:
+        if self.trains:
+            above = max(self._in_backward(number, parts, recomputed), self._in_update(parts))
+        else:
+            above = self.rows * max(max(part.kept, part.passing) + part.boundary for part in parts)
+        return StageMemory(number, self.state_mib(parts), math.ceil(above / MIB))
+
+    def _in_update(self, parts: Sequence[Part]) -> float:
+        sizes = [self._of_part(part) for part in parts]
+        largest = max(most.final_gradient for _, most in sizes)
+        return sum(total.final_gradient for total, _ in sizes) + _COPIES_IN_UPDATE * largest
+
+    def _in_backward(self, number: int, parts: Sequence[Part], recomputed: Sequence[bool]) -> float:
+        layout, rows, accumulates = self.layout, self.rows * self.layout.micro_interleave, self.layout.micro_batches > 1
+        # The backward pass ends at the first weight that trains.
+        first = 0 if number else next((index for index, part in enumerate(parts) if part.trains), 0)
+        # The two gradients of a tied table are added last of all, into a third tensor.
+        tied_sum = 0 if accumulates else sum(self._of_part(part)[0].tied_gradient for part in parts)
+        steps, kept_so_far, gathered = [], 0.0, 0.0
+        for index, (part, is_recomputed) in enumerate(zip(parts, recomputed)):
+            total, most = self._of_part(part)
+            whole = rows * part.kept + total.reshaped
+            kept = 0 if index < first else rows * part.boundary if is_recomputed else whole
+            gathered += total.gathered * (part.kept > 0)  # the backward pass of a lookup does not read its table
+            # A micro-batch's gradient is widened and added at once. With no accumulation, it waits for the update.
+            working = max(rows * part.passing, most.gradient * (3 if accumulates else 1)) + tied_sum * (index == 0)
+            steps.append((kept_so_far + whole + working, gathered, 0 if accumulates else total.gradient))
+            kept_so_far += kept
+        # Under the one-forward-one-backward schedule, an earlier stage has more micro-batches in flight.
+        others = (min(layout.micro_batches, layout.pp - number) - 1) * kept_so_far
+        peak, waiting = 0.0, 0.0
+        for live, gathered_so_far, gradient in reversed(steps):
+            peak = max(peak, live + waiting + (gathered if accumulates else gathered_so_far))
+            waiting += gradient
+        return others + peak
