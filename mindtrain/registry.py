@@ -32,6 +32,7 @@ _HOMES = {
     "processor": "mindtrain.data",
     "transform": "mindtrain.data",
     "template": "mindtrain.data",
+    "task": "mindtrain.tasks",
     "trainer": "mindtrain.training.trainer",
     "wrapper": "mindtrain.training.step",
     "optimizer": "mindtrain.training.optimizers",

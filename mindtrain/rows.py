@@ -1,4 +1,4 @@
-"""What a causal language model, or a reward model, is fed."""
+"""The named columns of each kind of batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,8 +16,10 @@ class RowShape:
     seq_length: int
     max_documents: int = 1
     """The most runs of positions in any row, a padding tail included; 1 when no row holds two samples."""
-    paired: bool = False
-    """Whether each row of the dataset is two neighbouring rows of a batch: a chosen answer, and a rejected one."""
+    sequences: int = 1
+    """How many neighbouring rows of a batch each row of the dataset makes, as a pair of answers makes two."""
+    masks_padding: bool = False
+    """Whether attention must hide the padding. That matters only to a loss that reads the padding's own outputs."""
     images: int = 0
     """Image slots in each row."""
 
@@ -47,13 +49,13 @@ class PairBatch(NamedTuple):
     input_ids: np.ndarray
     """int32 [2B, S], padded on the right."""
     position_ids: np.ndarray
-    """int32 [2B, S]: 0 to S - 1, negated on padding."""
+    """int32 [2B, S]: 0 to S - 1."""
     lengths: np.ndarray
     """int32 [2B, 1]: tokens before the padding."""
     token_weights: np.ndarray
     """float32 [2B, S]: each compared position's weight in the step's loss, the same in both rows of a pair."""
-    pair_weights: np.ndarray
-    """float32 [2B, 1]: 1 / the number of pairs in the whole step; 0 in a filler pair."""
+    row_weights: np.ndarray
+    """float32 [2B, 1]: 1 / the number of real rows in the whole step, two for each pair; 0 in a filler pair."""
     seeds: np.ndarray
     """int32 [2B, 1], as in `Batch`."""
 

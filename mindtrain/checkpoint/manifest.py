@@ -81,6 +81,8 @@ class ModelRecord(BaseModel):
     published: dict[str, Any] = {}
     generation: dict[str, Any] = {}
     special_ids: dict[str, int | None] = {}
+    task: dict[str, Any] | None = None
+    """The recipe's `task` with its defaults, or None where that follows from the architecture."""
     end_token_ids: list[int] = []
     """Those that ended the taught turns, which need not be the tokenizer's EOS."""
 

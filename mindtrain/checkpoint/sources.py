@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from mindtrain.errors import InputError
-from mindtrain.layers.setup import WeightSpec, stored_name
+from mindtrain.layers.weights import Role, WeightSpec, stored_name
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, as_index, shape_of
 
@@ -30,7 +30,7 @@ class WeightSource(Protocol):
 
 
 def specs_of(model: Model) -> dict[str, WeightSpec]:
-    return {stored_name(weight): weight.spec for weight in model.get_parameters() if not weight.spec.is_cache}
+    return {stored_name(weight): weight.spec for weight in model.get_parameters() if weight.spec.role is not Role.CACHE}
 
 
 def some_of(names: list[str]) -> str:

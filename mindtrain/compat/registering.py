@@ -3,7 +3,6 @@
 Their names there start with `Mindtrain`, since that registry would silently replace its own classes of the same name.
 """
 
-import inspect
 from typing import Any
 
 import mindspore as ms
@@ -12,6 +11,7 @@ from mindformers.tools.register import MindFormerModuleType, MindFormerRegister
 from mindspore import Tensor, communication
 
 from mindtrain import internals, registry
+from mindtrain.checkpoint import mindformers_trainer
 from mindtrain.checkpoint.choosing import starting_weights
 from mindtrain.compat.importing import restore_logging
 from mindtrain.compat.their_columns import TheirColumns
@@ -19,14 +19,16 @@ from mindtrain.config.schema import parse
 from mindtrain.config.sections import Degrees, Recipe, Recompute
 from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.layers.setup import stored_name
+from mindtrain.layers.base import name_weights
+from mindtrain.layers.weights import stored_name
 from mindtrain.models.base import SETTINGS_KEY, Model
-from mindtrain.models.building import build_model
+from mindtrain.models.language_model import LanguageModel
 from mindtrain.models.selection import choose_model
 from mindtrain.parallel.layout import plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.slices import whole
-from mindtrain.rows import Batch, RowShape
+from mindtrain.rows import RowShape
+from mindtrain.tasks.building import build_network
 
 PREFIX = "Mindtrain"
 _DOCUMENTS_A_ROW = 128
@@ -60,13 +62,14 @@ class RegisteredModel(PreTrainedModel):
         layout = plan_layout(recipe, None)
         mesh = Mesh(layout, communication.get_rank() if layout.partitioned else 0)
         kernels = KernelChoice(internals.ascend_chip() if on_ascend else None, choice.config.use_flash_attention)
-        model = build_model(recipe, choice, mesh, kernels, rows)
+        model = build_network(recipe, choice, mesh, kernels, rows)
         weights = starting_weights(recipe, choice.config, model)
         # Their Trainer takes whole weights, and leaves the slicing to the compiler.
         for weight in model.get_parameters():
             weight.set_data(Tensor(weights.read(stored_name(weight), whole(weight.spec.shape)), weight.dtype))
         self.columns = TheirColumns(mesh, length, choice.config.ignore_token_id, [f.weight for f in model.figures])
-        self.mindtrain = model  # the attribute's name starts each weight's name in their checkpoints
+        self.network = model
+        name_weights(model.backbone, mindformers_trainer.PREFIX)
 
     def construct(
         self,
@@ -79,7 +82,7 @@ class RegisteredModel(PreTrainedModel):
     ) -> Tensor:
         """The last two say again what the positions say."""
         batch = self.columns(input_ids, labels, loss_mask, position_ids)
-        return self.columns.loss(self.mindtrain(*batch))
+        return self.columns.loss(self.network(*[batch[name] for name in self.network.columns]))
 
 
 def _recipe(config: RegisteredConfig, architecture: str) -> Recipe:
@@ -113,8 +116,7 @@ def _batch_size(config: RegisteredConfig, degrees: dict[str, Any]) -> int:
 
 
 def _is_causal(model: type[Model]) -> bool:
-    columns = list(inspect.signature(model.construct).parameters)[1:]
-    return columns[:2] == list(Batch._fields[:2]) and len(columns) == len(Batch._fields)
+    return issubclass(model, LanguageModel) and not (model.extra_columns or model.fixed_task)
 
 
 def register_models() -> dict[str, str]:

@@ -35,7 +35,7 @@ class TheirColumns(nn.Cell):
 
     def construct(
         self, input_ids: Tensor, labels: Tensor | None, loss_mask: Tensor | None, position_ids: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    ) -> dict[str, Tensor]:
         if input_ids.shape[1] != self.length + 1 and (labels is None or input_ids.shape[1] != self.length):
             raise ValueError("Rows must have seq_length + 1 tokens, or seq_length tokens and shifted labels.")
         ids = self.inputs(input_ids)
@@ -44,7 +44,15 @@ class TheirColumns(nn.Cell):
             targets = self.masked(targets, loss_mask)
         positions = self.counting_up(ids) if position_ids is None else self.inputs(position_ids)
         seeds = self.seeds(ids) if self.training else self.no_seeds(ids)
-        return ids, targets, positions, self.lengths(ids), self.target_weights(targets), self.row_weights(ids), seeds
+        return {
+            "input_ids": ids,
+            "labels": targets,
+            "position_ids": positions,
+            "lengths": self.lengths(ids),
+            "target_weights": self.target_weights(targets),
+            "row_weights": self.row_weights(ids),
+            "seeds": seeds,
+        }
 
     def loss(self, figures: Tensor) -> Tensor:
         return ops.ReduceSum()(self.weighted(figures))

@@ -211,6 +211,7 @@ class Recipe(OperationKeys):
 
     model: Model = Model()
     moe_config: OlderMoeKeys = OlderMoeKeys()
+    task: Component | None = None
 
     train_dataset: Dataset | None = None
     train_dataset_task: Component = Component(type="CausalLanguageModelDataset")

@@ -31,6 +31,8 @@ def dropout_seed(seed: int, step: int, row: int) -> int:
 class CausalLanguageModelDataset:
     """Building one reads nothing, and `shape` is what the recipe implies. After `load`, it is the data's own."""
 
+    columns: tuple[str, ...] = Batch._fields
+
     def __init__(self, source: DataSource) -> None:
         self.source = source
         self.loader: Loader = registry.build(

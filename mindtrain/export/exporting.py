@@ -15,13 +15,13 @@ from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, ModelRecord
 from mindtrain.checkpoint.new_folder import new_folder, require_empty
 from mindtrain.checkpoint.results import result_at
 from mindtrain.checkpoint.tensor_file import ITEM_BYTES, write_tensors
-from mindtrain.config.schema import parse
+from mindtrain.config.schema import Component, parse
 from mindtrain.data.tokenizers.folders import restate_in_place
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.export.tensors import ExportedTensors
 from mindtrain.models.base import ModelConfig
-from mindtrain.models.building import unsplit_meta_model
 from mindtrain.models.weight_table import Export
+from mindtrain.tasks.building import unsplit_meta_model
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,10 @@ def export(
     record = checkpoint.manifest.model
     config_class = registry.lookup("config", record.config_type, f"{folder} (try --register_path)")
     config: ModelConfig = parse(config_class, record.settings, str(folder))
-    model = unsplit_meta_model(registry.lookup("model", record.architecture, f"{folder} (try --register_path)"), config)
+    model_class = registry.lookup("model", record.architecture, f"{folder} (try --register_path)")
+    if task := record.task and parse(Component, record.task, str(folder)):
+        registry.lookup("task", task.type, f"{folder} (try --register_path)")
+    model = unsplit_meta_model(model_class, config, task or None)
     checkpoint.fitted_to(model)
     plan, dtype = model.weight_table.export(), dtype or config.params_dtype
     rename = getattr(model.weight_table, "upstream_name", None) if upstream_names else str

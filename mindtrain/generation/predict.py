@@ -35,9 +35,7 @@ def predict(job: Job) -> list[dict[str, Any]]:
     path = _new_file(job.recipe) if rank == 0 else None
     for first in range(0, len(request.prompts), decoder.batch):
         prompts = request.prompts[first : first + decoder.batch]
-        batch = list(
-            _score(decoder, prompts) if job.meta_model.takes_pairs else _answer(decoder, request, prompts, first)
-        )
+        batch = list(_score(decoder, prompts) if job.task.scores_texts else _answer(decoder, request, prompts, first))
         results += batch
         if path:
             with path.open("a", encoding="utf-8") as file:

@@ -9,14 +9,14 @@ from mindspore import Tensor, nn
 from mindtrain import internals
 from mindtrain.generation.pictures import Pictures, with_images
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.layers.setup import stored_name
+from mindtrain.layers.weights import Role, stored_name
 from mindtrain.models.base import Model
-from mindtrain.models.predicting import build_predictors, call_widths
 from mindtrain.parallel.device import declare_inputs
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
-from mindtrain.parallel.stages import keeping_sends, weights_of_stage
+from mindtrain.parallel.pipeline import keeping_sends
 from mindtrain.rows import Prompts
+from mindtrain.tasks.predicting import build_predictors, call_widths
 from mindtrain.training.compile_cache import compile_cache
 from mindtrain.training.job import Job
 from mindtrain.training.state import Held, State, placement_of
@@ -57,12 +57,12 @@ class Predictor:
         self.job, self.rank, self.kernels = job, rank, kernels
         layout, mesh = job.layout, Mesh(job.layout, rank)
         models = build_predictors(job.recipe, job.choice, mesh, kernels, job.rows)
-        self.widths = call_widths(job.choice, job.rows.seq_length)
+        self.widths = call_widths(job.choice, job.task, job.rows.seq_length)
         self.graphs = [_graph(model, layout) for model in models]
         self.own_rows = shard_of(layout, rank)
         self.has_results = mesh.stage == layout.pp - 1 and mesh.row.index == 0
         """Whether this is the rank that speaks for its data shard."""
-        self._weights = [weight for weight in weights_of_stage(models[0], mesh.stage) if not weight.spec.is_cache]
+        self._weights = [weight for weight in models[0].weights_of(mesh.stage) if weight.spec.role is not Role.CACHE]
 
     def blank(self, graph: int) -> tuple[np.ndarray, ...]:
         job = self.job

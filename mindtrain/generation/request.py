@@ -18,7 +18,7 @@ from mindtrain.errors import InputError, MissingInput
 from mindtrain.generation.pictures import Pictures
 from mindtrain.generation.prompts import Prompt, read_prompts
 from mindtrain.generation.templating import PromptEncoder
-from mindtrain.models.predicting import longest_text
+from mindtrain.tasks.predicting import longest_text
 from mindtrain.training.job import Job
 
 _DEFAULT_NEW_TOKENS = 256
@@ -40,18 +40,18 @@ class Request:
 
 def read_request(job: Job, sample_size: int | None = None) -> Request:
     """Read the prompts, and shorten `job.rows` to what they need."""
-    recipe, config, scores = job.recipe, job.choice.config, job.choice.model_class.takes_pairs
+    recipe, config, scores = job.recipe, job.choice.config, job.task.scores_texts
     if not recipe.predict_data:
         raise MissingInput("predict_data: give one or more prompts, or a file of them.")
     tokenizer, template = _tokenizer_and_template(job)
     pictures = Pictures(job) if job.rows.images else None
     if pictures:
         pictures.use(tokenizer)
-    limit, key = longest_text(job.choice, job.layout)
+    limit, key = longest_text(job.choice, job.task, job.layout)
     encoder = PromptEncoder(tokenizer, template, recipe.conversations, limit, pictures)
     files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
     encode = encoder.to_score if scores else encoder.to_continue
-    vocab_size = job.meta_model.embedding.weight.spec.shape[0]
+    vocab_size = job.meta_model.backbone.embedding.weight.spec.shape[0]
     prompts, unread_records = read_prompts(recipe.predict_data, files, encode, vocab_size, sample_size)
     encoder.summary.log("predict_data")
     if too_long := [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]:
@@ -103,10 +103,10 @@ def _tokenizer_and_template(job: Job) -> tuple[Any, str]:
         return tokenizer, recipe.predict_template
     if (remembered_name := taught_with(tokenizer).get("template")) in NAMES:
         return tokenizer, remembered_name
-    if handler and job.saved_tokenizer and not job.choice.model_class.takes_pairs:
+    if handler and job.saved_tokenizer and not job.task.scores_texts:
         # A checkpoint of format 1 does not say how it was taught, but its recipe does.
         return tokenizer, str(handler.get("template") or "alpaca").lower()
-    return tokenizer, "reward" if job.choice.model_class.takes_pairs else "none"
+    return tokenizer, "reward" if job.task.scores_texts else "none"
 
 
 def _instruction_handler(section: Dataset) -> dict[str, Any]:

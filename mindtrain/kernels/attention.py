@@ -1,10 +1,11 @@
-"""Causal attention with grouped KV heads, in which packed samples never see each other.
+"""Attention with grouped KV heads, under any of the masks in attention_masks.py: fused, or as plain matmuls.
 
-q is [tokens, heads, D] and k and v are [tokens, kv_heads, D], for whole rows laid end to end.
-With a cache, k and v are its slots. `positions` decide what each query sees, and `seeds` are for dropout.
+A kernel is called as `kernel(q, k, v, seeds, *mask_inputs)`. q is [rows x queries, heads, D], and k and v are
+[rows x keys, kv_heads, D]. `seeds` are for dropout.
 """
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
@@ -12,14 +13,25 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
+from mindtrain.kernels.attention_masks import GivenMask, Mask, sample_numbers
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
-from mindtrain.kernels.score_rules import AttentionShape, ScoreRules, sample_numbers
 
 _MAX_SEQUENCES = 1024
 _HEAD_DIM_STEP = 16
 _GIVEN_MASK, _TOP_LEFT_CAUSAL, _BOTTOM_RIGHT_CAUSAL = 0, 2, 3
 _UNLIMITED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One rank's share of the work."""
+
+    heads: int
+    head_dim: int
+    rows: int
+    queries: int
+    keys: int
 
 
 @functools.cache
@@ -28,13 +40,13 @@ def _causal_tile() -> Tensor:
     return Tensor(np.triu(np.ones((2048, 2048), np.uint8), 1))
 
 
-def _settings(shape: AttentionShape, layout: str, sparse_mode: int) -> dict[str, Any]:
+def _settings(shape: AttentionShape, mask: Mask, layout: str, sparse_mode: int) -> dict[str, Any]:
     # CANN adds the bias before it scales the scores, so with ALiBi the queries are scaled beforehand instead.
-    scale = 1.0 if shape.slopes else shape.head_dim**-0.5
+    scale = 1.0 if mask.has_bias else shape.head_dim**-0.5
     # All are stated, because the gradient operator has other defaults than the forward one.
     window = {
         "pre_tokens": _UNLIMITED,
-        "next_tokens": _UNLIMITED if shape.cache_length else 0,
+        "next_tokens": 0 if mask.is_triangular else _UNLIMITED,
         "sparse_mode": sparse_mode,
     }
     return {"head_num": shape.heads, "scale_value": scale, "inner_precise": 0, "input_layout": layout, **window}
@@ -47,8 +59,8 @@ class _Flash(nn.Cell):
         self.padding = -shape.head_dim % _HEAD_DIM_STEP
         self.tile = _causal_tile()
 
-    def construct(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, seeds: Tensor) -> Tensor:
-        mixed = self.attend(self.widen(q), self.widen(k), self.widen(v), positions, seeds)
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor | None, *mask_inputs: Tensor) -> Tensor:
+        mixed = self.attend(self.widen(q), self.widen(k), self.widen(v), seeds, *mask_inputs)
         return ops.narrow(mixed, 2, 0, self.head_dim) if self.padding else mixed
 
     def widen(self, x: Tensor) -> Tensor:
@@ -60,26 +72,27 @@ class _Flash(nn.Cell):
 class FlashAttention(_Flash):
     """Row by row. With one sample a row, padding comes last, so the kernel's own causal mode is enough."""
 
-    def __init__(self, shape: AttentionShape, dropout: HashedDropout | None) -> None:
+    def __init__(self, shape: AttentionShape, mask: Mask, dropout: HashedDropout | None) -> None:
         super().__init__(shape)
-        self.rules, self.dropout = ScoreRules(shape), dropout
+        self.mask, self.dropout = mask, dropout
         self.keep = 1.0 if dropout is None else 1 - dropout.rate
-        mode = _TOP_LEFT_CAUSAL if self.rules.is_only_causal else _GIVEN_MASK
-        self.flash = internals.FlashAttentionScore(keep_prob=self.keep, **_settings(shape, "BSND", mode))
+        mode = _TOP_LEFT_CAUSAL if mask.is_only_causal else _GIVEN_MASK
+        self.flash = internals.FlashAttentionScore(keep_prob=self.keep, **_settings(shape, mask, "BSND", mode))
+        self.kept_bytes = shape.rows * shape.queries * shape.keys * isinstance(mask, GivenMask)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, seeds: Tensor) -> Tensor:
-        rows, length = positions.shape
-        mask = self.tile if self.rules.is_only_causal else self.rules.blocked(positions)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor, *mask_inputs: Tensor) -> Tensor:
+        rows = mask_inputs[0].shape[0]
+        blocked = self.tile if self.mask.is_only_causal else self.mask.blocked(*mask_inputs)
         bias = kept = None
-        if self.rules.has_bias:
-            q, bias = q * self.head_dim**-0.5, self.rules.bias(positions, q.dtype)
-        q_shape, kv_shape = (rows, length) + q.shape[1:], (rows, -1) + k.shape[1:]
+        if self.mask.has_bias:
+            q, bias = q * self.head_dim**-0.5, self.mask.bias(q.dtype, *mask_inputs)
+        q_shape, kv_shape = (rows, -1) + q.shape[1:], (rows, -1) + k.shape[1:]
         v = v.reshape(kv_shape)
         if self.dropout is not None:
-            kept = self.dropout.packed_mask(q, seeds).reshape(rows, q.shape[1], length, -1)
+            kept = self.dropout.packed_mask(q, seeds).reshape(rows, q.shape[1], q.shape[0] // rows, -1)
             # The kernel scales up every row, also one that drops nothing.
             v = v * ops.cast(1 - ops.cast(seeds == 0, ms.float32) * (1 - self.keep), v.dtype).reshape(-1, 1, 1, 1)
-        return self.flash(q.reshape(q_shape), k.reshape(kv_shape), v, bias, kept, None, mask)[3].reshape(q.shape)
+        return self.flash(q.reshape(q_shape), k.reshape(kv_shape), v, bias, kept, None, blocked)[3].reshape(q.shape)
 
 
 class _CallWithLengths(nn.Cell):
@@ -109,16 +122,16 @@ class PackedFlashAttention(_Flash):
     with no queries but not one with no keys, so the list's unused entries are given spare zero keys.
     """
 
-    def __init__(self, shape: AttentionShape) -> None:
+    def __init__(self, shape: AttentionShape, mask: Mask) -> None:
         super().__init__(shape)
-        self.call = _CallWithLengths(_settings(shape, "TND", _BOTTOM_RIGHT_CAUSAL))
-        rows_that_fit = (_MAX_SEQUENCES - 1) // shape.rows.max_documents
-        rows_a_call = max(n for n in range(1, rows_that_fit + 1) if shape.micro_rows % n == 0)
-        self.calls = shape.micro_rows // rows_a_call
-        self.slots = rows_a_call * shape.rows.max_documents + 1
+        self.call = _CallWithLengths(_settings(shape, mask, "TND", _BOTTOM_RIGHT_CAUSAL))
+        rows_that_fit = (_MAX_SEQUENCES - 1) // mask.most_samples
+        rows_a_call = max(n for n in range(1, rows_that_fit + 1) if shape.rows % n == 0)
+        self.calls = shape.rows // rows_a_call
+        self.slots = rows_a_call * mask.most_samples + 1
         self.slot_numbers = Tensor(np.arange(1, self.slots + 1, dtype=np.int32))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, seeds: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         if self.calls == 1:
             return self.attend_once(q, k, v, positions)
         split = ops.Split(0, self.calls)
@@ -137,48 +150,52 @@ class PackedFlashAttention(_Flash):
 
 
 class PortableAttention(nn.Cell):
-    """Plain matmuls, with the mask worked out on the device."""
-
     cheap_to_recompute = True
+    kept_kind = "scores"
 
-    def __init__(self, shape: AttentionShape, softmax_dtype: ms.dtype.Type, dropout: HashedDropout | None) -> None:
+    def __init__(
+        self, shape: AttentionShape, mask: Mask, softmax_dtype: ms.dtype.Type, dropout: HashedDropout | None
+    ) -> None:
         super().__init__()
-        self.rules, self.dropout = ScoreRules(shape), dropout
+        self.mask, self.dropout = mask, dropout
         self.scale, self.padding = shape.head_dim**-0.5, 0
         self.softmax_dtype = softmax_dtype
-        scores = shape.micro_rows * shape.heads * shape.rows.seq_length * shape.keys
+        scores = shape.rows * shape.heads * shape.queries * shape.keys
         self.kept_bytes, self.passing_bytes = 6 * scores, 8 * scores
         self.blocked_score = -3e4 if softmax_dtype == ms.float16 else -1e30
 
-    def construct(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, seeds: Tensor) -> Tensor:
-        rows, length = positions.shape
-        heads, kv_heads, head_dim = q.shape[1], k.shape[1], k.shape[2]
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor | None, *mask_inputs: Tensor) -> Tensor:
+        rows = mask_inputs[0].shape[0]
+        queries, heads, kv_heads, head_dim = q.shape[0] // rows, q.shape[1], k.shape[1], k.shape[2]
         # A KV head's queries are stacked along the sequence axis, so k and v need no repeating.
         stacked = self.heads_first(q * self.scale, rows).reshape(rows, kv_heads, -1, head_dim)
         scores = ops.BatchMatMul(transpose_b=True)(stacked, self.heads_first(k, rows))
-        masked = ops.cast(scores, self.softmax_dtype).reshape(rows, heads, length, -1) + self.added(positions)
+        masked = ops.cast(scores, self.softmax_dtype).reshape(rows, heads, queries, -1) + self.added(*mask_inputs)
         weights = ops.cast(ops.Softmax()(masked), v.dtype)
         if self.dropout is not None:
-            weights = self.dropout(weights.reshape(-1, length), seeds)
+            weights = self.dropout(weights.reshape(-1, scores.shape[3]), seeds)
         mixed = ops.BatchMatMul()(weights.reshape(scores.shape), self.heads_first(v, rows))
-        return ops.transpose(mixed.reshape(rows, heads, length, head_dim), (0, 2, 1, 3)).reshape(q.shape)
+        return ops.transpose(mixed.reshape(rows, heads, queries, head_dim), (0, 2, 1, 3)).reshape(q.shape)
 
     def heads_first(self, x: Tensor, rows: int) -> Tensor:
         return ops.transpose(x.reshape((rows, -1) + x.shape[1:]), (0, 2, 1, 3))
 
-    def added(self, positions: Tensor) -> Tensor:
-        mask = ops.cast(self.rules.blocked(positions), self.softmax_dtype) * self.blocked_score
-        return mask + self.rules.bias(positions, self.softmax_dtype) if self.rules.has_bias else mask
+    def added(self, *mask_inputs: Tensor) -> Tensor:
+        penalty = ops.cast(self.mask.blocked(*mask_inputs), self.softmax_dtype) * self.blocked_score
+        return penalty + self.mask.bias(self.softmax_dtype, *mask_inputs) if self.mask.has_bias else penalty
 
 
 def attention(
     choice: KernelChoice,
     shape: AttentionShape,
+    mask: Mask,
     dtype: ms.dtype.Type,
     softmax_dtype: ms.dtype.Type,
     dropout: HashedDropout | None = None,
+    name: str = "Attention",
 ) -> nn.Cell:
-    samples = shape.rows.max_documents
+    """`name` is what the log calls this attention."""
+    samples, longest = mask.most_samples, max(shape.queries, shape.keys)
     limits = {
         "use_flash_attention is False": not choice.flash_attention,
         f"its dropout needs a seq_length that 8 divides, not {shape.keys}": dropout is not None and shape.keys % 8 > 0,
@@ -187,14 +204,14 @@ def attention(
         ),
         f"head size {shape.head_dim} is above 512": shape.head_dim > 512,
         f"{shape.heads} heads a rank are more than 256": shape.heads > 256,
-        f"{shape.micro_rows} rows a micro-batch are more than 2,000": shape.micro_rows > 2000,
-        f"seq_length {shape.rows.seq_length} is above 512k": shape.rows.seq_length > 512 * 1024,
+        f"{shape.rows} rows a micro-batch are more than 2,000": shape.rows > 2000,
+        f"seq_length {longest} is above 512k": longest > 512 * 1024,
         f"a row holds {samples} samples, more than {_MAX_SEQUENCES - 1:,}": samples >= _MAX_SEQUENCES,
     }
-    if not choice.fuses("Attention", limits):
-        return PortableAttention(shape, softmax_dtype, dropout)
+    if not choice.fuses(name, limits):
+        return PortableAttention(shape, mask, softmax_dtype, dropout)
     if shape.head_dim % _HEAD_DIM_STEP:
         choice.note(f"Flash attention pads head size {shape.head_dim} to a multiple of {_HEAD_DIM_STEP}.")
     # Lengths spare the kernel all work between samples, but its bias and dropout then have no fixed shape.
-    by_lengths = samples > 1 and dropout is None and not shape.slopes
-    return PackedFlashAttention(shape) if by_lengths else FlashAttention(shape, dropout)
+    by_lengths = samples > 1 and dropout is None and not mask.has_bias
+    return PackedFlashAttention(shape, mask) if by_lengths else FlashAttention(shape, mask, dropout)

@@ -2,14 +2,15 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from mindtrain.kernels.dropout import HashedDropout
+from mindtrain.layers.base import Layer
 from mindtrain.layers.setup import Setup
 from mindtrain.parallel.mesh import ROWS, Output
 
 
-class Dropout(nn.Cell):
+class Dropout(Layer):
     def __init__(self, setup: Setup, size: int, rate: float) -> None:
         super().__init__()
         mesh, dtype = setup.mesh, setup.precision.compute
@@ -27,7 +28,7 @@ class Dropout(nn.Cell):
         return self.kernel(x, seeds)
 
 
-class Reseed(nn.Cell):
+class Reseed(Layer):
     """Turns a batch's seeds into one layer's. An odd factor keeps them distinct, and 0 only where they were."""
 
     def __init__(self, setup: Setup, layer: int, drops: bool) -> None:

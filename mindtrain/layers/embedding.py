@@ -1,12 +1,14 @@
 """The token embedding: whole on every rank, or with its rows split over the tensor-parallel group."""
 
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
+from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.setup import Setup
+from mindtrain.layers.weights import Role
 from mindtrain.parallel.mesh import ROWS, Output
 
 
-class Embedding(nn.Cell):
+class Embedding(Layer):
     """The table is float32 by default: a frequent token's gradient is a sum too long for a 16-bit dtype."""
 
     def __init__(
@@ -23,17 +25,16 @@ class Embedding(nn.Cell):
         is_whole = always_whole or (mesh.layout.whole_embedding and not shared_with_head)
         self.split_rows = mesh.layout.mp > 1 and not is_whole
         self.compute_dtype = setup.precision.compute
-        self.weight = setup.matrix(
-            (vocab_size, hidden_size), ("mp" if self.split_rows else None, None), setup.precision.embedding
-        )
-        hidden = Output(mesh.hidden, self.compute_dtype, lambda ids, table: (ids[0] * ids[1], table[1]))
-        self.run = mesh.per_rank(self.local, [ROWS, self.weight.spec.split], hidden)
+        shape, split = (vocab_size, hidden_size), ("mp" if self.split_rows else None, None)
+        self.weight = setup.matrix(shape, split, setup.precision.embedding, name="weight", role=Role.EMBEDDING)
+        hidden = Output(mesh.hidden, self.compute_dtype, lambda ids: (ids[0] * ids[1], hidden_size))
+        self.run = self.per_rank(mesh, self.local, [ROWS], hidden)
 
     def construct(self, input_ids: Tensor) -> Tensor:
-        return self.run(input_ids, self.weight)
+        return self.run(input_ids)
 
-    def local(self, input_ids: Tensor, table: Tensor) -> Tensor:
-        ids = self.context.own_part(input_ids.reshape(-1))
+    def local(self, weights: Weights, input_ids: Tensor) -> Tensor:
+        table, ids = weights["weight"], self.context.own_part(input_ids.reshape(-1))
         if not self.split_rows:
             return ops.cast(ops.gather(table, self.tokens.own_part(ids), 0), self.compute_dtype)
         rows, held = own_rows(ids, table.shape[0], self.tensor.index)

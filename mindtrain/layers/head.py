@@ -1,14 +1,16 @@
-"""The output head with its cross-entropy. Both are split over the vocabulary, so no rank holds all logits."""
+"""Heads turn hidden states into a number for each token. The language model's is split over the vocabulary."""
 
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.embedding import own_rows
+from mindtrain.layers.linear import Linear
 from mindtrain.layers.setup import Setup
-from mindtrain.parallel.mesh import EVERY_RANK, ROWS, Output
-from mindtrain.rows import IGNORED
+from mindtrain.layers.weights import Role
+from mindtrain.parallel.mesh import ROWS, Output
 
 _CHUNKS, _CHUNKED_ABOVE_BYTES = 4, 2**28
 
@@ -73,19 +75,39 @@ class _ChunkedLogitSummary(nn.Cell):
         return _with_targets(ops.Concat()(parts[1:]), columns, out, dout)
 
 
-class LanguageModelHead(nn.Cell):
-    """Returns each rank's share of the weighted loss, as [ranks, 1], followed by the columns of any `figures`."""
+class Head(Layer):
+    """For predicting, a head is called with hidden states and lengths, and gives its outputs at each row's end."""
 
-    def __init__(
-        self, setup: Setup, vocab_size: int, hidden_size: int, tied_to: ms.Parameter | None, figures: int = 0
-    ) -> None:
+    def per_token(self, weights: Weights, x: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        """Per-rank code. Return float32 [rows, S], as a partial sum over the ranks that share these rows."""
+        raise NotImplementedError
+
+    def construct(self, x: Tensor, lengths: Tensor) -> Tensor:
+        return self.run_at_ends(x, lengths)
+
+
+class _VocabularyLinear(Linear):
+    """A tied table is float32, and may be whole on every rank."""
+
+    def __init__(self, setup: Setup, hidden_size: int, vocab_size: int, tied_to: ms.Parameter | None) -> None:
+        super().__init__(setup, "", hidden_size, vocab_size, "column", role=Role.HEAD, tied_to=tied_to)
+        self.tensor, self.is_whole = setup.mesh.tensor, self.split[0] is None
+
+    def product(self, x: Tensor, weights: Weights) -> Tensor:
+        table = self.tensor.own_part(weights["weight"]) if self.is_whole else weights["weight"]
+        return ops.MatMul(transpose_b=True)(x, ops.cast(table, x.dtype))
+
+
+class LanguageModelHead(Head):
+    """Gives the log-probability of each token's label, and 0 where that is IGNORED. No rank holds all the logits."""
+
+    kept_kind = "logits"
+
+    def __init__(self, setup: Setup, vocab_size: int, hidden_size: int, tied_to: ms.Parameter | None) -> None:
         super().__init__()
         mesh = setup.mesh
         self.tensor, self.context, self.tokens = mesh.tensor, mesh.context, mesh.tokens
-        self.weight = (
-            setup.matrix((vocab_size, hidden_size), ("mp", None)) if tied_to is None else setup.shared(tied_to)
-        )
-        self.table_is_whole = self.weight.spec.split[0] is None
+        self.projection = _VocabularyLinear(setup, hidden_size, vocab_size, tied_to)
         wide_logits = setup.activation_bytes(vocab_size / mesh.layout.mp, ms.float32)
         # A verified job is small, but takes the path of a large one, so that this is checked too.
         is_large = wide_logits > _CHUNKED_ABOVE_BYTES or (setup.kernels.verifies and setup.kernels.chip is not None)
@@ -93,37 +115,43 @@ class LanguageModelHead(nn.Cell):
         self.summary = _ChunkedLogitSummary(setup.tokens) if is_chunked else _LogitSummary()
         self.kept_bytes = setup.activation_bytes(hidden_size + vocab_size / mesh.layout.mp)
         self.passing_bytes = int(wide_logits * (0.75 if is_chunked else 2))
-        inputs = [mesh.hidden, ROWS, ROWS, self.weight.spec.split, *[EVERY_RANK] * bool(figures)]
-        shares = Output(EVERY_RANK, ms.float32, lambda *_: (mesh.layout.stage_ranks, 1 + figures))
-        self.run = mesh.per_rank(self.local, inputs, shares)
-        logits = Output(ROWS, ms.float32, lambda x, lengths, weight: (lengths[0], vocab_size))
-        self.run_at_ends = mesh.per_rank(self.local_at_ends, [mesh.hidden, ROWS, self.weight.spec.split], logits)
+        logits = Output(ROWS, ms.float32, lambda x, lengths: (lengths[0], vocab_size))
+        self.run_at_ends = self.per_rank(mesh, self.logits_at_ends, [mesh.hidden, ROWS], logits)
 
-    def construct(self, x: Tensor, labels: Tensor, target_weights: Tensor, *figures: Tensor) -> Tensor:
-        return self.run(x, labels, target_weights, self.weight, *figures)
-
-    def at_ends(self, x: Tensor, lengths: Tensor) -> Tensor:
-        """Return the logits that follow each row's last token, as [rows, vocabulary]."""
-        return self.run_at_ends(x, lengths, self.weight)
-
-    def local_at_ends(self, x: Tensor, lengths: Tensor, weight: Tensor) -> Tensor:
-        by_word = ops.MatMul(transpose_b=True)(ops.cast(self.own_words(weight), x.dtype), last_tokens(x, lengths))
-        return ops.transpose(ops.cast(self.tensor.gather(by_word), ms.float32), (1, 0))
-
-    def own_words(self, weight: Tensor) -> Tensor:
-        return self.tensor.own_part(weight) if self.table_is_whole else weight
-
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return ops.MatMul(transpose_b=True)(self.tokens.gather(x), ops.cast(weight, x.dtype))
-
-    def local(self, x: Tensor, labels: Tensor, target_weights: Tensor, weight: Tensor, *figures: Tensor) -> Tensor:
-        weight = self.own_words(weight)
-        weights = self.context.own_part((ops.cast(labels != IGNORED, ms.float32) * target_weights).reshape(-1, 1))
-        columns, held = own_rows(self.context.own_part(labels.reshape(-1, 1)), weight.shape[0], self.tensor.index)
-        normaliser, picked = self.summary(self.logits(x, weight), columns)
+    def logits_at_ends(self, weights: Weights, x: Tensor, lengths: Tensor) -> Tensor:
+        logits = self.projection(last_tokens(x, lengths), weights)
         if self.tensor.size > 1:
-            # Every rank of the group gets the same normaliser, so each counts a part of it.
-            parts = self.tensor.gather(normaliser.reshape(1, -1))
-            normaliser = _log_sum_exp(parts, 0).reshape(-1, 1) / self.tensor.size
-        loss = ops.ReduceSum(True)((normaliser - picked * ops.cast(held, ms.float32)) * weights, 0)
-        return ops.concat((loss,) + figures, 1) if len(figures) > 0 else loss
+            logits = ops.transpose(self.tensor.gather(ops.transpose(logits, (1, 0))), (1, 0))
+        return ops.cast(logits, ms.float32)
+
+    def per_token(self, weights: Weights, x: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        logits = self.projection(self.tokens.gather(x), weights)
+        labels = self.context.own_part(batch["labels"].reshape(-1, 1))
+        columns, held = own_rows(labels, logits.shape[1], self.tensor.index)
+        normaliser, picked = self.summary(logits, columns)
+        if self.tensor.size > 1:
+            normaliser = _log_sum_exp(self.tensor.gather(normaliser.reshape(1, -1)), 0).reshape(-1, 1)
+        # The rank that holds a label's word gives its log-probability. No rank holds IGNORED.
+        own = (picked - normaliser) * ops.cast(held, ms.float32)
+        return self.context.in_place_among_zeros(own).reshape(batch["labels"].shape)
+
+
+class ScoreHead(Head):
+    """Gives each token a score, in float32. Pretrained language models do not have one."""
+
+    def __init__(self, setup: Setup, hidden_size: int) -> None:
+        super().__init__()
+        mesh = setup.mesh
+        self.holders, self.copies = mesh.token_holders, mesh.row.size // mesh.token_holders.size
+        self.score = Linear(setup, "score", hidden_size, 1, dtype=ms.float32, role=Role.HEAD, is_new=True)
+        self.length = setup.rows.seq_length
+        self.kept_bytes = setup.activation_bytes(hidden_size * mesh.layout.cp / self.holders.size, ms.float32)
+        scores = Output(ROWS, ms.float32, lambda x, lengths: lengths)
+        self.run_at_ends = self.per_rank(mesh, self.scores_at_ends, [mesh.hidden, ROWS], scores)
+
+    def scores_at_ends(self, weights: Weights, x: Tensor, lengths: Tensor) -> Tensor:
+        return last_tokens(self.holders.gather(self.score(ops.cast(x, ms.float32), weights)), lengths)
+
+    def per_token(self, weights: Weights, x: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        own = self.score(ops.cast(x, ms.float32), weights) / self.copies
+        return self.holders.in_place_among_zeros(own).reshape(-1, self.length)

@@ -7,7 +7,10 @@ for the same when one function reads both.
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from mindtrain.layers.setup import Setup, WeightSpec
+from mindtrain.layers.setup import Setup
+from mindtrain.layers.weights import Role, WeightSpec
+
+CACHE = "cache"
 
 
 def cache_tensor(setup: Setup, length: int, *width: int) -> ms.Parameter:
@@ -16,10 +19,7 @@ def cache_tensor(setup: Setup, length: int, *width: int) -> ms.Parameter:
     # Where the compiler splits nothing, each rank has a whole cache of its own.
     shards, by_shard = (layout.dp, "dp") if layout.partitioned else (1, None)
     slots, split = shards * 2 * setup.micro_rows * length, (by_shard, "mp", None)[: 1 + len(width)]
-    spec = WeightSpec((slots, *width), split, 0.0, 0.0, decays=False, is_cache=True)
-    cache = setup.weight(spec, setup.precision.compute)
-    cache.requires_grad = False
-    return cache
+    return setup.weight(WeightSpec((slots, *width), split, 0.0, 0.0, Role.CACHE, CACHE), setup.precision.compute)
 
 
 def halves(cache: Tensor) -> tuple[Tensor, Tensor]:

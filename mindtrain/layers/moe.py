@@ -13,6 +13,8 @@ from mindspore import Tensor, nn, ops
 from mindtrain.errors import InputError
 from mindtrain.kernels import grouped_matmul, token_permutation
 from mindtrain.kernels.swiglu import swiglu
+from mindtrain.layers.base import Layer, Weights
+from mindtrain.layers.linear import GroupedLinear
 from mindtrain.layers.router import Router, Routing
 from mindtrain.layers.setup import Setup
 from mindtrain.parallel.group import Group
@@ -42,12 +44,12 @@ class _UnevenAllToAll(nn.Cell):
         )
 
 
-def _weights_and_experts(routes: Tensor) -> tuple[Tensor, Tensor]:
-    weights, chosen = ops.Split(1, 2)(routes)
-    return weights, ops.stop_gradient(ops.cast(chosen, ms.int32))
+def _gates_and_experts(routes: Tensor) -> tuple[Tensor, Tensor]:
+    gates, chosen = ops.Split(1, 2)(routes)
+    return gates, ops.stop_gradient(ops.cast(chosen, ms.int32))
 
 
-class Experts(nn.Cell):
+class Experts(Layer):
     """Takes tokens with their routes, and returns the weighted sum of the experts' outputs."""
 
     def __init__(self, setup: Setup, hidden_size: int, width: int, routing: Routing) -> None:
@@ -65,14 +67,16 @@ class Experts(nn.Cell):
                 max(hidden_size, 2 * width) > grouped_matmul.MAX_FUSED_WIDTH
             ),
         }
+        matmul: type[nn.Cell]
         self.fused = setup.kernels.fuses("The experts' grouped matmul", limits)
         if self.fused:
             self.permutation = token_permutation.FusedPermutation(held)
-            self.matmul = grouped_matmul.FusedGroupedMatmul()
+            matmul = grouped_matmul.FusedGroupedMatmul
         elif layout.ep == 1:
-            tokens = layout.micro_rows * setup.rows.seq_length // layout.cp
-            self.permutation = token_permutation.PortablePermutation(held, tokens * routing.choices)
-            self.matmul = grouped_matmul.PortableGroupedMatmul()
+            self.permutation = token_permutation.PortablePermutation(held, setup.tokens * routing.choices)
+            matmul = grouped_matmul.PortableGroupedMatmul
+            # Each block of rows is given its own float32 copy of its expert's three matrices.
+            self.copied_weight_bytes = self.permutation.blocks * 3 * hidden_size * width * 4
         else:
             raise InputError("parallel_config.expert_parallel: above 1 it needs the fused grouped matmul.")
         self.activation = swiglu(setup.kernels)
@@ -82,59 +86,57 @@ class Experts(nn.Cell):
             self.dispatch = token_permutation.FusedPermutation(routing.experts)
             self.all_to_all = _UnevenAllToAll(self.peers, setup.kernels.assumes_balance)
             self.resort = token_permutation.SortRows()
-            # Zero tokens that visit every expert. The kernels take an empty group, but not a rank with no rows at all.
-            visits = np.arange(math.ceil(routing.experts / routing.choices) * routing.choices)
-            visits = visits.reshape(-1, routing.choices) % routing.experts
-            self.visits = Tensor(np.hstack([np.zeros_like(visits), visits]), ms.float32)
-        by_expert, by_width = ("ep", None) if layout.ep > 1 else (None, "mp")
-        self.gate_up = setup.matrix((routing.experts, hidden_size, 2, width), (by_expert, None, None, by_width))
-        self.down = setup.matrix((routing.experts, width, hidden_size), (by_expert, by_width, None))
+            # Tokens of zeros go to every expert. The kernels take an empty group, but not a rank with no rows at all.
+            fillers = np.arange(math.ceil(routing.experts / routing.choices) * routing.choices)
+            fillers = fillers.reshape(-1, routing.choices) % routing.experts
+            self.fillers = Tensor(np.hstack([np.zeros_like(fillers), fillers]), ms.float32)
+        stack = routing.experts, routing.choices
+        self.gate_up = GroupedLinear(setup, ("gate", "up"), hidden_size, width, "column", *stack, matmul())
+        self.down = GroupedLinear(setup, ("down",), width, hidden_size, "row", *stack, matmul())
 
         per_assignment = (
             (2 * hidden_size + 3 * width) / layout.mp if layout.ep > 1 else 2 * hidden_size + 3 * width / layout.mp
         )
         self.kept_bytes = self.passing_bytes = setup.activation_bytes(routing.choices * per_assignment)
-        self.gate_up.is_reshaped = True
+        self.experts_a_token = routing.choices
 
         self.route_split: Split = EVERY_RANK if layout.ep > 1 else (("dp", "cp"), None)
         hidden, routes = (EVERY_EXPERT_RANK,) * 2 if layout.ep > 1 else (mesh.hidden, self.route_split)
-        inputs = [hidden, routes, self.gate_up.spec.split, self.down.spec.split]
-        self.run = mesh.per_rank(self.local, inputs, Output(hidden, setup.precision.compute))
+        self.run = self.per_rank(mesh, self.local, [hidden, routes], Output(hidden, setup.precision.compute))
 
     def construct(self, x: Tensor, routes: Tensor) -> Tensor:
-        return self.run(x, routes, self.gate_up, self.down)
+        return self.run(x, routes)
 
-    def local(self, x: Tensor, routes: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    def local(self, weights: Weights, x: Tensor, routes: Tensor) -> Tensor:
         if self.peers.size == 1:
-            return self.tokens.reduce(self.mix(self.tokens.gather(x), *_weights_and_experts(routes), gate_up, down))
-        padded = ops.concat((x, ops.zeros((self.visits.shape[0], x.shape[1]), x.dtype)))
-        mixed = self.mix_remotely(padded, *_weights_and_experts(ops.concat((routes, self.visits))), gate_up, down)
+            return self.tokens.reduce(self.mix(weights, self.tokens.gather(x), *_gates_and_experts(routes)))
+        padded = ops.concat((x, ops.zeros((self.fillers.shape[0], x.shape[1]), x.dtype)))
+        mixed = self.mix_remotely(weights, padded, *_gates_and_experts(ops.concat((routes, self.fillers))))
         return ops.narrow(mixed, 0, 0, x.shape[0])
 
-    def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    def mix(self, weights: Weights, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         rows, groups, slots = self.permutation.permute(x, chosen)
-        return self.permutation.unpermute(self.apply_experts(rows, groups, gate_up, down), slots, weights)
+        return self.permutation.unpermute(self.apply_experts(weights, rows, groups), slots, gates)
 
-    def apply_experts(self, rows: Tensor, groups: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        wide = self.matmul(rows, gate_up.reshape(gate_up.shape[:2] + (-1,)), groups)
-        return self.matmul(self.activation(wide), down, groups)
+    def apply_experts(self, weights: Weights, rows: Tensor, groups: Tensor) -> Tensor:
+        return self.down(self.activation(self.gate_up(rows, weights, groups)), weights, groups)
 
-    def mix_remotely(self, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    def mix_remotely(self, weights: Weights, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         rows, _, slots = self.dispatch.permute(x, chosen)
         counts = self.dispatch.count(chosen).reshape(self.peers.size, self.held)
         sending, arriving = self.all_to_all.sizes(counts)
         # Each row travels with the number, among its new rank's experts, of the one that it is for.
         wanted = self.dispatch.sort(ops.cast(chosen % self.held, ms.float32).reshape(-1, 1), chosen.reshape(-1))[0]
         wanted = ops.stop_gradient(ops.cast(self.all_to_all(ops.stop_gradient(wanted), 1, sending, arriving), ms.int32))
-        visitors, seats = self.resort(self.all_to_all(rows, x.shape[1], sending, arriving), wanted)
-        results = self.apply_experts(visitors, self.permutation.groups(wanted), gate_up, down)
+        arrived, order = self.resort(self.all_to_all(rows, x.shape[1], sending, arriving), wanted)
+        results = self.apply_experts(weights, arrived, self.permutation.groups(wanted))
         returned = self.all_to_all(
-            self.permutation.unsort(results, ops.stop_gradient(seats)), x.shape[1], arriving, sending
+            self.permutation.unsort(results, ops.stop_gradient(order)), x.shape[1], arriving, sending
         )
-        return self.dispatch.unpermute(returned.reshape(rows.shape), slots, weights)
+        return self.dispatch.unpermute(returned.reshape(rows.shape), slots, gates)
 
 
-class MixtureOfExperts(nn.Cell):
+class MixtureOfExperts(Layer):
     """Returns the layer's output and each rank's share of its balance loss."""
 
     def __init__(self, setup: Setup, hidden_size: int, width: int, routing: Routing) -> None:

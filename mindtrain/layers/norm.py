@@ -1,55 +1,48 @@
 """The operations on the residual stream that treat each token alone."""
 
-from mindspore import Tensor, nn
+from mindspore import Tensor
 
 from mindtrain.kernels.layer_norm import layer_norm
 from mindtrain.kernels.rms_norm import rms_norm
+from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.setup import Setup
 from mindtrain.parallel.mesh import Output
 
 
-class _Norm(nn.Cell):
-    def __init__(self, setup: Setup, size: int) -> None:
+class _Norm(Layer):
+    def __init__(self, setup: Setup, size: int, has_bias: bool) -> None:
         super().__init__()
-        layout = setup.mesh.layout
-        held = size / (layout.mp if layout.sequence_parallel else 1)
-        self.input_bytes, self.kept_bytes = (
-            setup.activation_bytes(held),
-            setup.activation_bytes(held, setup.precision.norm),
-        )
+        mesh, precision = setup.mesh, setup.precision
+        held = size / (mesh.layout.mp if mesh.layout.sequence_parallel else 1)
+        self.input_bytes, self.kept_bytes = setup.activation_bytes(held), setup.activation_bytes(held, precision.norm)
+        self.weight = setup.gain(size, "weight")
+        if has_bias:
+            self.bias = setup.bias((size,), (None,), precision.norm, "bias")
+        self.run = self.per_rank(mesh, self.local, [mesh.hidden], Output(mesh.hidden, precision.compute))
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.run(x)
 
 
 class RMSNorm(_Norm):
     def __init__(self, setup: Setup, size: int, eps: float) -> None:
-        super().__init__(setup, size)
-        self.weight = setup.gain(size)
+        super().__init__(setup, size, has_bias=False)
         self.kernel = rms_norm(setup.kernels, eps)
-        hidden = setup.mesh.hidden
-        self.run = setup.mesh.per_rank(self.local, [hidden, (None,)], Output(hidden, setup.precision.compute))
 
-    def construct(self, x: Tensor) -> Tensor:
-        return self.run(x, self.weight)
-
-    def local(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.kernel(x, weight)
+    def local(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.kernel(x, weights["weight"])
 
 
 class LayerNorm(_Norm):
     def __init__(self, setup: Setup, size: int, eps: float) -> None:
-        super().__init__(setup, size)
-        self.weight, self.bias = setup.gain(size), setup.bias((size,), (None,), setup.precision.norm)
+        super().__init__(setup, size, has_bias=True)
         self.kernel = layer_norm(setup.kernels, eps)
-        hidden = setup.mesh.hidden
-        self.run = setup.mesh.per_rank(self.local, [hidden, (None,), (None,)], Output(hidden, setup.precision.compute))
 
-    def construct(self, x: Tensor) -> Tensor:
-        return self.run(x, self.weight, self.bias)
-
-    def local(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return self.kernel(x, weight, bias)
+    def local(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.kernel(x, weights["weight"], weights["bias"])
 
 
-class Add(nn.Cell):
+class Add(Layer):
     """`a + b` for tensors that are split alike. A bare `+` would let the compiler pick its own split."""
 
     def __init__(self, setup: Setup, like: Output | None = None) -> None:

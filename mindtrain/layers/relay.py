@@ -1,12 +1,13 @@
 """Carrying a tensor past layers that do not use it."""
 
-from mindspore import Tensor, nn
+from mindspore import Tensor
 
+from mindtrain.layers.base import Layer
 from mindtrain.layers.setup import Setup
 from mindtrain.parallel.mesh import Output
 
 
-class Relay(nn.Cell):
+class Relay(Layer):
     """Returns its input, which is of the `kind` given. A model lists one for each layer in `beside_layers`.
 
     MindSpore sends a tensor straight to each stage that uses it, and does not order the transfers between different

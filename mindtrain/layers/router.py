@@ -1,6 +1,6 @@
 """The MoE router: which experts each token goes to, with what weight, and how unbalanced that is.
 
-Every rank that shares a row routes the whole row, which costs only an exchange of logits.
+Every rank that shares a row routes the whole row, which costs only a gather of logits.
 Capacity and balance are therefore properties of a row, and do not change with the layout.
 """
 
@@ -11,7 +11,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain.layers.base import Layer, Weights
+from mindtrain.layers.linear import Linear
 from mindtrain.layers.setup import Setup
+from mindtrain.layers.weights import Role
 from mindtrain.parallel.mesh import EVERY_RANK, ROWS, Output, Split
 
 
@@ -133,7 +136,7 @@ class _Balance(_Routed):
         return ops.concat((total(probabilities * shares * token_weights).reshape(1, 1), load), 1) * self.factor
 
 
-class Tally(nn.Cell):
+class Tally(Layer):
     """Appends a layer's balance loss and loads to those of the `earlier` layers, so that one tensor crosses stages.
 
     That tensor has one width from the second layer on, so that the layers in the middle can share a graph.
@@ -163,22 +166,22 @@ class Tally(nn.Cell):
         return ops.concat((ops.ReduceSum(True)(ops.narrow(by_layer, 1, 0, 1), 0), loads), 1)
 
 
-class Router(nn.Cell):
+class Router(Layer):
     """Returns the routes, split as `route_split`, and each rank's share of the balance loss and the loads."""
 
     def __init__(self, setup: Setup, hidden_size: int, routing: Routing, route_split: Split) -> None:
         super().__init__()
         mesh = setup.mesh
-        self.weight = setup.matrix((routing.experts, hidden_size), (None, None), setup.precision.router)
-        self.holders = mesh.token_holders
-        logits = Output(ROWS, ms.float32, lambda x, weight: (x[0], weight[0]))
-        self.run = mesh.per_rank(self.local, [mesh.hidden, (None, None)], logits)
+        self.holders, self.router_dtype = mesh.token_holders, setup.precision.router
+        self.gate = Linear(setup, "", hidden_size, routing.experts, dtype=self.router_dtype, role=Role.ROUTER)
+        logits = Output(ROWS, ms.float32, lambda x: (x[0], routing.experts))
+        self.run = self.per_rank(mesh, self.local, [mesh.hidden], logits)
         self.choose, self.balance = _Choose(setup, routing, route_split), _Balance(setup, routing)
 
     def construct(self, x: Tensor, lengths: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.run(x, self.weight)
+        logits = self.run(x)
         return self.choose(logits, lengths), self.balance(logits, lengths, row_weights)
 
-    def local(self, x: Tensor, weight: Tensor) -> Tensor:
-        logits = ops.MatMul(transpose_b=True)(ops.cast(x, weight.dtype), weight)
+    def local(self, weights: Weights, x: Tensor) -> Tensor:
+        logits = self.gate(ops.cast(x, self.router_dtype), weights)
         return self.holders.gather(ops.cast(logits, ms.float32))

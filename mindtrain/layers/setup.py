@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import mindspore as ms
-from mindspore.common.initializer import initializer
-from mindspore.nn.utils import no_init_parameters
 
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.layers.weights import Role, WeightSpec, lazy_weight
 from mindtrain.parallel.mesh import Mesh, Split
 from mindtrain.rows import RowShape
 
@@ -23,21 +22,6 @@ class Precision:
     rotary: ms.dtype.Type = ms.float32
     router: ms.dtype.Type = ms.float32
     embedding: ms.dtype.Type = ms.float32
-
-
-@dataclass(frozen=True)
-class WeightSpec:
-    """A weight as a whole: after compiling, its Parameter holds only this rank's slice."""
-
-    shape: tuple[int, ...]
-    split: Split
-    mean: float
-    std: float
-    decays: bool
-    is_new: bool = False
-    """Whether pretrained files may lack it, as they do a reward head."""
-    is_cache: bool = False
-    """A KV cache is split like a weight, but is never loaded or saved."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +61,7 @@ class Setup:
     @property
     def micro_rows(self) -> int:
         """Sequences that one data shard computes at once."""
-        return self.mesh.layout.micro_rows * (2 if self.rows.paired else 1)
+        return self.mesh.layout.micro_rows * self.rows.sequences
 
     @property
     def tokens(self) -> int:
@@ -85,21 +69,23 @@ class Setup:
         return self.micro_rows * self.rows.seq_length // self.mesh.layout.cp
 
     def activation_bytes(self, width: float, dtype: ms.dtype.Type | None = None) -> int:
-        """Return the size of `width` values for each of a tensor-parallel group's tokens.
-
-        Layers state `kept_bytes` (saved for the backward pass) and `passing_bytes` (needed for a moment) with this.
-        They also mark a weight that `is_reshaped`, which copies it.
-        """
+        """Return the size of `width` values for each of a tensor-parallel group's tokens, for a layer to state."""
         return int(self.tokens * width * (4 if (dtype or self.precision.compute) == ms.float32 else 2))
 
     def matrix(
-        self, shape: tuple[int, ...], split: Split, dtype: ms.dtype.Type | None = None, std: float | None = None
+        self,
+        shape: tuple[int, ...],
+        split: Split,
+        dtype: ms.dtype.Type | None = None,
+        std: float | None = None,
+        name: str = "",
+        role: Role = Role.MATRIX,
     ) -> ms.Parameter:
         """Return a weight that starts random and is decayed.
 
         It is held in the dtype it is used in; the optimiser keeps a float32 original where that is narrower.
         """
-        spec = WeightSpec(shape, split, 0.0, self.init_std if std is None else std, decays=True)
+        spec = WeightSpec(shape, split, 0.0, self.init_std if std is None else std, role, name)
         return self.weight(spec, dtype or self.precision.compute)
 
     def shared(self, weight: ms.Parameter) -> ms.Parameter:
@@ -110,29 +96,20 @@ class Setup:
         """
         if self.mesh.layout.pp == 1:
             return weight
-        copy = self.weight(weight.spec, weight.dtype)
-        copy.original, weight.is_shared, copy.is_shared = weight, True, True
-        return copy
+        return self.weight(replace(weight.spec, copy_of=weight), weight.dtype)
 
-    def gain(self, size: int) -> ms.Parameter:
-        return self.weight(WeightSpec((size,), (None,), 1.0, 0.0, decays=False), self.precision.norm)
+    def gain(self, size: int, name: str = "") -> ms.Parameter:
+        return self.weight(WeightSpec((size,), (None,), 1.0, 0.0, Role.GAIN, name), self.precision.norm)
 
-    def bias(self, shape: tuple[int, ...], split: Split, dtype: ms.dtype.Type | None = None) -> ms.Parameter:
-        return self.weight(WeightSpec(shape, split, 0.0, 0.0, decays=False), dtype or self.precision.compute)
+    def bias(
+        self, shape: tuple[int, ...], split: Split, dtype: ms.dtype.Type | None = None, name: str = ""
+    ) -> ms.Parameter:
+        return self.weight(WeightSpec(shape, split, 0.0, 0.0, Role.BIAS, name), dtype or self.precision.compute)
+
+    def state(self, shape: tuple[int, ...], name: str, start: float = 0.0) -> ms.Parameter:
+        """Return a float32 weight that `Layer.update_state` changes. It is whole on every rank of its stage."""
+        return self.weight(WeightSpec(shape, (None,) * len(shape), start, 0.0, Role.STATE, name), ms.float32)
 
     def weight(self, spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
-        weight = _weight(spec, dtype)
+        weight = lazy_weight(spec, dtype)
         return self.generation.share(weight) if self.generation else weight
-
-
-def _weight(spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
-    # Lazy zeros take no memory. Values arrive after compiling, when each rank knows its slice.
-    with no_init_parameters():
-        weight = ms.Parameter(initializer("zeros", spec.shape, dtype))
-    weight.spec, weight.original, weight.is_shared, weight.is_reshaped = spec, None, False, False
-    return weight
-
-
-def stored_name(weight: ms.Parameter) -> str:
-    """Return the name under which a weight is loaded and saved."""
-    return weight.name if weight.original is None else weight.original.name

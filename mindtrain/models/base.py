@@ -1,6 +1,5 @@
 """What the trainer needs from any model and its config."""
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,21 +105,20 @@ class Figure:
 
 
 class Model(nn.Cell):
-    """`construct` takes a batch's columns and returns [ranks in a stage, figures]: each rank's share of each."""
+    """Most models extend `LanguageModel`, and leave the loss to a task.
+
+    One that computes its own writes `construct`. That takes a batch's columns, and returns each rank's share of each
+    figure, as [ranks in a stage, figures].
+    """
 
     figures: tuple[Figure, ...]
     weight_table: WeightTable
     ignored_tensors: tuple[re.Pattern[str], ...] = ()
-    replaced_weights: ClassVar[tuple[str, ...]] = ()
+    replaced_weights: tuple[str, ...] = ()
     """The weights of a language model that this model does without, when it starts from one."""
-    takes_pairs: ClassVar[bool] = False
+    fixed_task: ClassVar[str | None] = None
+    """The type of task, for a model whose name in recipes already says which is meant."""
     takes_images: ClassVar[bool] = False
-    target_name: ClassVar[str] = "targets"
-    """What the loss is a mean over."""
-
-    def evaluation_report(self, figures: list[float]) -> dict[str, float]:
-        """Return what an evaluation reports, given each figure's mean over the data."""
-        return {"loss": figures[0], "perplexity": math.exp(min(figures[0], 700))}
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         """Return the cells of the first pipeline stage, the layers to share out, and the cells of the last."""

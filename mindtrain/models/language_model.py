@@ -1,46 +1,49 @@
-"""A stack of layers under a next-token head. Hidden states are [tokens, hidden], with rows laid end to end."""
+"""A model that turns tokens into hidden states, which are [tokens, hidden] with the rows laid end to end."""
 
-from mindspore import Tensor, nn, ops
+from typing import ClassVar
+
+from mindspore import Tensor, nn
 
 from mindtrain.layers.head import LanguageModelHead
 from mindtrain.layers.setup import Setup
 from mindtrain.models.base import Figure, Model
 
+LM_LOSS = Figure("lm_loss", 1.0)
+
+Side = tuple[Tensor, ...]
+"""Each rank's share of a model's side figures, such as a balance loss, as tensors of [ranks in a stage, figures]."""
+
+
+Rows = dict[str, Tensor]
+"""The columns of a micro-batch that a block may read, by name.
+
+Every block, dense or sparse, is called as `block(hidden, rows, *side)`, and returns `(hidden, *side)`. One that has a
+second input, such as the images that it attends to, takes that before `side`. Whatever may cross from one pipeline
+stage to the next must be a bare tensor.
+"""
+
+
+def rows_of(positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor) -> Rows:
+    # A named tuple would be built on the host, where the compiler cannot see into it.
+    return {"positions": positions, "lengths": lengths, "row_weights": row_weights, "seeds": seeds}
+
 
 class LanguageModel(Model):
-    """A subclass has an `embedding`, `layers`, a final `norm` and a `head`."""
+    """A subclass has an `embedding`, `layers`, a final `norm` and a `head`. The recipe's task adds the loss."""
 
-    figures: tuple[Figure, ...] = (Figure("lm_loss", 1.0),)
+    figures: tuple[Figure, ...] = (LM_LOSS,)
+    """A subclass adds its side figures to these. The task puts its own figures in place of LM_LOSS."""
+    extra_columns: ClassVar[tuple[str, ...]] = ()
+    """The columns of a batch that `decode` takes after its usual arguments."""
 
-    def make_head(self, setup: Setup, vocab_size: int, hidden_size: int, tied: bool) -> nn.Cell:
-        tied_to = self.embedding.weight if tied else None
-        return LanguageModelHead(setup, vocab_size, hidden_size, tied_to, len(self.figures) - 1)
+    def make_head(self, setup: Setup, vocab_size: int, hidden_size: int, tied: bool) -> LanguageModelHead:
+        return LanguageModelHead(setup, vocab_size, hidden_size, self.embedding.weight if tied else None)
 
     def decode(
         self, input_ids: Tensor, positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Return the final hidden states, and the figures other than the language-model loss."""
+    ) -> tuple[Tensor, Side]:
+        """Return the final hidden states, and the side figures."""
         raise NotImplementedError
-
-    def construct(
-        self,
-        input_ids: Tensor,
-        labels: Tensor,
-        positions: Tensor,
-        lengths: Tensor,
-        target_weights: Tensor,
-        row_weights: Tensor,
-        seeds: Tensor,
-    ) -> Tensor:
-        hidden, figures = self.decode(input_ids, positions, lengths, row_weights, seeds)
-        return self.head(hidden, labels, target_weights, *figures)
-
-    def predict(  # type: ignore[override]
-        self, input_ids: Tensor, positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor
-    ) -> Tensor:
-        hidden, figures = self.decode(input_ids, positions, lengths, row_weights, seeds)
-        # A pipeline is cut before unused work is removed, so an ignored figure would be sent and never received.
-        return ops.depend(self.head.at_ends(hidden, lengths), figures)
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         return [self.embedding], list(self.layers), [self.norm, self.head]

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.models.decoder.model import CausalLM
-from mindtrain.models.reward import RewardTask
 from mindtrain.registry import register
 
 
@@ -25,5 +24,5 @@ class LlamaForCausalLM(CausalLM[LlamaConfig]):
 
 
 @register("model")
-class LlamaRewardModel(RewardTask, LlamaForCausalLM):
-    pass
+class LlamaRewardModel(LlamaForCausalLM):
+    fixed_task = "reward"

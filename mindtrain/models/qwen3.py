@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.models.decoder.model import CausalLM
-from mindtrain.models.reward import RewardTask
 from mindtrain.registry import register
 
 
@@ -30,5 +29,5 @@ class Qwen3ForCausalLM(CausalLM[Qwen3Config]):
 
 
 @register("model")
-class Qwen3RewardModel(RewardTask, Qwen3ForCausalLM):
-    pass
+class Qwen3RewardModel(Qwen3ForCausalLM):
+    fixed_task = "reward"

@@ -54,6 +54,13 @@ class Group:
         length = x.shape[0] // self.size
         return ops.narrow(x, 0, self.index * length, length)
 
+    def in_place_among_zeros(self, part: Tensor) -> Tensor:
+        """Return a tensor with this rank's part where `own_part` would take it from, so that a sum joins the parts."""
+        if self.size == 1:
+            return part
+        zeros = ops.zeros(part.shape, part.dtype)
+        return ops.concat([part if index == self.index else zeros for index in range(self.size)])
+
     def all_to_all(self, x: Tensor, split_axis: int, join_axis: int) -> Tensor:
         """Send part i of `split_axis` to member i, and join what arrives along `join_axis`."""
         return ops.AlltoAll(self.size, split_axis, join_axis, self.name)(x) if self.size > 1 else x

@@ -208,27 +208,3 @@ def _check(recipe: Recipe, layout: Layout, devices: int, is_split: bool) -> None
             "gradient by its number of copies. Set it to False."
         )
     problems.raise_any()
-
-
-def layers_per_stage(layers: int, stages: int, offset: int | list[int]) -> list[int]:
-    """Give each stage layers // stages plus its offset. With no offset, spread what is left over."""
-    if stages == 1:
-        return [layers]
-    even, spare = divmod(layers, stages)
-    if offset == 0:
-        # The last stage has the output head too, so it is never given an extra layer.
-        counts = [even + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
-        if not even:
-            raise InputError(f"parallel_config.pipeline_stage: {layers} layer(s) cannot fill {stages} stages.")
-        return counts
-    if isinstance(offset, int):
-        leading = [even + offset] * (stages - 1)
-        counts = [*leading, layers - sum(leading)]
-    else:
-        counts = [even + change for change in offset]
-    if len(counts) != stages or sum(counts) != layers or min(counts) < 1:
-        raise InputError(
-            f"model.model_config.offset: {offset} gives the stages {counts} layers, "
-            f"but {stages} stages must share {layers}, with at least one each."
-        )
-    return counts

@@ -8,6 +8,8 @@ Activations are [tokens, hidden], with a micro-batch's rows laid end to end. Dat
 sequence parallelism all split that one axis, so no collective needs a transpose.
 """
 
+import functools
+import linecache
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -102,7 +104,7 @@ class Mesh:
         sizes = self._expert_sizes if "ep" in _axis_names(inputs[0]) else self.sizes
         matrix = ms.Layout(tuple(sizes.values()), tuple(sizes))
         placed = [matrix(*(axis or "None" for axis in split)) for split in (*inputs, output.split)]
-        operator = ops.Morph(_without_varargs(function, len(inputs)), shape, dtype)
+        operator = ops.Morph(_fixed_arity(len(inputs))(function), shape, dtype)
         operator.add_prim_attr("self_define_shard", True)
         # Morph assumes side effects, and ordering needless ones makes some compiler passes exponential.
         for effect in ("side_effect_mem", "side_effect_io") if writes is None else ("side_effect_io",):
@@ -125,29 +127,18 @@ def _after_reading(operator: Callable[..., Tensor], written: int) -> Callable[..
     return call
 
 
-def _without_varargs(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Morph refuses a function that takes *args, which layers with optional weights need."""
+@functools.cache
+def _fixed_arity(count: int) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Return a wrapper that gives a function exactly `count` parameters, because Morph refuses *args.
 
-    def call(  # type: ignore[no-untyped-def]
-        a,
-        b=None,
-        c=None,
-        d=None,
-        e=None,
-        f=None,
-        g=None,
-        h=None,
-        i=None,
-        j=None,
-        k=None,
-        m=None,
-        n=None,
-        o=None,
-        p=None,
-    ) -> Any:
-        return function(*(a, b, c, d, e, f, g, h, i, j, k, m, n, o, p)[:count])
-
-    return call
+    MindSpore compiles a function from its source, so the source is written here and left where `inspect` finds it.
+    """
+    names, file = ", ".join(f"x{index}" for index in range(count)), f"<per-rank function of {count} inputs>"
+    source = f"def wrap(function):\n    def call({names}):\n        return function({names})\n    return call\n"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(compile(source, file, "exec"), namespace)
+    return namespace["wrap"]
 
 
 def _axis_names(split: Split) -> list[str]:

@@ -9,10 +9,7 @@ from typing import NamedTuple
 
 from mindspore import nn
 
-from mindtrain.kernels.attention import PortableAttention
-from mindtrain.kernels.masked_attention import PortableMaskedAttention
-from mindtrain.layers.head import LanguageModelHead
-from mindtrain.layers.moe import Experts
+from mindtrain.layers.base import stated
 from mindtrain.planning.memory import MIB, StageMemory, estimate_memory
 from mindtrain.training.job import Job
 
@@ -55,13 +52,5 @@ def sizes_of(model: nn.Cell) -> Terms:
 
 
 def _own_sizes(cell: nn.Cell) -> Terms:
-    kept = vars(cell).get("kept_bytes", 0)
-    if isinstance(cell, LanguageModelHead):
-        return Terms(logits=kept)
-    if isinstance(cell, PortableAttention | PortableMaskedAttention):
-        return Terms(scores=kept)
-    if isinstance(cell, Experts):
-        # Each block of rows is given its own copy of its expert's matrices.
-        one_expert = sum(4 * math.prod(weight.spec.shape[1:]) for weight in cell.get_parameters())
-        return Terms(hidden=kept, expert_copies=cell.permutation.blocks * one_expert)
-    return Terms(hidden=kept)
+    kept = {stated(cell, "kept_kind"): stated(cell, "kept_bytes")}
+    return Terms(**kept, expert_copies=stated(cell, "copied_weight_bytes"))

@@ -4,6 +4,7 @@ The state is exact. Above it, the peak comes either early in the backward pass, 
 or in the update, when every gradient is. The few factors below were fitted to the compiler's plans.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +12,9 @@ from typing import NamedTuple
 
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.config.sections import OptimizerSharding
-from mindtrain.models.building import unsplit_meta_model
 from mindtrain.parallel.layout import Layout
 from mindtrain.planning.parts import Part, Weight, parts_of
+from mindtrain.tasks.building import unsplit_meta_model
 from mindtrain.training.job import Job
 
 MIB = 2**20
@@ -39,21 +40,20 @@ class StageMemory:
 
 def parameter_count(job: Job) -> int:
     """Counted on one device, so that it is known even where the layout is wrong."""
-    model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config)
+    model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config, job.recipe.task)
     return sum(math.prod(spec.shape) for spec in specs_of(model).values())
 
 
 def estimate_memory(job: Job) -> list[StageMemory]:
     recipe = job.recipe
     sizing = Sizing(job.layout, recipe.parallel.parallel_optimizer_config, recipe.trains)
-    placed = [
-        pair for cells, parts in zip(job.meta_model.sections(), parts_of(job.meta_model)) for pair in zip(cells, parts)
-    ]
+    parts = itertools.chain(*parts_of(job.meta_model))
+    placed = [(part, place) for part, (_, place) in zip(parts, job.meta_model.places())]
     return [
         sizing.stage(
             stage,
-            [part for cell, part in placed if cell.stage == stage],
-            [getattr(cell, "is_recomputed", False) for cell, _ in placed if cell.stage == stage],
+            [part for part, place in placed if place.stage == stage],
+            [place.is_recomputed for _, place in placed if place.stage == stage],
         )
         for stage in range(job.layout.pp)
     ]

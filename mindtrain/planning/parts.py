@@ -7,6 +7,7 @@ from typing import NamedTuple
 import mindspore as ms
 from mindspore import nn
 
+from mindtrain.layers.base import stated, stated_within
 from mindtrain.models.base import Model
 from mindtrain.parallel.mesh import Split
 
@@ -33,7 +34,7 @@ class Part:
     """Bytes needed for a moment."""
     boundary: int
     """Bytes of its input, which is all that it keeps when recomputed."""
-    is_encoder_layer: bool
+    is_encoder_block: bool
 
     @property
     def trains(self) -> bool:
@@ -51,24 +52,23 @@ def parts_of(model: Model) -> Parts:
     in_first = {id(weight) for cell in first for weight in cell.get_parameters()}
 
     def weight(parameter: ms.Parameter, is_last: bool) -> Weight:
-        is_copy = is_last and (parameter.original is not None or id(parameter) in in_first)
+        is_copy = is_last and (parameter.spec.copy_of is not None or id(parameter) in in_first)
         return Weight(
             parameter.spec.shape,
             parameter.spec.split,
             parameter.itemsize,
             parameter.requires_grad,
-            parameter.is_reshaped,
+            parameter.spec.is_reshaped,
             is_copy,
         )
 
     def part(cell: nn.Cell, is_last: bool = False) -> Part:
-        inside = [inner for _, inner in cell.cells_and_names()]
         return Part(
             tuple(weight(parameter, is_last) for parameter in cell.get_parameters()),
-            kept=sum(vars(inner).get("kept_bytes", 0) for inner in inside),
-            passing=max(vars(inner).get("passing_bytes", 0) for inner in inside),
-            boundary=next((vars(inner)["input_bytes"] for inner in inside if "input_bytes" in vars(inner)), 0),
-            is_encoder_layer=getattr(cell, "is_encoder_layer", False),
+            kept=sum(stated_within(cell, "kept_bytes")),
+            passing=max(stated_within(cell, "passing_bytes")),
+            boundary=next(filter(None, stated_within(cell, "input_bytes")), 0),
+            is_encoder_block=stated(cell, "is_encoder_block"),
         )
 
     return Parts(tuple(map(part, first)), tuple(map(part, layers)), tuple(part(cell, True) for cell in last))

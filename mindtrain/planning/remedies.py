@@ -8,11 +8,11 @@ from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import SEMI_AUTO_PARALLEL
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
-from mindtrain.models.building import build_model
 from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import CARDS_A_SERVER, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.planning.memory import estimate_memory
+from mindtrain.tasks.building import build_network
 from mindtrain.training.job import Job
 
 _MOST_DEVICES = 1024
@@ -76,7 +76,7 @@ def _tried(job: Job, chip: str, overrides: dict[str, Any], settings: dict[str, A
     try:
         recipe = with_overrides(job.recipe, overrides)
         layout = plan_layout(recipe, None)
-        meta_model = build_model(recipe, choice, Mesh(layout, connect=False), kernels, job.rows)
+        meta_model = build_network(recipe, choice, Mesh(layout, connect=False), kernels, job.rows)
         cap = CardMemory.of(recipe, chip, layout).cap_mib
     except InputError:
         return None

@@ -11,9 +11,8 @@ from mindspore import nn
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import OptimizerSharding, Recipe
 from mindtrain.errors import InputError
-from mindtrain.layers.moe import MixtureOfExperts
+from mindtrain.layers.base import flops_of, stated, stated_within
 from mindtrain.models.base import SETTINGS_KEY
-from mindtrain.models.building import build_model
 from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import CARDS_A_SERVER, Layout, can_partition
 from mindtrain.parallel.mesh import Mesh
@@ -21,8 +20,8 @@ from mindtrain.planning.memory import estimate_memory
 from mindtrain.planning.parts import Part, Parts, parts_of
 from mindtrain.planning.roofline import Machine, Work, step_seconds
 from mindtrain.planning.stages import Balancer, Profile, Stage
+from mindtrain.tasks.building import build_network
 from mindtrain.training.job import Job
-from mindtrain.training.throughput import model_flops
 
 MOST_DEVICES = 16384
 _SHARD_SIZE_KEY = "parallel.parallel_optimizer_config.optimizer_weight_shard_size"
@@ -95,17 +94,11 @@ class Search:
         self._work = [[self._work_of(cell, cell in layers) for cell in cells] for cells in (first, layers, last)]
 
     def _work_of(self, cell: nn.Cell, is_layer: bool) -> Work:
-        rows, config = self.job.rows, self.job.choice.config
-        tokens, flops = rows.seq_length * (1 + rows.paired), model_flops(cell, rows.seq_length)
-        exchanges = is_layer or getattr(cell, "is_encoder_layer", False)
-        inside = [inner for _, inner in cell.cells_and_names()]
-        hidden = next((vars(inner)["input_bytes"] for inner in inside if "input_bytes" in vars(inner)), 0) * exchanges
-        is_sparse = any(isinstance(inner, MixtureOfExperts) for inner in inside)
-        return Work(
-            flops.per_token * tokens + flops.per_row,
-            hidden,
-            hidden * is_sparse * getattr(config, "num_experts_per_tok", 0),
-        )
+        rows, flops = self.job.rows, flops_of(cell)
+        is_block = is_layer or stated(cell, "is_encoder_block")
+        hidden = next(filter(None, stated_within(cell, "input_bytes")), 0) * is_block
+        routed = hidden * sum(stated_within(cell, "experts_a_token"))
+        return Work(flops.per_token * rows.seq_length * rows.sequences + flops.per_row, hidden, routed)
 
     def _splits_tokens(self, mp: int) -> bool:
         return mp > 1 and self.job.rows.seq_length % mp == 0
@@ -114,7 +107,9 @@ class Search:
         choice = self.job.choice
         if from_three_layers:
             choice = replace(choice, config=choice.config.model_copy(update={"num_hidden_layers": 3}))
-        parts = parts_of(build_model(self.job.recipe, choice, Mesh(layout, connect=False), self.kernels, self.job.rows))
+        parts = parts_of(
+            build_network(self.job.recipe, choice, Mesh(layout, connect=False), self.kernels, self.job.rows)
+        )
         if not from_three_layers:
             return parts
         middle = parts.layers[1:-1] * (len(self._unsplit.layers) - 2)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindtrain.config.sections import OptimizerSharding
-from mindtrain.parallel.layout import Layout, layers_per_stage
+from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.pipeline import layers_per_stage
 from mindtrain.planning.memory import Sizing, StageMemory
 from mindtrain.planning.parts import Part, Parts
 from mindtrain.planning.roofline import Machine, Work, part_seconds, update_seconds
@@ -55,7 +56,7 @@ class Balancer:
         own = (*before, *layers[start : start + count], *after)
 
         def flags(recomputed: int) -> list[bool]:
-            encoder = [part.is_encoder_layer and part.trains and recomputed > 0 for part in before]
+            encoder = [part.is_encoder_block and part.trains and recomputed > 0 for part in before]
             return encoder + [index < recomputed for index in range(count)] + [False] * len(after)
 
         def memory(recomputed: int) -> StageMemory:

@@ -7,7 +7,6 @@ from typing import Any
 from mindtrain import limits, registry
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.config.mixing import member_sections
-from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset, Recipe
 from mindtrain.data import holding_out
 from mindtrain.data.members import Members, is_sampled, refuse_size, whole_length
@@ -17,6 +16,8 @@ from mindtrain.data.source import DataSource
 from mindtrain.errors import InputError, Problems
 from mindtrain.models.selection import ModelChoice
 from mindtrain.parallel.device import usable_cores
+from mindtrain.rows import Batch
+from mindtrain.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +25,10 @@ TRAIN, EVAL = "train_dataset", "eval_dataset"
 
 
 def build_datasets(
-    recipe: Recipe, choice: ModelChoice | None, problems: Problems, sample_size: int | None = None
+    recipe: Recipe, choice: ModelChoice | None, task: Task | None, problems: Problems, sample_size: int | None = None
 ) -> dict[str, Any]:
     """Return those that the run uses and that could be built. Nothing is read yet."""
-    builder, datasets = _Builder(recipe, choice, sample_size), {}
+    builder, datasets = _Builder(recipe, choice, task, sample_size), {}
     used = (TRAIN,) * recipe.trains + (EVAL,) * recipe.evaluates
     for key in (TRAIN,) if used and recipe.holds_out else used:
         with problems.collect():
@@ -41,11 +42,8 @@ def build_datasets(
 class _Builder:
     recipe: Recipe
     choice: ModelChoice | None
+    task: Task | None
     sample_size: int | None
-
-    @property
-    def takes_pairs(self) -> bool:
-        return self.choice is not None and self.choice.model_class.takes_pairs
 
     def build(self, key: str) -> Any:
         section = getattr(self.recipe, key)
@@ -99,30 +97,33 @@ class _Builder:
             seed=recipe.seed,
             conversations=recipe.conversations,
             workers=min(section.num_parallel_workers or 1, usable_cores()),
-            takes_pairs=self.takes_pairs,
             sample_size=self.sample_size,
             **of_model,
         )
 
     def _dataset(self, source: DataSource, key: str) -> Any:
-        task = getattr(self.recipe, f"{key}_task")
-        if self.takes_pairs and task.type == "CausalLanguageModelDataset":
-            task = Component(type="RewardModelDataset")  # MindRLHF's recipes name the other for their evaluation pairs
+        section = getattr(self.recipe, f"{key}_task")
+        # That type is also the default, and MindRLHF's recipes name it for their evaluation pairs.
+        if self.task and section.type == Task.dataset:
+            section = section.model_copy(update={"type": self.task.dataset})
         try:
-            dataset = registry.build("dataset", task, f"{key}_task", source=source)
+            dataset = registry.build("dataset", section, f"{key}_task", source=source)
         except InputError as error:
             # With the model unknown, so is the seq_length that the handlers fall back on.
             known = (text for text in error.problems if self.choice or ".seq_length: give" not in text)
             raise InputError(*known) from None
-        if self.choice and dataset.shape.paired != self.takes_pairs:
-            reward_models = [
-                name for name, model in registry.registered("model").items() if getattr(model, "takes_pairs", False)
-            ]
+        if self.task and not _columns_of(registry.lookup("dataset", self.task.dataset, "task")) <= _columns_of(dataset):
+            tasks: dict[str, Any] = registry.registered("task")
+            suited = [name for name, task in tasks.items() if task.dataset == section.type]
             raise InputError(
-                f"model.arch.type: {self.choice.model_class.__name__} cannot learn from a {task.type}. "
-                f"Pairs are for {', '.join(reward_models)}."
+                f"task.type: {registry.name_of('task', type(self.task))} cannot learn from a {section.type}."
+                + f" That is for {' or '.join(suited)}." * bool(suited)
             )
         return dataset
+
+
+def _columns_of(dataset: Any) -> set[str]:
+    return set(getattr(dataset, "columns", Batch._fields))
 
 
 def sampler_for(recipe: Recipe, key: str, dataset: Any, batch: int) -> Sampler:

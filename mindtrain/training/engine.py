@@ -11,17 +11,16 @@ from mindspore import Tensor, nn
 from mindtrain import internals, registry
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.overflow import OverflowFlag
-from mindtrain.layers.setup import stored_name
-from mindtrain.models.building import build_model
+from mindtrain.layers.weights import stored_name
 from mindtrain.parallel.device import declare_inputs
 from mindtrain.parallel.gradient_sums import sum_gradients_in_float32
-from mindtrain.parallel.layer_graphs import share_layer_graphs
 from mindtrain.parallel.mesh import Mesh
-from mindtrain.parallel.stages import weights_of_stage
+from mindtrain.tasks.building import build_network
 from mindtrain.training.compile_cache import compile_cache
 from mindtrain.training.evaluation import Evaluation, calls_for, share_of_figures
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import EVAL, TRAIN, Job
+from mindtrain.training.layer_graphs import share_layer_graphs
 from mindtrain.training.state import Held, State, placement_of
 from mindtrain.training.step import StepParts
 from mindtrain.training.tuning import configure_tuning, tuned_batches
@@ -33,9 +32,9 @@ class Engine:
         self.job, self.rank, self.kernels = job, rank, kernels
         ms.set_seed(recipe.seed)
         self.mesh = Mesh(layout, rank, recompute_collectives=recipe.recompute_config.mp_comm_recompute)
-        self.model = build_model(recipe, job.choice, self.mesh, kernels, job.rows)
+        self.model = build_network(recipe, job.choice, self.mesh, kernels, job.rows)
         self.feeds = {
-            key: Feed(dataset, job.samplers.get(key), layout, rank, trains=key == TRAIN)
+            key: Feed(dataset, job.samplers.get(key), layout, rank, key == TRAIN, self.model.inputs)
             for key, dataset in job.datasets.items()
         }
         if layout.partitioned:
@@ -47,7 +46,7 @@ class Engine:
         if self.is_compiled_whole and recipe.context.share_layer_graphs:
             share_layer_graphs(self.model, layout, kernels)
         self.sinks = self.is_compiled_whole and recipe.runner_config.sink_mode
-        self._weights = weights_of_stage(self.model, self.mesh.stage)
+        self._weights = self.model.weights_of(self.mesh.stage)
         self._trained = [weight for weight in self._weights if weight.requires_grad]
         self.optimizer: Any = None
         if recipe.trains:

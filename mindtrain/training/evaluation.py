@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 from mindspore import Tensor, nn
 
-from mindtrain.models.base import Model
 from mindtrain.parallel.layout import Layout
-from mindtrain.parallel.stages import keeping_sends
+from mindtrain.parallel.pipeline import keeping_sends
+from mindtrain.tasks.network import Network
 from mindtrain.training.feed import Columns
 from mindtrain.training.gradients import partitioned_network
 
 
 class Evaluation(nn.Cell):
-    def __init__(self, model: Model, layout: Layout) -> None:
+    def __init__(self, model: Network, layout: Layout) -> None:
         super().__init__(auto_prefix=False)
         in_graph = replace(layout, micro_batches=layout.micro_batches // _passes(layout))
         self.network = partitioned_network(model, in_graph) if layout.partitioned else model

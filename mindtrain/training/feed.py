@@ -1,7 +1,7 @@
 """Getting each step's rows to this rank's device."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore as ms
@@ -18,9 +18,18 @@ Columns = tuple[np.ndarray, ...]
 class Feed:
     """Data shard i trains on the i-th run of a step's rows. With `full_batch`, every rank reads all of them."""
 
-    def __init__(self, dataset: Any, sampler: Sampler | None, layout: Layout, rank: int, trains: bool = True) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        sampler: Sampler | None,
+        layout: Layout,
+        rank: int,
+        trains: bool = True,
+        inputs: Callable[[Any], Columns] = lambda batch: batch,
+    ) -> None:
+        """`inputs` picks from a dataset's batch the columns that go to the device."""
         self.dataset, self.sampler, self.layout = dataset, sampler, layout
-        self.trains = trains
+        self.trains, self.inputs = trains, inputs
         self.shard = layout.data_shard_of(rank)
         # Such a dataset reads files as the run goes: it is told what comes next, and may fail at any step.
         self.reads_files = hasattr(dataset, "expect")
@@ -43,7 +52,7 @@ class Feed:
             if self.reads_files:
                 coming = range(step, step + 1 + self.dataset.source.section.prefetch_size)
                 self.dataset.expect([row for each in coming for row in self._own_slots(self.sampler.indices(each))])
-        return self.dataset.batch(self._own_slots(step_rows), step_rows, step if self.trains else None)
+        return self.inputs(self.dataset.batch(self._own_slots(step_rows), step_rows, step if self.trains else None))
 
     def passed(self, step: int | None) -> list[Tensor]:
         return [Tensor(column) for column in self.take(step)]

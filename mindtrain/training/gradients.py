@@ -13,14 +13,14 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.each import add_into, each
-from mindtrain.models.base import Model
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
+from mindtrain.tasks.network import Network
 
 Tensors = tuple[Tensor, ...]
 
 
-def _loss_weights(model: Model, rows: int) -> Tensor:
+def _loss_weights(model: Network, rows: int) -> Tensor:
     return Tensor(np.tile([figure.weight for figure in model.figures], (rows, 1)), ms.float32)
 
 
@@ -42,15 +42,15 @@ class _Subgraph(nn.Cell):
         return self.model(*batch)
 
 
-def _callable(model: Model, calls: int) -> nn.Cell:
+def _callable(model: Network, calls: int) -> nn.Cell:
     # In an inlined graph MindSpore recomputes layers before their turn, which saves no memory at all.
-    inlined = [layer for layer in model.sections()[1] if not internals.has_shared_graph(layer)]
-    recomputes = any(getattr(layer, "is_recomputed", False) for layer in inlined)
+    placed = zip(model.sections()[1], model.plan.layers())
+    recomputes = any(place.is_recomputed and not internals.has_shared_graph(layer) for layer, place in placed)
     return _Subgraph(model) if calls > 1 or recomputes else model
 
 
 class _ScaledLoss(nn.Cell):
-    def __init__(self, model: Model, scale: ms.Parameter, calls: int) -> None:
+    def __init__(self, model: Network, scale: ms.Parameter, calls: int) -> None:
         super().__init__(auto_prefix=False)
         self.model, self.scale = _callable(model, calls), scale
         self.loss_weights = _loss_weights(model, 1)
@@ -64,7 +64,7 @@ class MicroBatchGradients(nn.Cell):
     """One micro-batch, on a rank that holds the whole model. With `sums`, it adds its gradients to them."""
 
     def __init__(
-        self, model: Model, weights: ms.ParameterTuple, scale: ms.Parameter, sums: ms.ParameterTuple, calls: int
+        self, model: Network, weights: ms.ParameterTuple, scale: ms.Parameter, sums: ms.ParameterTuple, calls: int
     ) -> None:
         super().__init__(auto_prefix=False)
         self.loss, self.sums = _ScaledLoss(model, scale, calls), sums
@@ -77,7 +77,7 @@ class MicroBatchGradients(nn.Cell):
         return ops.depend(figures, each(add_into, self.sums, grads)), ()
 
 
-def partitioned_network(model: Model, layout: Layout) -> nn.Cell:
+def partitioned_network(model: Network, layout: Layout) -> nn.Cell:
     """Return the forward pass over all micro-batches, in the form that the compiler partitions."""
     network = _callable(model, layout.micro_batches)
     if layout.micro_interleave > 1:
@@ -93,7 +93,7 @@ class PartitionedGradients(nn.Cell):
     """All micro-batches, scheduled by the compiler, which also sums the gradients over each weight's copies."""
 
     def __init__(
-        self, model: Model, weights: ms.ParameterTuple, scale: ms.Parameter, sums: ms.ParameterTuple, mesh: Mesh
+        self, model: Network, weights: ms.ParameterTuple, scale: ms.Parameter, sums: ms.ParameterTuple, mesh: Mesh
     ) -> None:
         super().__init__(auto_prefix=False)
         layout = mesh.layout

@@ -20,13 +20,15 @@ from mindtrain.data.members import is_sampled, widest
 from mindtrain.data.sampler import Sampler
 from mindtrain.errors import MissingInput, Problems
 from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice, chip_family
-from mindtrain.models.base import SETTINGS_KEY, Model
-from mindtrain.models.building import build_model
-from mindtrain.models.predicting import build_predictors, longest_text
+from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.selection import ModelChoice, choose_model
 from mindtrain.parallel.layout import Layout, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
+from mindtrain.tasks.base import Task
+from mindtrain.tasks.building import build_network, choose_task
+from mindtrain.tasks.network import Network
+from mindtrain.tasks.predicting import build_predictors, longest_text
 from mindtrain.training.datasets import EVAL, TRAIN, build_datasets, require_unseen, sampler_for
 from mindtrain.training.hooks import require_known_hooks
 from mindtrain.training.job_limits import require_at_most, require_within_limits
@@ -51,8 +53,9 @@ class Job:
     resume_candidates: list[Path] = field(default_factory=list)
     layout: Layout = None  # type: ignore[assignment]
     choice: ModelChoice = None  # type: ignore[assignment]
+    task: Task = None  # type: ignore[assignment]
     rows: RowShape = None  # type: ignore[assignment]
-    meta_model: Model = None  # type: ignore[assignment]
+    meta_model: Network = None  # type: ignore[assignment]
     """The model on a mesh that is not connected: good for its weights' shapes and splits, not for running."""
     weights: WeightSource = None  # type: ignore[assignment]
     datasets: dict[str, Any] = field(default_factory=dict)
@@ -123,8 +126,8 @@ def prepare_job(
     with job.problems.collect():
         choice = choose_model(recipe)
         require_within_limits(choice.config, SETTINGS_KEY)
-        job.choice = choice
-    job.datasets = build_datasets(recipe, job.choice, job.problems, sample_size)
+        job.choice, job.task = choice, choose_task(recipe.task, choice.model_class)
+    job.datasets = build_datasets(recipe, job.choice, job.task, job.problems, sample_size)
     if job.choice is None or (recipe.predicts and job.layout is None):
         return job
     on_chip = chip if recipe.context.device_target == "Ascend" else None
@@ -143,7 +146,9 @@ def prepare_job(
         _open_weights(job, fetch and not job.problems.found)
     if not job.problems.found:
         if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
-            job.datasets = build_datasets(recipe, job.choice, job.problems)  # a fingerprint is of every record
+            job.datasets = build_datasets(
+                recipe, job.choice, job.task, job.problems
+            )  # a fingerprint is of every record
         _load_datasets(job)
         implied, job.rows = job.rows, _shape_of_rows(job)
         if job.rows != implied:
@@ -224,7 +229,9 @@ def _within_limits(rows: RowShape, layout: Layout | None) -> RowShape:
 
 def _shape_of_rows(job: Job) -> RowShape:
     if job.recipe.predicts:
-        return RowShape(longest_text(job.choice, job.layout)[0], images=int(job.choice.model_class.takes_images))
+        return RowShape(
+            longest_text(job.choice, job.task, job.layout)[0], images=int(job.choice.model_class.takes_images)
+        )
     shapes = [dataset.shape for dataset in job.datasets.values()] or [RowShape(job.choice.config.seq_length or 4096)]
     if len(lengths := [shape.seq_length for shape in shapes]) > 1 and lengths[0] != lengths[1]:
         job.problems.add(f"{EVAL}: its seq_length is {lengths[1]}, but that of {TRAIN} is {lengths[0]}.")
@@ -237,4 +244,4 @@ def _build_meta_model(job: Job, chip: str | None) -> None:
             kernels = job.kernels(chip)
             kernels.is_quiet = True
             parts = job.recipe, job.choice, Mesh(job.layout, connect=False), kernels, job.rows
-            job.meta_model = build_predictors(*parts)[0] if job.recipe.predicts else build_model(*parts)
+            job.meta_model = build_predictors(*parts)[0] if job.recipe.predicts else build_network(*parts)

@@ -23,9 +23,17 @@ def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
         pretrained_model_dir=str(Path(named).resolve()) if named and Path(named).is_dir() else named,
         published=choice.published,
         generation=choice.generation,
+        task=task_record(job.recipe),
         special_ids=special_ids if tokenizer else {},
         end_token_ids=taught_with(tokenizer).get("end_token_ids", []),
     )
+
+
+def task_record(recipe: Recipe) -> dict[str, Any] | None:
+    if recipe.task is None:
+        return None
+    name = registry.name_of("task", registry.lookup("task", recipe.task.type, "task.type"))
+    return to_jsonable_python({"type": name} | registry.options("task", recipe.task, "task"), inf_nan_mode="strings")
 
 
 def optimizer_record(recipe: Recipe) -> dict[str, Any]:

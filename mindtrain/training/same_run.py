@@ -12,6 +12,7 @@ from mindtrain.config.generation import GenerationKeys
 from mindtrain.data.sampler import Position
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
+from mindtrain.tasks.building import task_section
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.run_record import model_record, optimizer_record
 
@@ -70,6 +71,7 @@ def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
     saved, now, optimizer = manifest.model, model_record(job, None), optimizer_record(job.recipe)
     comparisons: list[Comparison] = [
         ("model.arch.type", saved.architecture, now.architecture),
+        *_task_settings(saved.task, now.task, job),
         (f"{SETTINGS_KEY}.type", saved.config_type, now.config_type),
         (f"{SETTINGS_KEY}.seq_length", saved.seq_length, now.seq_length),
         *_settings(SETTINGS_KEY, job.choice.config, saved.settings, now.settings),
@@ -83,6 +85,12 @@ def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
     if (fingerprint or dataset.fingerprint)() != manifest.progress.dataset:
         changes[TRAIN] = "its rows, or their order, are not those that the run was training on"
     return changes
+
+
+def _task_settings(saved: dict[str, Any] | None, now: dict[str, Any] | None, job: Job) -> Iterator[Comparison]:
+    implied = {"type": task_section(None, job.choice.model_class).type}
+    saved, now = saved or implied, now or implied
+    return ((f"task.{key}", saved[key], now[key]) for key in saved if key in now)
 
 
 def _settings(key: str, section: BaseModel, saved: dict[str, Any], now: dict[str, Any]) -> Iterator[Comparison]:

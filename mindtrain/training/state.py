@@ -20,7 +20,7 @@ def placement_of(weight: ms.Parameter, splits: Mapping[str, CompiledSplit] | Non
     if splits is None:
         return Placement(shape, whole(shape), is_first_copy=rank == 0)
     compiled = splits[weight.name].placement(shape, rank)
-    return compiled if weight.original is None else replace(compiled, is_first_copy=False)
+    return compiled if weight.spec.copy_of is None else replace(compiled, is_first_copy=False)
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,13 @@ from mindtrain.config.schema import Positive
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.each import as_float32, copy_into, each, sum_of_squares, times
 from mindtrain.kernels.overflow import OverflowFlag
-from mindtrain.models.base import Model
+from mindtrain.layers.weights import stored_name
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.registry import register
+from mindtrain.tasks.network import Network
 from mindtrain.training.gradients import MicroBatchGradients, PartitionedGradients, Tensors, running_sums
 from mindtrain.training.loss_scale import DynamicScale, FixedScale, LossScale
+from mindtrain.training.model_state import StateUpdate
 from mindtrain.training.optimizers import Optimizer
 
 REPORT = ("grad_norm", "lr", "loss_scale")
@@ -30,7 +32,7 @@ _SATURATED = 3e38
 
 @dataclass(frozen=True)
 class StepParts:
-    model: Model
+    model: Network
     optimizer: Optimizer
     mesh: Mesh
     kernels: KernelChoice
@@ -49,7 +51,8 @@ class Update(nn.Cell):
         layout = parts.mesh.layout
         self.optimizer, self.scale, self.sums, self.max_norm = parts.optimizer, scale, sums, max_norm
         # The compiler wants to see every stage's sums in the graph. It drops these when it cuts the pipeline.
-        elsewhere = [weight for weight in parts.model.trainable_params() if weight.stage != parts.mesh.stage]
+        here = set(map(id, parts.optimizer.working))
+        elsewhere = [weight for weight in parts.model.trainable_params() if id(weight) not in here]
         self.sums_of_other_stages = running_sums(elsewhere, layout)
         self.world = parts.mesh.group(layout.ranks)
         self.saturates, self.overflow_flag = parts.kernels.saturates, OverflowFlag()
@@ -61,7 +64,9 @@ class Update(nn.Cell):
         shares = np.ones(len(parts.optimizer.weights), np.float32)
         self.norm_shares = ms.Parameter(Tensor(shares), name="norm_shares", requires_grad=False)
         self.sums_over_ranks = layout.ranks > 1 and not layout.partitioned
-        self.shared = tuple(index for index, weight in enumerate(parts.optimizer.working) if weight.is_shared)
+        self.update_state = StateUpdate(parts.model, parts.mesh.stage)
+        tied = parts.model.tied_across_stages()
+        self.shared = tuple(index for index, own in enumerate(parts.optimizer.working) if stored_name(own) in tied)
         if self.shared:
             self.pipeline_ends = parts.mesh.group(2, stride=layout.ranks - layout.stage_ranks)
         if self.sums_over_ranks:
@@ -85,7 +90,7 @@ class Update(nn.Cell):
             factor = factor * ops.minimum(self.max_norm / (norm + 1e-6), 1.0)
         if finite:
             updated = self.optimizer(each(ops.partial(times, factor), grads), rate, self.count * 1)
-            ops.assign(self.count, updated + 1)
+            ops.assign(self.count, self.update_state(figures, updated) + 1)
         done = ops.depend(report, (self.scale(finite), self.count * 1))
         # The compiler neither orders nor keeps an in-place operator unless it is told to.
         if self.sums:

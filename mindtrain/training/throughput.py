@@ -9,12 +9,11 @@ import logging
 import math
 import re
 import time
-from dataclasses import dataclass
 
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
-from mindtrain.layers.moe import MixtureOfExperts
+from mindtrain.layers.base import flops_of
 from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import ascend_name
 from mindtrain.training.job import Job
@@ -38,38 +37,6 @@ _PEAKS = {
 }
 
 
-@dataclass(frozen=True)
-class Flops:
-    """A training step's operations: so many for each token, and so many more for each row."""
-
-    per_token: float = 0
-    per_row: float = 0
-
-    def __add__(self, other: "Flops") -> "Flops":
-        return Flops(self.per_token + other.per_token, self.per_row + other.per_row)
-
-
-def model_flops(cell: nn.Cell, seq_length: int, used: float = 1.0) -> Flops:
-    """`used` is the share of the cell's weights that one token meets.
-
-    A cell whose work does not follow the text's tokens, such as a vision tower, states `forward_flops_per_row`.
-    """
-    if hasattr(cell, "forward_flops_per_row"):
-        return Flops(per_row=cell.forward_flops_per_row * (3 if cell.trainable_params() else 1))
-    total = Flops()
-    for name, weight in cell.parameters_and_names(expand=False):
-        shape = weight.spec.shape
-        if len(shape) > 1 and weight.spec.decays and "Embedding" not in type(cell).__name__:
-            # A frozen weight still passes gradients on, but needs none of its own.
-            total += Flops((6 if weight.requires_grad else 4) * math.prod(shape) * used)
-        if name == "q":
-            total += Flops(12 * shape[0] * seq_length)
-    for child in cell.cells():
-        routes = cell.router.choose if isinstance(cell, MixtureOfExperts) and child is cell.experts else None
-        total += model_flops(child, seq_length, routes.choices / routes.experts if routes else used)
-    return total
-
-
 def quoted_peak(device_name: str) -> float | None:
     return next((peak for pattern, peak in _PEAKS.items() if re.search(pattern, device_name, re.IGNORECASE)), None)
 
@@ -88,7 +55,7 @@ def _measured_cpu_peak() -> float:
 
 class Throughput:
     def __init__(self, job: Job, on_ascend: bool) -> None:
-        self.flops, self.devices = model_flops(job.meta_model, job.rows.seq_length), job.layout.ranks
+        self.flops, self.devices = flops_of(job.meta_model.backbone), job.layout.ranks
         self.peak, self.is_virtual = job.recipe.peak_tflops, on_ascend and on_virtual_cards()
         if self.is_virtual:
             logger.info("The cards are virtual, so the metrics give no rate and no utilisation.")

@@ -292,5 +292,5 @@ class Trainer:
         by_step = self.hosts.sum(np.array([self._evaluate_batch(step, len(steps)) for step in steps]))
         report = self.engine.model.evaluation_report(np.average(by_step, 0, targets).tolist())
         described = ", ".join(f"{name} {value:.6f}" for name, value in report.items())
-        logger.info(f"Evaluation: {described}, over {sum(targets)} {self.engine.model.target_name}.")
+        logger.info(f"Evaluation: {described}, over {sum(targets)} {self.job.task.target_name}.")
         return {f"eval_{name}": value for name, value in (report | {"targets": sum(targets)}).items()}

@@ -23,12 +23,14 @@ _PAIRS_FINGERPRINTED = 64
 
 @registry.register("dataset")
 class RewardModelDataset:
+    columns = PairBatch._fields
+
     def __init__(self, source: DataSource) -> None:
         self.source, self.loader = source, PairLoader(replace(source, takes_pairs=True))
         self.pad_id = DEFAULT_PAD_ID if source.section.pad_token_id is None else source.section.pad_token_id
         if 0 < source.vocab_size <= self.pad_id:
             raise InputError(f"{source.key}.pad_token_id: it is outside the model's vocab_size of {source.vocab_size}.")
-        self.shape = RowShape(self.loader.seq_length or DEFAULT_SEQ_LENGTH, paired=True)
+        self.shape = RowShape(self.loader.seq_length or DEFAULT_SEQ_LENGTH, sequences=2, masks_padding=True)
         if source.seq_length not in (None, self.shape.seq_length):
             raise InputError(
                 f"model.model_config.seq_length: it is {source.seq_length}, "
@@ -41,7 +43,7 @@ class RewardModelDataset:
         if not (total := min(len(records), getattr(self.loader.inner, "num_samples", None) or 2**63)):
             raise InputError(f"{source.key}: it has no records.")
         if not (self.loader.seq_length or summary.forms):
-            self.shape = RowShape(np.size(records[0]["chosen_input_ids"]), paired=True)
+            self.shape = RowShape(np.size(records[0]["chosen_input_ids"]), sequences=2, masks_padding=True)
         digest, counts, length = Digest(), np.zeros((total, 3), np.int32), self.shape.seq_length
         for index, record in zip(range(total), each_record(records, f"Checking {source.key}")):
             pair = self._read(record, index)
@@ -106,16 +108,16 @@ class RewardModelDataset:
         shape = (len(rows), 2, self.shape.seq_length)
         input_ids, token_weights = np.full(shape, self.pad_id, np.int32), np.zeros(shape, np.float32)
         lengths, seeds = np.ones((len(rows), 2, 1), np.int32), np.zeros((len(rows), 2, 1), np.int32)
-        pair_weights = np.zeros((len(rows), 2, 1), np.float32)
+        row_weights = np.zeros((len(rows), 2, 1), np.float32)
         for slot, row in enumerate(rows):
             if row != FILLER:
                 pair = self.pair(row)
                 input_ids[slot], lengths[slot, :, 0] = pair.input_ids, pair.lengths
-                pair_weights[slot] = 1 / len(step_rows)
+                row_weights[slot] = 1 / (2 * len(step_rows))
                 token_weights[slot] = pair.compared / (pair.compared.sum() * len(step_rows))
                 if step is not None:
                     # One mask for both answers, so that dropout adds no noise of its own to their margin.
                     seeds[slot] = dropout_seed(self.source.seed, step, row)
-        places = np.arange(shape[2], dtype=np.int32)
-        columns = (input_ids, np.where(places < lengths, places, -places), lengths, token_weights, pair_weights, seeds)
+        positions = np.tile(np.arange(shape[2], dtype=np.int32), (len(rows), 2, 1))
+        columns = (input_ids, positions, lengths, token_weights, row_weights, seeds)
         return PairBatch(*(column.reshape(2 * len(rows), -1) for column in columns))

@@ -24,6 +24,7 @@ _ROWS_FINGERPRINTED = 64
 
 @registry.register("dataset")
 class ModalToTextSFTDataset(CausalLanguageModelDataset):
+    columns = VisionBatch._fields
     loader: BaseMultiModalDataLoader
 
     def __init__(self, source: DataSource) -> None:

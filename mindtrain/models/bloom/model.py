@@ -9,8 +9,7 @@ from mindtrain.layers.setup import Setup
 from mindtrain.models.bloom.config import BloomConfig
 from mindtrain.models.bloom.weights import BloomWeights
 from mindtrain.models.gpt.block import GptBlock
-from mindtrain.models.language_model import LanguageModel
-from mindtrain.models.reward import RewardTask
+from mindtrain.models.language_model import LanguageModel, Side, rows_of
 from mindtrain.registry import register
 
 
@@ -30,10 +29,10 @@ class BloomForCausalLM(LanguageModel):
 
     def decode(
         self, input_ids: Tensor, positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+    ) -> tuple[Tensor, Side]:
         hidden = self.embedding_norm(self.embedding(input_ids))
         for index, layer in enumerate(self.layers):
-            hidden = layer(hidden, positions, self.reseeds[index](seeds))
+            hidden = layer(hidden, rows_of(positions, lengths, row_weights, self.reseeds[index](seeds)))[0]
         return self.norm(hidden), ()
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
@@ -44,5 +43,5 @@ class BloomForCausalLM(LanguageModel):
 
 
 @register("model")
-class BloomRewardModel(RewardTask, BloomForCausalLM):
-    pass
+class BloomRewardModel(BloomForCausalLM):
+    fixed_task = "reward"

@@ -1,16 +1,18 @@
 """One pre-norm block. With `post_layernorm_residual` the norms stay in front, but each residual is taken after one."""
 
-from mindspore import Tensor, nn
+from mindspore import Tensor
 
 from mindtrain.layers.attention import AttentionSizes, SelfAttention
+from mindtrain.layers.base import Layer
 from mindtrain.layers.dropout import Dropout
 from mindtrain.layers.mlp import MLP
 from mindtrain.layers.norm import Add, LayerNorm
 from mindtrain.layers.setup import Setup
 from mindtrain.models.gpt.config import GptConfig
+from mindtrain.models.language_model import Rows
 
 
-class GptBlock(nn.Cell):
+class GptBlock(Layer):
     def __init__(self, config: GptConfig, setup: Setup, attention: AttentionSizes, dropout: float) -> None:
         super().__init__()
         size, self.adds_to_normed = config.hidden_size, config.post_layernorm_residual
@@ -22,9 +24,13 @@ class GptBlock(nn.Cell):
         self.mlp_dropout = Dropout(setup, size, dropout)
         self.add = Add(setup)
 
-    def construct(self, hidden: Tensor, positions: Tensor, seeds: Tensor, *queries: Tensor) -> Tensor:
+    def construct(self, hidden: Tensor, rows: Rows, *side: Tensor) -> tuple[Tensor, ...]:
+        return (self.transform(hidden, rows),) + side
+
+    def transform(self, hidden: Tensor, rows: Rows, queries: Tensor | None = None) -> Tensor:
         normed = self.attention_norm(hidden)
-        attended = self.attention_dropout(self.attention(normed, positions, seeds, *queries), seeds)
-        hidden = self.add(normed if self.adds_to_normed else hidden, attended)
+        attended = self.attention(normed, rows["positions"], rows["seeds"], rows["lengths"], queries)
+        hidden = self.add(normed if self.adds_to_normed else hidden, self.attention_dropout(attended, rows["seeds"]))
         normed = self.mlp_norm(hidden)
-        return self.add(normed if self.adds_to_normed else hidden, self.mlp_dropout(self.mlp(normed), seeds))
+        mixed = self.mlp_dropout(self.mlp(normed), rows["seeds"])
+        return self.add(normed if self.adds_to_normed else hidden, mixed)

@@ -11,7 +11,6 @@ from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.models.mllama.attention import ImageLayout
 from mindtrain.models.mllama.nesting import parse_nested
-from mindtrain.models.mllama.patches import Projector
 from mindtrain.parallel.layout import Layout
 from mindtrain.registry import register
 from mindtrain.rows import RowShape
@@ -40,7 +39,7 @@ class VisionConfig(Section):
     num_channels: Literal[3] = 3
     max_num_tiles: Count = Field(4, le=limits.PARTS_OF_A_LAYER)
     supported_aspect_ratios: list[tuple[Count, Count]] | None = None
-    intermediate_layers_indices: list[Index] = Field([3, 7, 15, 23, 30], min_length=1, max_length=Projector.MAX_TAPS)
+    intermediate_layers_indices: list[Index] = Field([3, 7, 15, 23, 30], min_length=1, max_length=limits.LAYERS)
     """Tap i is the input of layer i."""
     vision_output_dim: Count | None = None
 

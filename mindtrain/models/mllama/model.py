@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from mindspore import Tensor, nn
 
+from mindtrain.layers.base import Layer
 from mindtrain.layers.embedding import Embedding
-from mindtrain.layers.head import LanguageModelHead
 from mindtrain.layers.mlp import GatedMLP
 from mindtrain.layers.norm import RMSNorm
 from mindtrain.layers.relay import Relay
 from mindtrain.layers.setup import Setup
-from mindtrain.models.base import Figure, Model
 from mindtrain.models.decoder.model import Block
+from mindtrain.models.language_model import LanguageModel, Rows, Side, rows_of
 from mindtrain.models.mllama.attention import IMAGE_STATES, CrossAttention, ImageLayout
 from mindtrain.models.mllama.config import MllamaConfig
 from mindtrain.models.mllama.gating import GatedAdd
@@ -24,7 +24,7 @@ from mindtrain.registry import register
 from mindtrain.rows import RowShape
 
 
-class CrossBlock(nn.Cell):
+class CrossBlock(Layer):
     def __init__(self, config: MllamaConfig, setup: Setup, layout: ImageLayout) -> None:
         super().__init__()
         self.attention_norm = RMSNorm(setup, config.hidden_size, config.rms_norm_eps)
@@ -34,18 +34,22 @@ class CrossBlock(nn.Cell):
         self.mlp = GatedMLP(setup, config.hidden_size, config.intermediate_size)
         self.add_mlp = GatedAdd(setup, config.hidden_size, masked=True)
 
-    def construct(self, hidden: Tensor, states: Tensor | None, mask: Tensor, grids: Tensor, seeds: Tensor) -> Tensor:
-        hidden = self.add_attention(hidden, self.attention(self.attention_norm(hidden), states, mask, grids, seeds))
-        return self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden)), mask)
+    def construct(
+        self, hidden: Tensor, rows: Rows, states: Tensor | None, mask: Tensor, grids: Tensor, *side: Tensor
+    ) -> tuple[Tensor, ...]:
+        attended = self.attention(self.attention_norm(hidden), states, mask, grids, rows["seeds"])
+        hidden = self.add_attention(hidden, attended)
+        return (self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden)), mask),) + side
 
 
 @register("model")
-class MllamaForConditionalGeneration(Model):
+class MllamaForConditionalGeneration(LanguageModel):
     takes_images: ClassVar[bool] = True
+    extra_columns = ("cross_attention_mask", "aspect_ratio_ids", "aspect_ratio_mask", "pixel_values")
 
     def __init__(self, config: MllamaConfig, setup: Setup) -> None:
         super().__init__()
-        self.figures, self.weight_table = (Figure("lm_loss", 1.0),), MllamaWeights(config)
+        self.weight_table = MllamaWeights(config)
         vision, layout = config.vision, config.vision.layout(setup.rows)
         for_images = replace(setup, rows=RowShape(layout.images * layout.image_slots))
         self.vision = VisionTower(vision, for_images, layout)
@@ -58,7 +62,7 @@ class MllamaForConditionalGeneration(Model):
         )
         self.relays = nn.CellList([Relay(setup, Output(IMAGE_STATES, setup.precision.compute)) for _ in self.is_cross])
         self.norm = RMSNorm(setup, config.hidden_size, config.rms_norm_eps)
-        self.head = LanguageModelHead(setup, config.vocab_size, config.hidden_size, None)
+        self.head = self.make_head(setup, config.vocab_size, config.hidden_size, tied=False)
 
         text: list[nn.Cell] = [
             self.embedding,
@@ -75,39 +79,7 @@ class MllamaForConditionalGeneration(Model):
         features = self.vision(pixels, grids, tiles_in_use)
         return self.projector(features[0], grids, *features[1:])
 
-    def decode(
-        self, input_ids: Tensor, positions: Tensor, seeds: Tensor, states: Tensor | None, mask: Tensor, grids: Tensor
-    ) -> Tensor:
-        """Return the final hidden states."""
-        hidden = self.embedding(input_ids)
-        for index, layer in enumerate(self.layers):
-            if states is not None:
-                states = self.relays[index](states)
-            if self.is_cross[index]:
-                hidden = layer(hidden, states, mask, grids, seeds)
-            else:
-                hidden = layer(hidden, positions, seeds)
-        return self.norm(hidden)
-
-    def construct(
-        self,
-        input_ids: Tensor,
-        labels: Tensor,
-        positions: Tensor,
-        lengths: Tensor,
-        target_weights: Tensor,
-        row_weights: Tensor,
-        seeds: Tensor,
-        pixel_values: Tensor,
-        aspect_ratio_ids: Tensor,
-        aspect_ratio_mask: Tensor,
-        cross_attention_mask: Tensor,
-    ) -> Tensor:
-        states = self.image_states(pixel_values, aspect_ratio_ids, aspect_ratio_mask)
-        hidden = self.decode(input_ids, positions, seeds, states, cross_attention_mask, aspect_ratio_ids)
-        return self.head(hidden, labels, target_weights)
-
-    def predict(  # type: ignore[override]
+    def decode(  # type: ignore[override]
         self,
         input_ids: Tensor,
         positions: Tensor,
@@ -116,11 +88,17 @@ class MllamaForConditionalGeneration(Model):
         seeds: Tensor,
         mask: Tensor,
         grids: Tensor,
-        *tiles: Tensor,
-    ) -> Tensor:
-        """`tiles` are those in use and their pixels; decode has neither."""
-        states = self.image_states(tiles[1], grids, tiles[0]) if len(tiles) > 0 else None
-        return self.head.at_ends(self.decode(input_ids, positions, seeds, states, mask, grids), lengths)
+        tiles_in_use: Tensor | None = None,
+        pixels: Tensor | None = None,
+    ) -> tuple[Tensor, Side]:
+        """With no `pixels`, the images' keys and values are read from the cache."""
+        states = None if pixels is None else self.image_states(pixels, grids, tiles_in_use)
+        hidden, rows = self.embedding(input_ids), rows_of(positions, lengths, row_weights, seeds)
+        for index, layer in enumerate(self.layers):
+            if states is not None:
+                states = self.relays[index](states)
+            hidden = (layer(hidden, rows, states, mask, grids) if self.is_cross[index] else layer(hidden, rows))[0]
+        return self.norm(hidden), ()
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         return [*self.vision.in_order(), self.projector, self.embedding], list(self.layers), [self.norm, self.head]

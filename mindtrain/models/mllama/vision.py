@@ -4,6 +4,7 @@ import math
 
 from mindspore import Tensor, nn
 
+from mindtrain.layers.base import Flops, Layer
 from mindtrain.layers.mlp import MLP
 from mindtrain.layers.norm import Add, LayerNorm
 from mindtrain.layers.setup import Setup
@@ -16,8 +17,8 @@ _OUTER_NORM_EPS = 1e-5
 """`norm_eps` is only the layers', as in transformers."""
 
 
-class VisionBlock(nn.Cell):
-    is_encoder_layer = True
+class VisionBlock(Layer):
+    is_encoder_block = True
 
     def __init__(self, config: VisionConfig, setup: Setup, layout: ImageLayout, gated: bool) -> None:
         super().__init__()
@@ -28,13 +29,18 @@ class VisionBlock(nn.Cell):
         self.mlp_norm = LayerNorm(setup, size, config.norm_eps)
         self.mlp = MLP(setup, size, config.intermediate_size, config.gelu_form)
         self.add_mlp = GatedAdd(setup, size, math.pi / 4) if gated else Add(setup)
+        self.layout = layout
+        self.flops_a_slot = 2 * size * (4 * size + 2 * config.intermediate_size + 2 * layout.image_slots)
+
+    def flops(self) -> Flops:
+        return self.layout.flops(self, self.flops_a_slot)
 
     def construct(self, hidden: Tensor, tiles_in_use: Tensor) -> Tensor:
         hidden = self.add_attention(hidden, self.attention(self.attention_norm(hidden), tiles_in_use))
         return self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden)))
 
 
-class VisionTower(nn.Cell):
+class VisionTower(Layer):
     def __init__(self, config: VisionConfig, setup: Setup, layout: ImageLayout) -> None:
         super().__init__()
         size, grids = config.hidden_size, len(config.grids)
@@ -46,9 +52,6 @@ class VisionTower(nn.Cell):
         self.global_layers = nn.CellList(
             [VisionBlock(config, setup, layout, True) for _ in range(config.num_global_layers)]
         )
-        depth = config.num_hidden_layers + config.num_global_layers
-        a_token = depth * (4 * size + 2 * config.intermediate_size + 2 * layout.image_slots) + 3 * config.patch_size**2
-        self.forward_flops_per_row = 2 * size * a_token * layout.images * layout.image_slots
 
     def construct(self, pixels: Tensor, grids: Tensor, tiles_in_use: Tensor) -> tuple[Tensor, ...]:
         """Return the last state, and then the taps."""

@@ -139,7 +139,7 @@ class PANGUALPHAConfig(GptConfig):
         return self.attention(
             dropout=self.dropout_rate,
             separate_queries=self.use_top_query_attention and layer == self.num_hidden_layers - 1,
-            silenced_heads=tuple(self.mask_layerWithHead_config.get(layer, ())),
+            masked_heads=tuple(self.mask_layerWithHead_config.get(layer, ())),
             qkv_std=self.initializer_range / 2,
             out_std=self.initializer_range / math.sqrt(2 * self.num_hidden_layers),
         )

@@ -7,10 +7,15 @@ from mindtrain.layers.embedding import Embedding
 from mindtrain.layers.norm import Add, LayerNorm
 from mindtrain.layers.setup import Setup
 from mindtrain.models.gpt.block import GptBlock
-from mindtrain.models.language_model import LanguageModel
+from mindtrain.models.language_model import LanguageModel, Rows, Side, rows_of
 from mindtrain.models.pangu.config import PANGUALPHAConfig
 from mindtrain.models.pangu.weights import PanguWeights
 from mindtrain.registry import register
+
+
+class TopQueryBlock(GptBlock):
+    def construct(self, hidden: Tensor, rows: Rows, queries: Tensor, *side: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return (self.transform(hidden, rows, queries),) + side
 
 
 @register("model", "PanguAlphaForCausalLM", "PanguAlphaHeadModel")
@@ -24,8 +29,12 @@ class PanguAlphaForCausalLM(LanguageModel):
         self.embedding = Embedding(setup, config.vocab_size, size)
         self.position_embedding = Embedding(setup, config.positions, size, always_whole=True)
         self.add, self.dropout = Add(setup), Dropout(setup, size, rate)
+        kinds = [GptBlock] * self.plain_layers + [TopQueryBlock] * self.has_top_query
         self.layers = nn.CellList(
-            [GptBlock(config, setup.for_reseeded_layer(), config.attention_of(index), rate) for index in range(count)]
+            [
+                kind(config, setup.for_reseeded_layer(), config.attention_of(index), rate)
+                for index, kind in enumerate(kinds)
+            ]
         )
         self.reseeds = nn.CellList([Reseed(setup, index, rate > 0) for index in range(count)])
         if self.has_top_query:
@@ -35,17 +44,17 @@ class PanguAlphaForCausalLM(LanguageModel):
 
     def decode(
         self, input_ids: Tensor, positions: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+    ) -> tuple[Tensor, Side]:
         hidden = self.dropout(self.add(self.embedding(input_ids), self.position_embedding(positions)), seeds)
         for index in range(self.plain_layers):
-            hidden = self.layers[index](hidden, positions, self.reseeds[index](seeds))
+            rows = rows_of(positions, lengths, row_weights, self.reseeds[index](seeds))
+            hidden = self.layers[index](hidden, rows)[0]
         if not self.has_top_query:
             return self.norm(hidden), ()
         top, queries = self.layers[self.plain_layers], self.query_embedding(positions)
-        seeds = self.reseeds[self.plain_layers](seeds)
-        if self.norms_last:
-            return self.norm(top(hidden, positions, seeds, queries)), ()
-        return top(self.norm(hidden), positions, seeds, queries), ()
+        rows = rows_of(positions, lengths, row_weights, self.reseeds[self.plain_layers](seeds))
+        hidden = top(hidden if self.norms_last else self.norm(hidden), rows, queries)[0]
+        return self.norm(hidden) if self.norms_last else hidden, ()
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
         first = [self.embedding, self.position_embedding, self.add, self.dropout]

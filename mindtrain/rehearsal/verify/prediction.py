@@ -44,7 +44,7 @@ def _reference_calls(
     predictor = _Recorded(single, single.kernels(None, verifies=True))
     predictor.compile().load_weights(job.weights)
     decoder = Decoder(predictor, HostGroup(0, 1))
-    if job.meta_model.takes_pairs:
+    if job.task.scores_texts:
         decoder.scores(texts)
     else:
         list(

@@ -71,7 +71,7 @@ class _Reference:
 def _batches(job: Job, rank: int) -> Groups:
     batches: Groups = {}
     for key, dataset in job.datasets.items():
-        feed = Feed(dataset, job.samplers[key], job.layout, rank, trains=key == TRAIN)
+        feed = Feed(dataset, job.samplers[key], job.layout, rank, key == TRAIN, job.meta_model.inputs)
         batches |= {f"{key}/{step}": list(feed.columns(step)) for step in range(len(RATES) if key == TRAIN else 1)}
     return batches
 

@@ -30,11 +30,11 @@ class _GivenWeights:
 
 class _GivenFeed(Feed):
     def __init__(self, engine: Engine, key: str, inputs: Groups) -> None:
-        super().__init__(engine.job.datasets[key], None, engine.job.layout, engine.rank)
-        self.key, self.inputs = key, inputs
+        super().__init__(engine.job.datasets[key], None, engine.job.layout, engine.rank, inputs=engine.model.inputs)
+        self.key, self.given = key, inputs
 
     def columns(self, step: int | None) -> Columns:
-        return super().columns(None) if step is None else tuple(self.inputs[f"{self.key}/{step}"])
+        return super().columns(None) if step is None else tuple(self.given[f"{self.key}/{step}"])
 
 
 def _train(engine: Engine, steps: range, inputs: Groups, weights: _GivenWeights) -> tuple[State, Groups]:

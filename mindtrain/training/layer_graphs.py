@@ -13,6 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.layers.base import stated
 from mindtrain.models.base import Model
 from mindtrain.parallel.layout import Layout
 
@@ -23,7 +24,7 @@ def share_layer_graphs(model: Model, layout: Layout, kernels: KernelChoice) -> N
         kernels.note("context.share_layer_graphs has no effect on a step of several micro-batches.")
         return
     first, layers, _ = model.sections()
-    for kind in kinds_of([*(cell for cell in first if getattr(cell, "is_encoder_layer", False)), *layers]):
+    for kind in kinds_of([*(cell for cell in first if stated(cell, "is_encoder_block")), *layers]):
         internals.share_one_graph(kind)
 
 

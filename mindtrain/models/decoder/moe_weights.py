@@ -1,7 +1,7 @@
 """The router and the stacked experts under their Hugging Face and MindFormers names."""
 
+from mindtrain.models.decoder.moe_config import MoeConfig
 from mindtrain.models.decoder.weights import DecoderWeights
-from mindtrain.models.qwen3_moe.config import Qwen3MoeConfig
 from mindtrain.models.weight_table import Export, Part, Stored
 
 _EXPORTED_KEYS = {
@@ -13,8 +13,8 @@ _EXPORTED_KEYS = {
 }
 
 
-class Qwen3MoeWeights(DecoderWeights[Qwen3MoeConfig]):
-    def __init__(self, config: Qwen3MoeConfig) -> None:
+class MoeWeights(DecoderWeights[MoeConfig]):
+    def __init__(self, config: MoeConfig) -> None:
         super().__init__(config)
 
         def of_each_expert(*kinds: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Qwen3's settings, plus the experts and their router."""
+"""The settings of a decoder that has experts and their router."""
 
 from typing import Any, ClassVar, Literal
 
@@ -7,21 +7,16 @@ from pydantic import model_validator
 from mindtrain.config.schema import Count, Index, NonNegative, Positive
 from mindtrain.layers.router import Routing
 from mindtrain.models.base import ModelConfig
-from mindtrain.models.qwen3 import Qwen3Config
+from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.parallel.layout import Layout
-from mindtrain.registry import register
 from mindtrain.rows import RowShape
 
 
-@register("config", "Qwen3MoeConfig", "qwen3_moe")
-class Qwen3MoeConfig(Qwen3Config):
-    spellings: ClassVar[dict[str, str]] = Qwen3Config.spellings | {
+class MoeConfig(DecoderConfig):
+    spellings: ClassVar[dict[str, str]] = DecoderConfig.spellings | {
         "moe_expert_capacity_factor": "capacity_factor",
         "num_local_experts": "num_experts",
     }
-    architecture: ClassVar[str] = "Qwen3MoeForCausalLM"
-    other_architectures: ClassVar[tuple[str, ...]] = ()
-    hugging_face_type: ClassVar[str] = "qwen3_moe"
 
     num_experts: Count
     num_experts_per_tok: Count
@@ -43,7 +38,7 @@ class Qwen3MoeConfig(Qwen3Config):
         return super().keys_that_transformers_ignores(published) | router
 
     @model_validator(mode="after")
-    def _router_can_learn(self) -> "Qwen3MoeConfig":
+    def _router_can_learn(self) -> "MoeConfig":
         if self.num_experts_per_tok > self.num_experts:
             raise ValueError(f"num_experts_per_tok {self.num_experts_per_tok} is above num_experts {self.num_experts}")
         if self.num_experts_per_tok == 1 and not self.moe_router_pre_softmax:

@@ -1,0 +1,93 @@
+"""Which keys each query may see, and the bias on its scores. An attention kernel is built around one of these masks.
+
+A mask is worked out on the device, from a tuple of tensors that the kernel hands on to it.
+"""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from mindtrain.rows import RowShape
+
+
+def alibi_slopes(heads: int) -> np.ndarray:
+    """The largest power of two of heads get a geometric series; the rest get the steps between its terms."""
+    first = 2 ** int(np.log2(heads))
+    exponents = np.concatenate([np.arange(1, first + 1), np.arange(heads - first) + 0.5])
+    return 2.0 ** (-8 * exponents / first)
+
+
+def sample_numbers(positions: Tensor) -> Tensor:
+    """Number the samples along the last axis from 1. Each row must start at position 0."""
+    return ops.CumSum()(ops.cast(positions == 0, ms.int32), positions.ndim - 1)
+
+
+def _of_queries(per_token: Tensor) -> Tensor:
+    return per_token.reshape(per_token.shape[0], 1, -1, 1)
+
+
+def _of_keys(per_token: Tensor) -> Tensor:
+    return per_token.reshape(per_token.shape[0], 1, 1, -1)
+
+
+class Mask(nn.Cell):
+    is_only_causal = False
+    """Whether the fused kernel's own causal mode says it all, so that no mask need be built."""
+    is_triangular = False
+    """Whether every key after its query is blocked, so that the fused kernel may skip those."""
+    has_bias = False
+    most_samples = 1
+    """In one row."""
+
+    def blocked(self, *inputs: Tensor) -> Tensor:
+        """Return bool [rows or 1, 1, queries, keys]. Every query must be left at least one key."""
+        raise NotImplementedError
+
+
+class GivenMask(Mask):
+    """For attention with no order, as among an image's patches. Its one input is the mask itself."""
+
+    def blocked(self, blocked: Tensor) -> Tensor:  # type: ignore[override]
+        return blocked
+
+
+class CausalMask(Mask):
+    """Its inputs are `positions`, [rows, S], in which a 0 starts a sample; and `lengths`, if padding is masked.
+
+    With a cache, the keys are the cache's slots, and slot i holds position i. `slopes` are ALiBi's, one for each head.
+    """
+
+    def __init__(self, rows: RowShape, slopes: tuple[float, ...] = (), cache_length: int = 0) -> None:
+        super().__init__()
+        self.most_samples, self.packed, self.masks_padding = (
+            rows.max_documents,
+            rows.max_documents > 1,
+            rows.masks_padding,
+        )
+        self.cached, self.has_bias = cache_length > 0, len(slopes) > 0
+        self.is_triangular = not self.cached
+        self.is_only_causal = not (self.packed or self.masks_padding or self.cached)
+        self.columns = Tensor(np.arange(cache_length or rows.seq_length, dtype=np.int32).reshape(1, -1))
+        if self.has_bias:
+            self.slopes = Tensor(np.reshape(slopes, (1, -1, 1, 1)), ms.float32)
+
+    def blocked(self, positions: Tensor, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        blocked = _of_keys(self.columns) > _of_queries(positions if self.cached else self.columns)
+        if self.packed:
+            samples = sample_numbers(positions)
+            blocked = ops.logical_or(blocked, _of_keys(samples) != _of_queries(samples))
+        if self.masks_padding:
+            blocked = ops.logical_or(blocked, _of_keys(self.columns >= lengths))
+        return blocked
+
+    def bias(self, dtype: ms.dtype.Type, positions: Tensor, lengths: Tensor = None) -> Tensor:
+        """Return [rows or 1, heads, queries, keys]. It is 0 at the query, so 16 bits resolve the keys that matter."""
+        if self.cached:
+            keys, queries = self.columns, positions
+        elif self.masks_padding:
+            # Padding counts from the last key that it can see.
+            keys, queries = positions, ops.minimum(positions, lengths - 1)
+        else:
+            keys = queries = positions if self.packed else ops.narrow(positions, 0, 0, 1)
+        distances = ops.cast(_of_keys(keys) - _of_queries(queries), ms.float32)
+        return ops.stop_gradient(ops.cast(distances * self.slopes, dtype))

@@ -1,0 +1,166 @@
+"""The contract of a layer: which weights it holds, what it costs, and how its code runs on one rank.
+
+A layer may also be a plain `nn.Cell` with some of these attributes. The functions here read both kinds alike.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import mindspore as ms
+from mindspore import Tensor, nn
+
+from mindtrain.layers.weights import Role
+from mindtrain.parallel.mesh import Mesh, Output, Split
+
+Weights = dict[str, Tensor]
+"""One rank's slices of a layer's weights, by name."""
+
+
+@dataclass(frozen=True)
+class Flops:
+    """A training step's operations: so many for each token of text, and so many more for each row.
+
+    As in the PaLM paper, the backward pass costs twice the forward one, and recomputation counts for nothing.
+    """
+
+    per_token: float = 0
+    per_row: float = 0
+
+    def __add__(self, other: "Flops") -> "Flops":
+        return Flops(self.per_token + other.per_token, self.per_row + other.per_row)
+
+    @classmethod
+    def of_product(cls, weight: ms.Parameter, entries: float) -> "Flops":
+        """For so many entries of a weight. A frozen one still passes gradients on, but needs none of its own."""
+        return cls((6 if weight.requires_grad else 4) * entries)
+
+
+class Layer(nn.Cell):
+    """Every size is for one micro-batch on one rank, and leaves out what the layer's children state."""
+
+    kept_bytes = 0
+    """Saved for the backward pass."""
+    kept_kind: Literal["hidden", "logits", "scores"] = "hidden"
+    """What those bytes hold. A CPU needs a different multiple of each."""
+    passing_bytes = 0
+    """Needed only for a moment."""
+    input_bytes = 0
+    """Stated by the first layer of a block: the size of its input, which is all that a recomputed block keeps."""
+    copied_weight_bytes = 0
+    """Copies of its weights that a portable kernel makes."""
+    experts_a_token = 0
+    """How many experts each token is sent to."""
+    cheap_to_recompute = False
+    """Whether `select_recompute` recomputes it."""
+    is_encoder_block = False
+    """Whether it is one of a stack of blocks that runs before the model's `layers`, as a vision tower's are."""
+    state_figures: tuple[str, ...] = ()
+    """The names of the model's figures that `update_state` is given. It is called only if there are any."""
+
+    def flops(self) -> Flops:
+        return _flops_of_contents(self)
+
+    def update_state(self, figures: Tensor) -> Any:
+        """Change weights whose role is STATE, in place, after each update that is not skipped.
+
+        `figures` holds each of `state_figures`, summed over the whole step, and is the same on every rank.
+        """
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, ms.Parameter]:
+        """Return its own weights and those of its projections, by name."""
+        return own_weights(self)
+
+    def per_rank(
+        self,
+        mesh: Mesh,
+        function: Callable[..., Tensor],
+        inputs: Sequence[Split],
+        output: Output,
+        reads: Callable[[], dict[str, ms.Parameter]] | None = None,
+        writes: str | None = None,
+    ) -> "PerRank":
+        """Return `function(weights, *inputs)`, which is written for one rank's slices, as an operator on `inputs`.
+
+        It is given the weights that `reads` returns, or else all of this layer's. `writes` names one that it changes.
+        """
+        return PerRank(mesh, function, inputs, output, reads or self.weights, writes)
+
+    def replace_projection(self, attribute: str, projection: "Projection") -> None:
+        """Put another projection in one's place, as an adapter does. It may have more weights."""
+        setattr(self, attribute, projection)
+        for operator in vars(self).values():
+            if isinstance(operator, PerRank):
+                operator.bind()
+
+
+class Projection(Layer):
+    """A part of a layer, which runs inside that layer's per-rank code. Its weights are named as the layer's own."""
+
+
+@ms.jit_class
+class PerRank:
+    def __init__(
+        self,
+        mesh: Mesh,
+        function: Callable[..., Tensor],
+        inputs: Sequence[Split],
+        output: Output,
+        reads: Callable[[], dict[str, ms.Parameter]],
+        writes: str | None,
+    ) -> None:
+        self.mesh, self.function, self.inputs, self.output = mesh, function, tuple(inputs), output
+        self.reads, self.writes = reads, writes
+        self.bind()
+
+    def bind(self) -> None:
+        weights, function, count = self.reads(), self.function, len(self.inputs)
+        names, shape = tuple(weights), self.output.shape
+
+        def with_names(*arguments: Tensor) -> Tensor:
+            return function({name: arguments[count + index] for index, name in enumerate(names)}, *arguments[:count])
+
+        splits = [*self.inputs, *(weight.spec.split for weight in weights.values())]
+        output = self.output._replace(shape=lambda *shapes: shape(*shapes[:count]))
+        written = None if self.writes is None else count + names.index(self.writes)
+        self.weights, self.operator = tuple(weights.values()), self.mesh.per_rank(with_names, splits, output, written)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.operator(*inputs, *self.weights)
+
+
+def own_weights(cell: nn.Cell) -> dict[str, ms.Parameter]:
+    """A weight that states no name takes that of its attribute."""
+    found = {weight.spec.name or attribute: weight for attribute, weight in cell.parameters_and_names(expand=False)}
+    for child in cell.cells():
+        found |= own_weights(child) if isinstance(child, Projection) else {}
+    return found
+
+
+def name_weights(model: nn.Cell, prefix: str = "") -> None:
+    """Name each weight after its layer's place in the model. A tied one is named after the first that holds it."""
+    for place, cell in reversed(list(model.cells_and_names())):
+        for name, weight in () if isinstance(cell, Projection) else own_weights(cell).items():
+            weight.name = prefix + f"{place}.{name}".removeprefix(".")
+
+
+def stated(cell: nn.Cell, attribute: str) -> Any:
+    """Return one of `Layer`'s attributes, for any cell."""
+    return getattr(cell, attribute, getattr(Layer, attribute))
+
+
+def stated_within(cell: nn.Cell, attribute: str) -> Iterator[Any]:
+    """Yield one of `Layer`'s attributes for the cell itself, and then for each cell inside it."""
+    return (stated(inner, attribute) for _, inner in cell.cells_and_names())
+
+
+def flops_of(cell: nn.Cell) -> Flops:
+    return cell.flops() if isinstance(cell, Layer) else _flops_of_contents(cell)
+
+
+def _flops_of_contents(cell: nn.Cell) -> Flops:
+    matrices = [weight for weight in cell.get_parameters(expand=False) if weight.spec.role is Role.MATRIX]
+    own = [Flops.of_product(weight, math.prod(weight.spec.shape)) for weight in matrices]
+    return sum([*own, *map(flops_of, cell.cells())], Flops())

@@ -1,0 +1,64 @@
+"""What is stated about a weight when it is made, and the name that it is stored under."""
+
+import enum
+from dataclasses import dataclass, field
+
+import mindspore as ms
+from mindspore.common.initializer import initializer
+from mindspore.nn.utils import no_init_parameters
+
+from mindtrain.parallel.mesh import Split
+
+
+class Role(enum.Enum):
+    """What a weight is for. Optimisers group weights by this, and FLOPs are counted by it."""
+
+    MATRIX = "matrix"
+    """Every token is multiplied by it."""
+    EMBEDDING = "embedding"
+    """A table whose rows are looked up."""
+    HEAD = "head"
+    ROUTER = "router"
+    GAIN = "gain"
+    BIAS = "bias"
+    STATE = "state"
+    """It is loaded and saved like any weight, but `Layer.update_state` changes it, and no gradient does."""
+    CACHE = "cache"
+    """A KV cache is split like a weight, but is never loaded or saved."""
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """A weight as a whole. After compiling, its Parameter holds only this rank's slice."""
+
+    shape: tuple[int, ...]
+    split: Split
+    mean: float
+    std: float
+    role: Role
+    name: str = ""
+    """The last part of its stored name, which follows its layer's place in the model."""
+    is_new: bool = False
+    """Whether pretrained files may lack it, as they do a reward head."""
+    is_reshaped: bool = False
+    """Whether its layer reshapes it before use, which takes the memory of a copy."""
+    copy_of: ms.Parameter | None = field(default=None, compare=False, repr=False)
+    """For the last pipeline stage's copy of a tied table, the original in the first stage."""
+
+    @property
+    def decays(self) -> bool:
+        return self.role in (Role.MATRIX, Role.EMBEDDING, Role.HEAD, Role.ROUTER)
+
+
+def lazy_weight(spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
+    """Return zeros that take no memory. The values arrive after compiling, when each rank knows its slice."""
+    with no_init_parameters():
+        weight = ms.Parameter(initializer("zeros", spec.shape, dtype))
+    weight.requires_grad = spec.role not in (Role.STATE, Role.CACHE)
+    weight.spec = spec
+    return weight
+
+
+def stored_name(weight: ms.Parameter) -> str:
+    """Return the name under which a weight is loaded and saved."""
+    return weight.name if weight.spec.copy_of is None else weight.spec.copy_of.name

@@ -1,0 +1,138 @@
+"""Building a recipe's model and task for one rank: their precision, their pipeline stages and what is recomputed."""
+
+import mindspore as ms
+from mindspore import nn
+
+from mindtrain import registry
+from mindtrain.config.schema import Component
+from mindtrain.config.sections import Recipe, Recompute
+from mindtrain.errors import InputError, Problems
+from mindtrain.kernels.choice import KernelChoice
+from mindtrain.layers.base import stated
+from mindtrain.layers.setup import Generation, Precision, Setup
+from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
+from mindtrain.models.language_model import LanguageModel
+from mindtrain.models.selection import ModelChoice
+from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.mesh import Mesh
+from mindtrain.parallel.pipeline import PipelinePlan
+from mindtrain.rows import RowShape
+from mindtrain.tasks.base import Task
+from mindtrain.tasks.network import Network, TaskNetwork
+
+_USUAL_TASK = "causal_lm"
+_DTYPE_KEYS = {
+    "compute": "compute_dtype",
+    "norm": "layernorm_compute_dtype",
+    "softmax": "softmax_compute_dtype",
+    "rotary": "rotary_dtype",
+    "router": "router_dense_type",
+    "embedding": "embedding_init_type",
+}
+
+
+def task_section(asked: Component | None, model_class: type[Model]) -> Component:
+    """Return the recipe's `task`, or else the one that follows from the model."""
+    fixed = model_class.fixed_task
+    if asked is None:
+        return Component(type=fixed or _USUAL_TASK)
+    if _has_own_loss(model_class):
+        raise InputError(f"task: {model_class.__name__} computes its own loss in `construct`, so it takes no task.")
+    if fixed and asked.type != fixed:
+        raise InputError(
+            f"task.type: it is {asked.type}, but {model_class.__name__} is for {fixed}. "
+            "Remove model.arch to use the plain model."
+        )
+    return asked
+
+
+def choose_task(asked: Component | None, model_class: type[Model]) -> Task:
+    return registry.build("task", task_section(asked, model_class), "task")
+
+
+def build_network(
+    recipe: Recipe,
+    choice: ModelChoice,
+    mesh: Mesh,
+    kernels: KernelChoice,
+    rows: RowShape,
+    generation: Generation | None = None,
+) -> Network:
+    """Return the network with lazy zeros for weights, which costs no memory at any size."""
+    config, layout = choice.config, mesh.layout
+    problems = Problems()
+    problems.add(*config.problems(layout, rows), *_token_problems(layout, rows), *_dtype_problems(config, kernels))
+    # Recomputing saves memory only inside a lazily inlined subgraph, which the CPU backend cannot run.
+    recompute = Recompute() if kernels.chip is None or generation else recipe.recompute_config
+    with problems.collect():
+        plan = PipelinePlan.of(config.num_hidden_layers, layout.pp, config.offset, recompute)
+    problems.raise_any()
+
+    precision = Precision()
+    if kernels.chip is not None and not kernels.verifies:
+        precision = Precision(**{role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()})
+    setup = Setup(mesh, kernels, precision, rows, config.initializer_range, generation=generation)
+    network = _network(choice.model_class, config, recipe.task, setup, plan)
+    _mark_cells(network)
+    _mark_weights(network, recipe.parallel_config.gradient_aggregation_group)
+    return network
+
+
+def unsplit_meta_model(model_class: type[Model], config: ModelConfig, task: Component | None) -> Network:
+    """Return the network on one imaginary device, for its weights' names and shapes."""
+    setup = Setup(Mesh(Layout(1, 1, 1), connect=False), KernelChoice(), Precision(), RowShape(1))
+    return _network(model_class, config, task, setup, PipelinePlan.of(config.num_hidden_layers, 1, 0, Recompute()))
+
+
+def _has_own_loss(model_class: type[Model]) -> bool:
+    return not issubclass(model_class, LanguageModel) or model_class.construct is not nn.Cell.construct
+
+
+def _network(
+    model_class: type[Model], config: ModelConfig, asked: Component | None, setup: Setup, plan: PipelinePlan
+) -> Network:
+    task, backbone = choose_task(asked, model_class), model_class(config, setup)
+    if _has_own_loss(model_class):
+        return Network(backbone, task, plan, config.ignore_tensors)
+    return TaskNetwork(backbone, task, setup, plan, config.ignore_tensors)  # type: ignore[arg-type]
+
+
+def _mark_cells(network: Network) -> None:
+    """Tell MindSpore's compiler the pipeline plan."""
+    for cell, place in network.places():
+        if network.plan.last_stage:
+            cell.pipeline_stage = place.stage
+        if place.is_recomputed:
+            cell.recompute()
+        for _, inner in cell.cells_and_names() if place.is_selective else ():
+            if stated(inner, "cheap_to_recompute"):
+                inner.recompute(output_recompute=True)
+    for cell, place in zip(network.beside_layers(), network.plan.layers()) if network.plan.last_stage else ():
+        cell.pipeline_stage = place.stage
+
+
+def _mark_weights(network: Network, buckets: int) -> None:
+    """Cut each stage's weights into runs whose gradients are sent together."""
+    for stage in range(network.plan.last_stage + 1):
+        trained = [weight for weight in network.weights_of(stage) if weight.requires_grad]
+        for index, weight in enumerate(trained):
+            weight.comm_fusion = 1 + index * buckets // len(trained)
+    # A frozen weight has no optimiser state to shard, so sharding it would only add a gather to every step.
+    for weight in network.untrainable_params():
+        weight.parallel_optimizer = False
+
+
+def _token_problems(layout: Layout, rows: RowShape) -> list[str]:
+    parts = layout.cp * (layout.mp if layout.sequence_parallel else 1)
+    if rows.seq_length % parts == 0:
+        return []
+    key = "use_seq_parallel" if layout.sequence_parallel else "context_parallel"
+    return [f"parallel_config.{key}: seq_length {rows.seq_length} cannot be split into {parts} equal parts."]
+
+
+def _dtype_problems(config: ModelConfig, kernels: KernelChoice) -> list[str]:
+    return [
+        f"{SETTINGS_KEY}.{key}: first-generation 910 cards have no bfloat16. Use float16, with a dynamic loss scale."
+        for key in _DTYPE_KEYS.values()
+        if kernels.first_generation and getattr(config, key) == "bfloat16"
+    ]
