@@ -51,7 +51,7 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
             Mirror(mirror.bucket, make_output_dir(recipe)).restore()
         job = prepare_job(recipe, ranks, chip, known_problems=problems)
     job.require_everything()
-    check_resume(job)
+    job = check_resume(job)
     if problems := profile_problems(job):
         raise InputError(*problems)
     if knows_memory:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request
 from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
 from mindtrain.config.sections import Recipe
-from mindtrain.errors import InputError, MindtrainError, MissingInput
+from mindtrain.errors import InputError, MindtrainError, MissingInput, Problems
 
 if TYPE_CHECKING:
     from mindtrain.planning.fit import Fit
@@ -53,24 +53,28 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     sample_size = None if options.all_records else _SAMPLE_SIZE
     job, too_large = prepare_job(recipe, devices, options.chip, fetch=False, sample_size=sample_size), []
     report["needed_to_run"] += [] if on_cpu else speed_up_problems(recipe.context)
-    if recipe.predicts and job.meta_model and not job.problems.found:
-        with job.problems.collect(), job.problems.collect(MissingInput, job.missing_data):
-            report |= of_request(read_request(job, sample_size), options.samples)
+    problems, missing_data = Problems(), list(job.missing_data)
+    problems.add(*job.problems.found)
+    if recipe.predicts and job.meta_model and not problems.found:
+        with problems.collect(), problems.collect(MissingInput, missing_data):
+            request = read_request(job, sample_size)
+            job = request.job
+            report |= of_request(request, options.samples)
     if job.layout:
         report |= _of_layout(job)
     if job.meta_model:
         fit = fit_of(job, options.chip, workers)
         report |= _of_fit(fit)
         if on_cpu and fit.cannot_run:
-            job.problems.add(fit.shortfall)
+            problems.add(fit.shortfall)
         elif not fit.fits:
             too_large.append(fit.shortfall + ("" if on_cpu else _remedies(job, options.chip, report)))
     if job.choice:
         subject = Subject.of(job)
         report |= subject.as_report()
-        _judge_unfetched_weights(job, subject, report)
-    with job.problems.collect():
-        check_resume(job)
+        _judge_unfetched_weights(job, subject, report, problems)
+    with problems.collect():
+        job = check_resume(job)
     if job.weights:
         report["weights"] = job.weights.description
     elif job.resume_candidates:
@@ -78,11 +82,11 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     if job.samplers:
         report |= of_data(job, options.samples)
     if job.layout and (TRAIN in job.samplers or not recipe.trains):
-        job.problems.add(*profile_problems(job))
-    job.problems.add(*job.missing_weights, *job.missing_data)
-    if job.problems.found:
-        job.problems.add(*too_large)
-        job.problems.raise_any()
+        problems.add(*profile_problems(job))
+    problems.add(*job.missing_weights, *missing_data)
+    if problems.found:
+        problems.add(*too_large)
+        problems.raise_any()
     if too_large:
         raise MindtrainError(*too_large)
 
@@ -110,13 +114,13 @@ def _remedies(job: "Job", chip: str, report: Report) -> str:
     return f" It would fit with {'; or with '.join(map(str, fitting))}." if fitting else ""
 
 
-def _judge_unfetched_weights(job: "Job", subject: "Subject", report: Report) -> None:
-    """A run downloads or merges some weights that are not ready here, and is refused for want of others."""
+def _judge_unfetched_weights(job: "Job", subject: "Subject", report: Report, problems: Problems) -> None:
+    """Warn of weights that a run would download or merge by itself, and report those that it could not."""
     recipe = job.recipe
     are_pretrained = not (recipe.load_checkpoint or job.choice.config.checkpoint_name_or_path)
     is_local = Path(recipe.pretrained_model_dir).expanduser().is_dir()
     if job.unfetched_weights and are_pretrained and subject.misfits:
-        job.problems.add(
+        problems.add(
             f"model.model_config: the weights of {subject.source} cannot be loaded, because "
             f"{'; '.join(map(str, subject.misfits))}. Leave those keys out, or name another pretrained_model_dir."
         )

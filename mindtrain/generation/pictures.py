@@ -16,14 +16,13 @@ _KEY = "train_dataset.modal_to_text_transform.model_transform_template"
 
 
 class Pictures:
-    """Prepares them as the recipe's training data does."""
+    """Prepares the pictures of prompts in the same way as those of the recipe's training data."""
 
     def __init__(self, job: Job) -> None:
         section, saved = job.recipe.train_dataset, job.saved_tokenizer
         transform = section.modal_to_text_transform if section else None
         keys = (transform.options.get("model_transform_template") if transform else None) or {"type": "MllamaProcessor"}
         folder = str(saved or job.recipe.pretrained_model_dir)
-        self.job = job
         self.processor = registry.build(
             "template",
             parse(Component, keys, _KEY),
@@ -43,13 +42,15 @@ class Pictures:
             self.processor.tiling.read(path)
         return list(map(str, paths))
 
-    def columns(self, texts: Sequence[Sequence[int]] = (), paths: Sequence[Sequence[str]] = ()) -> ImageColumns:
+    def columns(
+        self, job: Job, texts: Sequence[Sequence[int]] = (), paths: Sequence[Sequence[str]] = ()
+    ) -> ImageColumns:
         """Return a whole batch's columns, for texts of the greatest length. Rows beyond `texts` are empty."""
-        is_image = np.zeros((self.job.layout.global_batch, self.job.rows.seq_length), bool)
+        is_image = np.zeros((job.layout.global_batch, job.rows.seq_length), bool)
         for row, text in zip(is_image, texts):
             row[: len(text)] = np.equal(text, self.chat.image_token_id)
         tiles = [[self.processor.tiling.read(Path(path)) for path in own] for own in paths]
-        return self.processor.columns(is_image, tiles, self.job.rows.images)
+        return self.processor.columns(is_image, tiles, job.rows.images)
 
 
 def with_images(prompts: Prompts, images: ImageColumns | None, has_pixels: bool) -> tuple[np.ndarray, ...]:

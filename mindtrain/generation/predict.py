@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 def predict(job: Job) -> list[dict[str, Any]]:
     """Print each prompt's answer or score, write them to the output folder, and return them."""
     request = read_request(job)
+    job = request.job
     make_output_dir(job.recipe)
     rank, chip = start_device(job.recipe, job.layout)
     predictor = Predictor(job, rank, job.kernels(chip))

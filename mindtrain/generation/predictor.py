@@ -67,7 +67,9 @@ class Predictor:
     def blank(self, graph: int) -> tuple[np.ndarray, ...]:
         job = self.job
         prompts = Prompts.of([[0]] * job.layout.global_batch, np.zeros(1, int), self.widths[graph], job.rows.seq_length)
-        return with_images(prompts, Pictures(job).columns() if job.rows.images else None, has_pixels=graph == PREFILL)
+        return with_images(
+            prompts, Pictures(job).columns(job) if job.rows.images else None, has_pixels=graph == PREFILL
+        )
 
     def compile(self) -> State:
         """Return this rank's weights, which are still all zero."""

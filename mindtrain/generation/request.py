@@ -26,20 +26,22 @@ _DEFAULT_NEW_TOKENS = 256
 
 @dataclass(frozen=True)
 class Request:
+    job: Job
+    """The job to run. Its rows are only as long as these prompts and their answers need."""
     tokenizer: Any
     prompts: list[Prompt]
     end_tokens: set[int]
     pictures: Pictures | None
     unread_records: int
-    """How many follow the sample that `check` asked for."""
+    """How many records were left unread because `check` asked only for a sample."""
 
     def image_columns(self, prompts: list[Prompt]) -> ImageColumns | None:
         texts, paths = [prompt.input_ids for prompt in prompts], [prompt.shown.get("images", ()) for prompt in prompts]
-        return self.pictures.columns(texts, paths) if self.pictures else None
+        return self.pictures.columns(self.job, texts, paths) if self.pictures else None
 
 
 def read_request(job: Job, sample_size: int | None = None) -> Request:
-    """Read the prompts, and shorten `job.rows` to what they need."""
+    """Read and tokenise the prompts, and refuse any that is too long."""
     recipe, config, scores = job.recipe, job.choice.config, job.task.scores_texts
     if not recipe.predict_data:
         raise MissingInput("predict_data: give one or more prompts, or a file of them.")
@@ -63,14 +65,14 @@ def read_request(job: Job, sample_size: int | None = None) -> Request:
             f"as {key} allows {limit} in all. Raise that key, or shorten the text.{others}"
         )
     new_tokens = config.max_new_tokens or (limit if config.max_decode_length else _DEFAULT_NEW_TOKENS)
-    job.choice = replace(job.choice, config=config.model_copy(update={"max_new_tokens": new_tokens}))
+    choice = replace(job.choice, config=config.model_copy(update={"max_new_tokens": new_tokens}))
     needed = max(len(prompt.input_ids) for prompt in prompts) + (0 if scores else new_tokens)
     images = max(job.rows.images, *(len(prompt.shown.get("images", ())) for prompt in prompts))
-    job.rows = replace(job.rows, seq_length=min(limit, needed), images=images)
+    rows = replace(job.rows, seq_length=min(limit, needed), images=images)
     stated = [config.eos_token_id, job.choice.generation.get("eos_token_id"), tokenizer.eos_token_id]
     stated += [encoder.end_tokens]
     end_tokens = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
-    return Request(tokenizer, prompts, end_tokens, pictures, unread_records)
+    return Request(replace(job, choice=choice, rows=rows), tokenizer, prompts, end_tokens, pictures, unread_records)
 
 
 def _tokenizer_and_template(job: Job) -> tuple[Any, str]:

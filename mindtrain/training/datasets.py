@@ -16,26 +16,44 @@ from mindtrain.data.source import DataSource
 from mindtrain.errors import InputError, Problems
 from mindtrain.models.selection import ModelChoice
 from mindtrain.parallel.device import usable_cores
-from mindtrain.rows import Batch
+from mindtrain.rows import Batch, RowShape
 from mindtrain.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
 TRAIN, EVAL = "train_dataset", "eval_dataset"
+_ANY_LENGTH = 4096
 
 
 def build_datasets(
-    recipe: Recipe, choice: ModelChoice | None, task: Task | None, problems: Problems, sample_size: int | None = None
-) -> dict[str, Any]:
-    """Return those that the run uses and that could be built. Nothing is read yet."""
-    builder, datasets = _Builder(recipe, choice, task, sample_size), {}
+    recipe: Recipe, choice: ModelChoice | None, task: Task | None, sample_size: int | None, rows: RowShape | None
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the datasets that the run uses, and the problems of any that cannot be built. Nothing is read yet.
+
+    `rows` is for datasets that will never be loaded. It gives their blank batches the shape of the real ones.
+    """
+    builder, datasets, problems = _Builder(recipe, choice, task, sample_size), {}, Problems()
     used = (TRAIN,) * recipe.trains + (EVAL,) * recipe.evaluates
     for key in (TRAIN,) if used and recipe.holds_out else used:
         with problems.collect():
             datasets[key] = builder.build(key)
     if recipe.holds_out and datasets:
         datasets[EVAL] = HeldOut(datasets[TRAIN])
-    return {key: dataset for key, dataset in datasets.items() if key in used}
+    datasets = {key: dataset for key, dataset in datasets.items() if key in used}
+    if rows:
+        for dataset in datasets.values():
+            dataset.shape = rows
+    return datasets, problems.found
+
+
+def strategy_problems(recipe: Recipe) -> list[str]:
+    strategy, section = recipe.parallel.dataset_strategy, recipe.train_dataset or recipe.eval_dataset
+    if isinstance(strategy, list) and section and section.input_columns and len(strategy) != len(section.input_columns):
+        return [
+            f"parallel.dataset_strategy: it has {len(strategy)} entries, "
+            f"but input_columns lists {len(section.input_columns)} columns."
+        ]
+    return []
 
 
 @dataclass(frozen=True)
@@ -66,7 +84,7 @@ class _Builder:
             try:
                 datasets[source.key] = self._dataset(source, shared.key)
             except InputError as error:
-                # A fault in the shared keys is every member's. It is told once, at the place where it is written.
+                # Every member inherits a fault in the shared keys. Report it once, under the key where it is written.
                 inherited = {text.replace(shared.key, source.key): text for text in self._faults_of(shared)}
                 problems.add(*(inherited.get(text, text) for text in error.problems))
         if len(datasets) < len(sources):
@@ -103,15 +121,20 @@ class _Builder:
 
     def _dataset(self, source: DataSource, key: str) -> Any:
         section = getattr(self.recipe, f"{key}_task")
-        # That type is also the default, and MindRLHF's recipes name it for their evaluation pairs.
+        # The task overrules this type because it is the default, and MindRLHF's recipes name it even for pairs.
         if self.task and section.type == Task.dataset:
             section = section.model_copy(update={"type": self.task.dataset})
         try:
             dataset = registry.build("dataset", section, f"{key}_task", source=source)
         except InputError as error:
-            # With the model unknown, so is the seq_length that the handlers fall back on.
-            known = (text for text in error.problems if self.choice or ".seq_length: give" not in text)
-            raise InputError(*known) from None
+            if self.choice:
+                raise
+            # The model could not be read, so the seq_length that a dataset falls back on is unknown. A problem that
+            # goes away once there is a length only follows from the model's own problem, and is left out.
+            with_length = Problems()
+            with with_length.collect():
+                registry.build("dataset", section, f"{key}_task", source=replace(source, seq_length=_ANY_LENGTH))
+            raise InputError(*(problem for problem in error.problems if problem in with_length.found)) from None
         if self.task and not _columns_of(registry.lookup("dataset", self.task.dataset, "task")) <= _columns_of(dataset):
             tasks: dict[str, Any] = registry.registered("task")
             suited = [name for name, task in tasks.items() if task.dataset == section.type]
@@ -151,7 +174,10 @@ def sampler_for(recipe: Recipe, key: str, dataset: Any, batch: int) -> Sampler:
 
 
 def require_unseen(recipe: Recipe, held_out: HeldOut, checkpoint: Checkpoint) -> None:
-    """Other data, packing or another split would hold out other rows than the checkpoint's own run did."""
+    """Refuse to evaluate a checkpoint on held-out rows that it may have been trained on.
+
+    Other data, other packing or another split would hold out other rows than the checkpoint's own run did.
+    """
     if TRAIN not in recipe.accept_changes and held_out.rest.fingerprint() != checkpoint.manifest.progress.dataset:
         raise InputError(
             f"{holding_out.KEY}: {checkpoint.folder} was trained on other rows than this recipe leaves for training, "

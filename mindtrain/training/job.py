@@ -1,15 +1,20 @@
-"""Everything about a run that can be worked out, and refused, before a device is touched."""
+"""A job is everything about a run that can be worked out, and refused, before a device is touched.
+
+A job never changes. `prepare_job` makes one in stages, each of which takes a job and returns a fuller one. Resuming
+from a checkpoint, and reading the prompts of a prediction, return a new job in the same way.
+"""
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from mindtrain import limits, registry
+from mindtrain import registry
 from mindtrain.checkpoint.choosing import NotFetched, starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Pace
@@ -18,7 +23,7 @@ from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.data.members import is_sampled, widest
 from mindtrain.data.sampler import Sampler
-from mindtrain.errors import MissingInput, Problems
+from mindtrain.errors import InputError, MissingInput, Problems
 from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice, chip_family
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.selection import ModelChoice, choose_model
@@ -29,9 +34,9 @@ from mindtrain.tasks.base import Task
 from mindtrain.tasks.building import build_network, choose_task
 from mindtrain.tasks.network import Network
 from mindtrain.tasks.predicting import build_predictors, longest_text
-from mindtrain.training.datasets import EVAL, TRAIN, build_datasets, require_unseen, sampler_for
-from mindtrain.training.hooks import require_known_hooks
-from mindtrain.training.job_limits import require_at_most, require_within_limits
+from mindtrain.training.components import component_problems
+from mindtrain.training.datasets import EVAL, TRAIN, build_datasets, require_unseen, sampler_for, strategy_problems
+from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
 
@@ -40,29 +45,48 @@ logger = logging.getLogger(__name__)
 _STEPS_WITHOUT_DATA = 1000
 
 
-@dataclass
+@dataclass(frozen=True)
+class JobProblems:
+    """What is wrong with a job. Each problem is a sentence that names what to change."""
+
+    found: tuple[str, ...] = ()
+
+    def raise_any(self) -> None:
+        if self.found:
+            raise InputError(*self.found)
+
+
+@dataclass(frozen=True)
 class Job:
-    """Call `prepare_job` to get one. A field stays None where a problem kept it from being worked out."""
+    """Call `prepare_job` to get one. A field is None where a problem kept it from being worked out."""
 
     recipe: Recipe
-    problems: Problems
-    missing_data: list[str] = field(default_factory=list)
-    missing_weights: list[str] = field(default_factory=list)
-    unfetched_weights: list[str] = field(default_factory=list)
-    """A run needs these three; a rehearsal does not."""
-    resume_candidates: list[Path] = field(default_factory=list)
+    problems: JobProblems = JobProblems()
+    missing_data: tuple[str, ...] = ()
+    missing_weights: tuple[str, ...] = ()
+    unfetched_weights: tuple[str, ...] = ()
+    """These three describe absent inputs. They are apart from `problems` because a rehearsal can do without them."""
+    resume_candidates: tuple[Path, ...] = ()
+    """The checkpoints that the run may resume from, newest first."""
     layout: Layout = None  # type: ignore[assignment]
     choice: ModelChoice = None  # type: ignore[assignment]
     task: Task = None  # type: ignore[assignment]
     rows: RowShape = None  # type: ignore[assignment]
     meta_model: Network = None  # type: ignore[assignment]
-    """The model on a mesh that is not connected: good for its weights' shapes and splits, not for running."""
+    """The model on a mesh that is not connected. It gives its weights' shapes and splits, but it cannot run."""
     weights: WeightSource = None  # type: ignore[assignment]
-    datasets: dict[str, Any] = field(default_factory=dict)
-    samplers: dict[str, Sampler] = field(default_factory=dict)
+    """The starting weights. A job that resumes has none."""
+    datasets: Mapping[str, Any] = field(default_factory=dict)
+    samplers: Mapping[str, Sampler] = field(default_factory=dict)
+    """Both are keyed by the recipe's section. A dataset has a sampler once it is loaded."""
     pace: Pace | None = None
-    accepted_changes: list[str] = field(default_factory=list)
-    """Resuming sets these two."""
+    """Where the learning-rate schedule stands, for a run that was resumed with another global batch."""
+    accepted_changes: tuple[str, ...] = ()
+    """How a resumed run differs from its checkpoint, as far as `accept_changes` allows."""
+
+    def __post_init__(self) -> None:
+        for name in ("datasets", "samplers"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     @property
     def total_steps(self) -> int:
@@ -72,7 +96,7 @@ class Job:
 
     @property
     def is_estimated(self) -> bool:
-        """Whether only a sample of some data was read. Such a job is good for a report, and not for running."""
+        """Whether only a sample of some data was read. Such a job can be reported on, but not run."""
         return any(map(is_sampled, self.datasets.values()))
 
     @property
@@ -82,6 +106,7 @@ class Job:
         return folder if folder and folder.is_dir() else None
 
     def rates(self) -> np.ndarray:
+        """Return the learning rate of each update."""
         assert self.recipe.lr_schedule
         run_steps, updates = self.total_steps, np.arange(self.total_steps)
         if pace := self.pace:
@@ -91,9 +116,12 @@ class Job:
         schedule = registry.build("schedule", self.recipe.lr_schedule, "lr_schedule", run_steps=run_steps)
         return np.broadcast_to(schedule(updates), self.total_steps).astype(np.float32)
 
+    def with_problems(self, *problems: str) -> "Job":
+        return replace(self, problems=JobProblems(tuple(dict.fromkeys((*self.problems.found, *problems)))))
+
     def require_everything(self) -> None:
-        self.problems.add(*self.missing_weights, *self.unfetched_weights, *self.missing_data)
-        self.problems.raise_any()
+        """Raise an InputError unless the job can run: it has no problems, and all of its inputs are here."""
+        self.with_problems(*self.missing_weights, *self.unfetched_weights, *self.missing_data).problems.raise_any()
 
     def kernels(self, chip: str | None, verifies: bool = False) -> KernelChoice:
         return KernelChoice(chip, self.choice.config.use_flash_attention, verifies)
@@ -109,51 +137,30 @@ def prepare_job(
     known_problems: Sequence[str] = (),
     sample_size: int | None = None,
 ) -> Job:
-    """Check all that can be checked, cheapest first, gathering the problems rather than stopping at one.
+    """Check all that can be checked, cheapest first, and gather the problems instead of stopping at the first.
 
     `rows` replaces the shape that the recipe implies, for a caller that does not read the inputs.
-    With `sample_size`, a loader may read only so many records, unless the data must be held against a checkpoint.
+    With `sample_size`, a loader may read only that many records, unless the data must be compared with a checkpoint's.
     """
-    job = Job(recipe, Problems())
-    job.problems.add(*known_problems)
     require_within_limits(recipe)
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
-    _check_components(job)
-    with job.problems.collect():
-        chip_family(chip)
-        job.layout = plan_layout(recipe, devices)
-    with job.problems.collect():
-        choice = choose_model(recipe)
-        require_within_limits(choice.config, SETTINGS_KEY)
-        job.choice, job.task = choice, choose_task(recipe.task, choice.model_class)
-    job.datasets = build_datasets(recipe, job.choice, job.task, job.problems, sample_size)
+    job = _with_keys_checked(Job(recipe).with_problems(*known_problems))
+    job = _with_layout_and_model(job, devices, chip)
+    job = _with_datasets(job, sample_size, rows)
     if job.choice is None or (recipe.predicts and job.layout is None):
         return job
-    on_chip = chip if recipe.context.device_target == "Ascend" else None
-    with job.problems.collect():
-        job.rows = _within_limits(rows or _shape_of_rows(job), job.layout)
-    if job.rows is None:
-        return job
-    _build_meta_model(job, on_chip)
-    if rows is not None:
-        for dataset in job.datasets.values():
-            dataset.shape = rows
+    job = with_meta_model(_with_rows(job, rows), chip)
     if not reads_inputs or job.meta_model is None:
         return job
-    collect = job.problems.collect
-    with collect(), collect(MissingInput, job.missing_weights), collect(NotFetched, job.unfetched_weights):
-        _open_weights(job, fetch and not job.problems.found)
-    if not job.problems.found:
-        if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
-            job.datasets = build_datasets(
-                recipe, job.choice, job.task, job.problems
-            )  # a fingerprint is of every record
-        _load_datasets(job)
-        implied, job.rows = job.rows, _shape_of_rows(job)
-        if job.rows != implied:
-            _build_meta_model(job, on_chip)
-    return job
+
+    job = _with_weights(job, fetch)
+    if job.problems.found:
+        return job
+    if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
+        job = _with_datasets(job, None, rows)  # A fingerprint covers every record, so a sample will not do.
+    loaded = _with_rows_of_datasets(_with_data_loaded(job))
+    return loaded if loaded.rows == job.rows else with_meta_model(loaded, chip)
 
 
 def on_one_cpu(job: Job) -> Job:
@@ -163,85 +170,104 @@ def on_one_cpu(job: Job) -> Job:
     return replace(job, recipe=recipe, layout=plan_layout(recipe, 1))
 
 
-def _check_components(job: Job) -> None:
-    recipe = job.recipe
-    components = [
-        ("trainer", recipe.trainer, "trainer", ("job",)),
-        ("wrapper", recipe.runner_wrapper, "runner_wrapper", ("parts",)),
-        ("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels")),
-        ("processor", recipe.processor, "processor", ()),
-        *(("callback", callback, f"callbacks.{index}", ()) for index, callback in enumerate(recipe.callbacks)),
-    ]
-    for kind, component, key, provided in components:
-        with job.problems.collect():
-            registry.options(kind, component, key, provided)
-            if kind == "callback":
-                require_known_hooks(registry.lookup(kind, component.type, key), key)
-    job.problems.add(*output_dir_problems(recipe))
+def with_meta_model(job: Job, chip: str) -> Job:
+    """Return the job with a meta model built for its layout and rows, or else with the reasons why none can be."""
+    if job.layout is None or job.rows is None:
+        return job
+    kernels = job.kernels(chip if job.recipe.context.device_target == "Ascend" else None)
+    kernels.is_quiet = True
+    parts = job.recipe, job.choice, Mesh(job.layout, connect=False), kernels, job.rows
+    try:
+        return replace(job, meta_model=build_predictors(*parts)[0] if job.recipe.predicts else build_network(*parts))
+    except InputError as error:
+        return job.with_problems(*error.problems)
+
+
+def _with_keys_checked(job: Job) -> Job:
+    recipe, problems = job.recipe, Problems()
+    problems.add(*component_problems(recipe), *output_dir_problems(recipe))
     if recipe.lr_schedule:
-        with job.problems.collect():
+        with problems.collect():
             job.rates()
-    strategy, section = recipe.parallel.dataset_strategy, recipe.train_dataset or recipe.eval_dataset
-    if isinstance(strategy, list) and section and section.input_columns and len(strategy) != len(section.input_columns):
-        job.problems.add(
-            f"parallel.dataset_strategy: it has {len(strategy)} entries, "
-            f"but input_columns lists {len(section.input_columns)} columns."
-        )
+    return job.with_problems(*problems.found, *strategy_problems(recipe))
 
 
-def _open_weights(job: Job, fetch: bool) -> None:
-    job.resume_candidates = resume_candidates(job.recipe)
-    if job.resume_candidates:
-        return  # which of them is used depends on checksums, which the ranks read together
-    job.weights = starting_weights(job.recipe, job.choice.config, job.meta_model, fetch)
-    if job.weights.is_pretrained:
+def _with_layout_and_model(job: Job, devices: int | None, chip: str) -> Job:
+    recipe, problems = job.recipe, Problems()
+    with problems.collect():
+        chip_family(chip)
+        job = replace(job, layout=plan_layout(recipe, devices))
+    with problems.collect():
+        choice = choose_model(recipe)
+        require_within_limits(choice.config, SETTINGS_KEY)
+        job = replace(job, choice=choice, task=choose_task(recipe.task, choice.model_class))
+    return job.with_problems(*problems.found)
+
+
+def _with_datasets(job: Job, sample_size: int | None, rows: RowShape | None) -> Job:
+    datasets, problems = build_datasets(job.recipe, job.choice, job.task, sample_size, rows)
+    return replace(job, datasets=datasets).with_problems(*problems)
+
+
+def _with_rows(job: Job, given: RowShape | None) -> Job:
+    """Settle the shape of a row from the recipe alone. Loading the data may change it later."""
+    shaped = job
+    try:
+        shaped = replace(job, rows=given) if given else _with_rows_of_datasets(job)
+        require_batch_within_limits(shaped.rows, job.layout)
+    except InputError as error:
+        return job.with_problems(*shaped.problems.found, *error.problems)
+    return shaped
+
+
+def _with_rows_of_datasets(job: Job) -> Job:
+    if job.recipe.predicts:
+        length, _ = longest_text(job.choice, job.task, job.layout)
+        return replace(job, rows=RowShape(length, images=int(job.choice.model_class.takes_images)))
+    shapes = [dataset.shape for dataset in job.datasets.values()] or [RowShape(job.choice.config.seq_length or 4096)]
+    if len(lengths := [shape.seq_length for shape in shapes]) > 1 and lengths[0] != lengths[1]:
+        job = job.with_problems(f"{EVAL}: its seq_length is {lengths[1]}, but that of {TRAIN} is {lengths[0]}.")
+    return replace(job, rows=widest(shapes))
+
+
+def _with_weights(job: Job, fetch: bool) -> Job:
+    try:
+        if candidates := resume_candidates(job.recipe):
+            # Which of them is used depends on their checksums, which the ranks later read together.
+            return replace(job, resume_candidates=tuple(candidates))
+        weights = starting_weights(job.recipe, job.choice.config, job.meta_model, fetch and not job.problems.found)
+    except NotFetched as error:
+        return replace(job, unfetched_weights=tuple(error.problems))
+    except MissingInput as error:
+        return replace(job, missing_weights=tuple(error.problems))
+    except InputError as error:
+        return job.with_problems(*error.problems)
+    if weights.is_pretrained:
         for change in job.choice.changes_from_pretrained:
             logger.warning(change)
+    return replace(job, weights=weights)
 
 
 def _checkpoint_on_held_out_rows(job: Job) -> Checkpoint | None:
+    """Return the checkpoint that the job evaluates on its validation split, if that is what it does."""
     is_asked = job.recipe.run_mode == "eval" and job.recipe.holds_out
     return job.weights if is_asked and isinstance(job.weights, Checkpoint) else None
 
 
-def _load_datasets(job: Job) -> None:
-    recipe, collect = job.recipe, job.problems.collect
+def _with_data_loaded(job: Job) -> Job:
+    recipe, problems = job.recipe, Problems()
+    samplers: dict[str, Sampler] = {}
+    missing: dict[str, list[str]] = {TRAIN: [], EVAL: []}
     for key, dataset in job.datasets.items():
-        with collect(), collect(MissingInput, job.missing_data):
+        with problems.collect(), problems.collect(MissingInput, missing[key]):
             dataset.load()
-            job.samplers[key] = sampler_for(recipe, key, dataset, job.layout.global_batch)
+            samplers[key] = sampler_for(recipe, key, dataset, job.layout.global_batch)
             if checkpoint := _checkpoint_on_held_out_rows(job):
                 require_unseen(recipe, dataset, checkpoint)
-        if recipe.holds_out and key not in job.samplers:
-            return  # the held-out rows are of the same data, and would fail in the same way
-    if recipe.trains and recipe.do_eval is None and any(text.startswith(EVAL) for text in job.missing_data):
-        job.missing_data.append(f"do_eval: set it to False to train without evaluating on {EVAL}.")
-
-
-def _within_limits(rows: RowShape, layout: Layout | None) -> RowShape:
-    require_at_most(limits.SEQ_LENGTH, rows.seq_length, "seq_length", "tokens a row")
-    if layout:
-        key = "runner_config.batch_size"
-        require_at_most(limits.BATCH_ROWS, layout.global_batch, key, "rows a step")
-        require_at_most(limits.BATCH_TOKENS, layout.global_batch * rows.seq_length, key, "tokens a step")
-    return rows
-
-
-def _shape_of_rows(job: Job) -> RowShape:
-    if job.recipe.predicts:
-        return RowShape(
-            longest_text(job.choice, job.task, job.layout)[0], images=int(job.choice.model_class.takes_images)
-        )
-    shapes = [dataset.shape for dataset in job.datasets.values()] or [RowShape(job.choice.config.seq_length or 4096)]
-    if len(lengths := [shape.seq_length for shape in shapes]) > 1 and lengths[0] != lengths[1]:
-        job.problems.add(f"{EVAL}: its seq_length is {lengths[1]}, but that of {TRAIN} is {lengths[0]}.")
-    return widest(shapes)
-
-
-def _build_meta_model(job: Job, chip: str | None) -> None:
-    if job.layout is not None:
-        with job.problems.collect():
-            kernels = job.kernels(chip)
-            kernels.is_quiet = True
-            parts = job.recipe, job.choice, Mesh(job.layout, connect=False), kernels, job.rows
-            job.meta_model = build_predictors(*parts)[0] if job.recipe.predicts else build_network(*parts)
+        if recipe.holds_out and key not in samplers:
+            break  # The held-out rows come from the same data, and would fail in the same way.
+    # Turning evaluation off does not help if training lacks the same thing, such as a tokenizer.
+    if recipe.trains and recipe.do_eval is None and set(missing[EVAL]) - set(missing[TRAIN]):
+        missing[EVAL].append(f"do_eval: set it to False to train without evaluating on {EVAL}.")
+    job = replace(job, samplers=samplers, missing_data=(*missing[TRAIN], *missing[EVAL]))
+    return job.with_problems(*problems.found)

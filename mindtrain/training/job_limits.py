@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from mindtrain import limits
 from mindtrain.errors import InputError
+from mindtrain.parallel.layout import Layout
+from mindtrain.rows import RowShape
 
 _LIMITS = {
     name: limit
@@ -29,7 +31,15 @@ def require_within_limits(section: BaseModel, key: str = "") -> None:
         raise InputError(*problems)
 
 
-def require_at_most(limit: int, size: int, key: str, what: str) -> None:
+def require_batch_within_limits(rows: RowShape, layout: Layout | None) -> None:
+    _require_at_most(limits.SEQ_LENGTH, rows.seq_length, "seq_length", "tokens a row")
+    if layout:
+        key = "runner_config.batch_size"
+        _require_at_most(limits.BATCH_ROWS, layout.global_batch, key, "rows a step")
+        _require_at_most(limits.BATCH_TOKENS, layout.global_batch * rows.seq_length, key, "tokens a step")
+
+
+def _require_at_most(limit: int, size: int, key: str, what: str) -> None:
     if size > limit:
         raise InputError(f"{key}: that makes {size:,} {what}, and the limit is {limit:,}.")
 

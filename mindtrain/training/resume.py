@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mindtrain import hub
@@ -108,7 +108,7 @@ def files_of(checkpoint: Path, output_dir: Path) -> list[str]:
     return [(inside / name).as_posix() for name in (*Checkpoint(checkpoint).files, *tokenizer)]
 
 
-def pooled_candidates(recipe: Recipe, found: list[Path], disks: Disks) -> list[Path]:
+def pooled_candidates(recipe: Recipe, found: Sequence[Path], disks: Disks) -> Sequence[Path]:
     """Where nodes have disks of their own, any of them may know of a checkpoint that the others do not."""
     if not disks.is_shared:
         manifests = (path.relative_to(disks.folder) for path in disks.folder.glob(f"{store.FOLDER}/*[0-9]/{MANIFEST}"))
@@ -123,7 +123,7 @@ def pooled_candidates(recipe: Recipe, found: list[Path], disks: Disks) -> list[P
     return found
 
 
-def newest_that_verifies(candidates: list[Path], disks: Disks) -> Checkpoint:
+def newest_that_verifies(candidates: Sequence[Path], disks: Disks) -> Checkpoint:
     """The ranks divide the checksums between them, and all pass over a checkpoint that any finds fault with."""
     faults = []
     for folder in candidates:

@@ -1,4 +1,8 @@
-"""A resume is the same run. Epochs, the rate, the batch, the layout and callbacks may change; the rest only by name."""
+"""A resumed run must be the run that saved the checkpoint.
+
+The epochs, the learning rate, the batch, the layout and the callbacks may change freely. Anything else that affects the
+result may change only if `accept_changes` names it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,19 +36,19 @@ Comparison = tuple[str, Any, Any]
 """A key, its value in the checkpoint, and its value now."""
 
 
-def check_resume(job: Job) -> None:
-    """Before any device is touched, hold the job against the newest manifest that can be read."""
+def check_resume(job: Job) -> Job:
+    """Return the job as it would resume from the newest readable manifest. This needs no device."""
     for folder in job.resume_candidates if TRAIN in job.samplers else ():
         try:
             manifest = read_manifest(folder / MANIFEST)
         except InputError:
-            continue  # the run reports this as it verifies the checkpoints
-        go_on_from(job, folder, manifest)
-        return
+            continue  # The run reports this when it verifies the checkpoints.
+        return resumed_from(job, folder, manifest)
+    return job
 
 
-def go_on_from(job: Job, folder: Path, manifest: Manifest) -> None:
-    """Refuse a checkpoint of a different run; otherwise place the job's data and schedule where that one stopped."""
+def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
+    """Return the job with its data and schedule where the checkpoint stopped. Refuse a checkpoint of another run."""
     changes = _changes(job, manifest)
     accepted = job.recipe.accept_changes
     if refused := [key for key in changes if not any(f".{name}." in f".{key}." for name in accepted)]:
@@ -56,14 +60,19 @@ def go_on_from(job: Job, folder: Path, manifest: Manifest) -> None:
             "load_checkpoint naming it.",
         )
     saved = manifest.progress
-    job.samplers[TRAIN] = replace(job.samplers[TRAIN], start=Position(saved.step, saved.passes, saved.row))
-    job.pace = _continued_pace(manifest, job.layout.global_batch)
+    sampler = replace(job.samplers[TRAIN], start=Position(saved.step, saved.passes, saved.row))
+    job = replace(
+        job,
+        samplers={**job.samplers, TRAIN: sampler},
+        pace=_continued_pace(manifest, job.layout.global_batch),
+        accepted_changes=tuple(f"{key}: {change}." for key, change in changes.items()),
+    )
     if TRAIN in changes and job.total_steps == saved.step:
         raise InputError(
             f"{TRAIN}: nothing is left of it after row {saved.row} of pass {saved.passes + 1}, where {folder} stopped. "
             "Raise runner_config.epochs."
         )
-    job.accepted_changes = [f"{key}: {change}." for key, change in changes.items()]
+    return job
 
 
 def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
@@ -80,7 +89,7 @@ def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
     ]
     changes = {key: f"it was {before}, and is now {after}" for key, before, after in comparisons if before != after}
     dataset = job.datasets[TRAIN]
-    # Format 1 hashed only a spread of the rows. A dataset of the user's own has the one fingerprint.
+    # Format 1 hashed only a spread of the rows. A user's own dataset has only one kind of fingerprint.
     fingerprint = getattr(dataset, "sampled_fingerprint", None) if manifest.version == 1 else None
     if (fingerprint or dataset.fingerprint)() != manifest.progress.dataset:
         changes[TRAIN] = "its rows, or their order, are not those that the run was training on"

@@ -6,6 +6,7 @@ import math
 import signal
 import time
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from mindtrain.training.figures import named_figures
 from mindtrain.training.job import EVAL, TRAIN, Job
 from mindtrain.training.profiling import StepProfiler
 from mindtrain.training.run_folder import RunFolder, as_json, make_output_dir
-from mindtrain.training.same_run import go_on_from
+from mindtrain.training.same_run import resumed_from
 from mindtrain.training.step import REPORT
 from mindtrain.training.throughput import Throughput
 
@@ -83,6 +84,7 @@ class Trainer:
             if self.rank == 0 and recipe.trains:
                 held.enter_context(self.folder.locked())
             resumed = self._find_checkpoint() if recipe.trains and not recipe.only_save_strategy else None
+            job = self.job
             total = job.total_steps if recipe.trains else job.samplers[EVAL].steps_per_epoch
             self.profiler = StepProfiler(job, self.rank, self.step, total)
             held.enter_context(self.profiler.from_start_up())
@@ -112,11 +114,12 @@ class Trainer:
         job = self.job
         with phase("looking for a checkpoint to resume from, and verifying it"):
             self.disks = Disks(self.output_dir, self.hosts, self.mirror)
-            job.resume_candidates = resume.pooled_candidates(self.recipe, job.resume_candidates, self.disks)
+            found = resume.pooled_candidates(self.recipe, job.resume_candidates, self.disks)
+            self.job = job = replace(job, resume_candidates=tuple(found))
             if not job.resume_candidates:
                 return None
             checkpoint = resume.newest_that_verifies(job.resume_candidates, self.disks)
-        go_on_from(job, checkpoint.folder, checkpoint.manifest)
+        self.job = job = resumed_from(job, checkpoint.folder, checkpoint.manifest)
         checkpoint.require_weights_of(job.meta_model)
         self.step = checkpoint.manifest.progress.step
         for change in job.accepted_changes:
@@ -146,8 +149,8 @@ class Trainer:
             self.hosts.wait_for_all()  # nothing is moved while a rank may still be reading it
         if self.disks.is_leader:
             candidates = self.job.resume_candidates
-            rejected = candidates[: candidates.index(resumed.folder)] if resumed else []
-            self.set_aside = store.make_room(self.output_dir / store.FOLDER, self.run_id, self.step, rejected)
+            rejected = candidates[: candidates.index(resumed.folder)] if resumed else ()
+            self.set_aside = store.make_room(self.output_dir / store.FOLDER, self.run_id, self.step, list(rejected))
             if self.rank == 0:
                 self.folder.begin(self.run_id, self.step)
             else:

@@ -135,7 +135,8 @@ def test_smollm2_writes_the_same_20_tokens_as_in_transformers(capsys):
 def test_pangu_without_its_top_query_layer_has_the_logits_of_the_real_gpt2():
     name, texts = "openai-community/gpt2", ["Hello", "The capital of France is", "def add(a, b):\n    return a +"]
     job = ready_job(recipe_for(name, texts, type="PANGUALPHAConfig", use_top_query_attention=False, use_past=False))
-    ids = [prompt.input_ids for prompt in read_request(job).prompts]
+    request = read_request(job)
+    job, ids = request.job, [prompt.input_ids for prompt in request.prompts]
     start_device(job.recipe, job.layout)
     predictor = Predictor(job, 0, job.kernels(None))
     predictor.compile().load_weights(job.weights)

@@ -55,7 +55,8 @@ def _reference_calls(
 
 def verify_prediction(job: Job, cards: Cards, folder: Path) -> list[Difference]:
     """Return the relative error of each call's results, on each rank of the last stage, for one batch of prompts."""
-    layout, asked = job.layout, read_request(job)
+    asked = read_request(job)
+    job, layout = asked.job, job.layout
     prompts = [asked.prompts[row % len(asked.prompts)] for row in range(layout.global_batch)]
     calls = _reference_calls(job, [prompt.input_ids for prompt in prompts], asked.image_columns(prompts))
     inputs = {f"call/{number}": list(columns) for number, (_, columns, _) in enumerate(calls)}
