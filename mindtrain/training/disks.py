@@ -17,7 +17,7 @@ _CHUNK_BYTES = 32 << 20
 
 
 def one_of(ranks: list[int], name: str) -> int:
-    """Pick a rank to deal with a file. A shard goes to the rank of its own number, or is spread evenly."""
+    """Pick a rank to deal with a file. A shard goes to the rank that wrote it if possible, or else to each in turn."""
     number = int(match[1]) if (match := re.search(r"rank_(\d+)\.\w+$", name)) else 0
     return number if number in ranks else ranks[number % len(ranks)]
 
@@ -31,7 +31,10 @@ class Disks:
         self.is_leader, self.is_shared = self.leader == hosts.rank, len(set(self.leaders)) == 1
 
     def _find_leader(self) -> int:
-        """Only one rank a disk can create a file, also over NFS, where listings lag. Rank 0 goes first."""
+        """Elect one rank on each disk. All try to create the same file, rank 0 first, and one on each disk succeeds.
+
+        This works over NFS too, where a listing may not yet show another node's file.
+        """
         hosts = self.hosts
         claim = self.folder / f".disk_{hosts.first_ranks(uuid.uuid4().bytes).hex()}"
         for is_my_turn in (hosts.rank == 0, hosts.rank > 0):
@@ -60,7 +63,7 @@ class Disks:
         return found
 
     def fetch(self, names: Iterable[str], under: str) -> None:
-        """Get these files onto this rank's disk, once a disk: from the bucket's folder `under`, or from a node."""
+        """Get these files onto this rank's disk, from the bucket's folder `under` or else from another node."""
         missing = self.hosts.gather([name for name in names if not (self.folder / name).is_file()])
         wanting: dict[str, dict[int, list[int]]] = {}
         for rank, wanted in enumerate(missing):

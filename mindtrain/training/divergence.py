@@ -13,6 +13,8 @@ _PATIENCE_WITH_FINITE_LOSSES = 10
 
 
 class DivergenceWatch:
+    """A run has diverged while its loss is out of bounds. It is hopeless, and stops, once that has lasted too long."""
+
     def __init__(self, limit: int, vocab_size: int, health: Health) -> None:
         self.limit, self.health = limit, health.model_copy()
         self.chance_loss = math.log(vocab_size)

@@ -1,7 +1,8 @@
-"""An exception between steps, held back until every rank has saved."""
+"""Exceptions and stop signals that arrive during training are held back until every rank has saved."""
 
 import contextlib
 import logging
+import signal
 import time
 from collections.abc import Iterator
 
@@ -34,8 +35,25 @@ class HeldFailure:
         if self.error:
             raise self.error
         for rank, description, is_of_input in failures:
-            time.sleep(_HEAD_START_SECONDS)  # a launcher shows the log of the rank that exits first
+            time.sleep(_HEAD_START_SECONDS)  # A launcher shows the log of the rank that exits first.
             raise (InputError if is_of_input else MindtrainError)(f"Rank {rank} failed: {description}")
+
+
+class HeldSignals:
+    def __init__(self, hosts: HostGroup) -> None:
+        self.hosts = hosts
+        self.received: list[signal.Signals] = []
+
+    def note(self, number: signal.Signals) -> None:
+        """Remember a signal. A second Ctrl-C means that the user will not wait for a save."""
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt
+        self.received.append(number)
+
+    def first_name(self) -> str:
+        """Ask every rank, because the launcher quotes whichever ends first, and that one may have had no signal."""
+        names = self.hosts.gather([number.name for number in self.received])
+        return next((own[0] for own in names if own), "a signal")
 
 
 def _described(error: BaseException) -> str:

@@ -45,7 +45,7 @@ class Feed:
         return slots.reshape(-1) if self.layout.full_batch else slots[self.shard]
 
     def columns(self, step: int | None) -> Columns:
-        """Return this rank's batch; for no step, empty rows of the same shape."""
+        """Return this rank's batch for a step. For None, return empty rows of the same shape."""
         step_rows = np.zeros(0, int)
         if step is not None and self.sampler is not None:
             step_rows = self.sampler.indices(step)
@@ -55,6 +55,7 @@ class Feed:
         return self.inputs(self.dataset.batch(self._own_slots(step_rows), step_rows, step if self.trains else None))
 
     def passed(self, step: int | None) -> list[Tensor]:
+        """Return a step's batch as the arguments of a graph, for a run without data sinking."""
         return [Tensor(column) for column in self.take(step)]
 
     def read_ahead(self, step: int) -> None:
@@ -65,6 +66,7 @@ class Feed:
         return self._read_ahead.pop(step, None) or self.columns(step)
 
     def pipeline(self, steps: range) -> ms.dataset.Dataset:
+        """Return the steps' batches as a MindSpore dataset, which reads them ahead in a thread of its own."""
         section = self.dataset.source.section
         ms.dataset.config.set_prefetch_size(section.prefetch_size)
         ms.dataset.config.set_numa_enable(section.numa_enable)

@@ -61,7 +61,7 @@ class StepProfiler:
         self._earlier = set(self.folder.glob("*_ascend_ms"))
 
     def needs_pause_at(self, step: int) -> bool:
-        """Steps that are queued together could not be told apart in the trace."""
+        """Profiled steps run one at a time, because steps that are queued together look like one in the trace."""
         return step in self.steps or step + 1 in self.steps
 
     @contextlib.contextmanager
@@ -93,7 +93,7 @@ class StepProfiler:
 
     def _start(self, first: int) -> None:
         recipe, layout = self.recipe, self.layout
-        level = max(recipe.profile_level, int(recipe.profile_communication))  # level 0 has no communication data
+        level = max(recipe.profile_level, int(recipe.profile_communication))  # Level 0 has no communication data.
         self._last = first
         self._recording = profiler.profile(
             activities=[profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.NPU] * self.on_ascend],
@@ -111,7 +111,7 @@ class StepProfiler:
             ),
         )
         self._recording.start()
-        for _ in range(first):  # so that the trace numbers its steps as the metrics do
+        for _ in range(first):  # This makes the trace number its steps as the metrics do.
             self._recording.step()
         # MindStudio Insight groups the ranks by these.
         degrees = {
@@ -139,7 +139,7 @@ class StepProfiler:
         recorded = set(self.folder.glob("*_ascend_ms")) - self._earlier
         try:
             operators = [found for folder in recorded for found in read_operators(folder, self.on_ascend)]
-        except (OSError, csv.Error, KeyError, ValueError) as error:  # the run's last save is still to come
+        except (OSError, csv.Error, KeyError, ValueError) as error:  # This must not prevent the last save.
             logger.warning(f"profile: cannot read the operator times in {self.folder}: {error!r}.")
             return
         if not operators:

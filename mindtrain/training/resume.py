@@ -50,12 +50,12 @@ def resume_candidates(recipe: Recipe) -> list[Path]:
     except InputError:
         is_same_run = False
     if own and not is_same_run and last_run_named(output, "load_checkpoint", named):
-        return _healthy(own)  # those were only its starting weights
+        return _healthy(own)  # The checkpoints at load_checkpoint were only its starting weights.
     return store.before_divergence(own) * is_same_run + (found if store.is_complete(named) else _healthy(found))
 
 
 def _at_load_checkpoint(recipe: Recipe) -> list[Path]:
-    """A path inside output_dir may be one that the run has yet to write. Any other must hold something."""
+    """Refuse a path that holds nothing, unless it is inside output_dir, where the run may have yet to write it."""
     named = Path(recipe.load_checkpoint).expanduser()
     if not recipe.load_checkpoint or holds_other_weights(named):
         return []
@@ -91,7 +91,7 @@ def _healthy(checkpoints: list[Path]) -> list[Path]:
 
 
 def _saved_before_a_restart(recipe: Recipe) -> list[Path]:
-    """A launcher that may be restarting the job says since when checkpoints in output_dir are the job's own."""
+    """Return the checkpoints that this job saved before its launcher restarted it, going by when the job started."""
     if not (recipe.trains and (since := os.environ.get(RESUME_VARIABLE))):
         return []
     own = store.checkpoints_at(recipe.output_path, RunFolder(recipe).last_run)
@@ -109,7 +109,7 @@ def files_of(checkpoint: Path, output_dir: Path) -> list[str]:
 
 
 def pooled_candidates(recipe: Recipe, found: Sequence[Path], disks: Disks) -> Sequence[Path]:
-    """Where nodes have disks of their own, any of them may know of a checkpoint that the others do not."""
+    """Return the candidates of all ranks. A node with a disk of its own may know of one that the others do not."""
     if not disks.is_shared:
         manifests = (path.relative_to(disks.folder) for path in disks.folder.glob(f"{store.FOLDER}/*[0-9]/{MANIFEST}"))
         known = disks.holders([store.RUN_ID, *map(Path.as_posix, manifests)])
@@ -177,6 +177,6 @@ def fetch_shards(checkpoint: Checkpoint, regions: Mapping[str, Region], disks: D
     """Get the shards that hold this rank's slices. A node never needs the rest, which may be far larger."""
     if under := _name_in_output(checkpoint, disks):
         names = [under + file for file in checkpoint.files_with(regions)]
-        if disks.mirror and disks.hosts.rank == 0:  # an export from this folder needs the tokenizer
+        if disks.mirror and disks.hosts.rank == 0:  # An export from this folder needs the tokenizer.
             names += disks.mirror.bucket.listing(f"{under}{TOKENIZER_FOLDER}/")
         disks.fetch(names, under)

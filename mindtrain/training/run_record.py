@@ -37,7 +37,7 @@ def task_record(recipe: Recipe) -> dict[str, Any] | None:
 
 
 def optimizer_record(recipe: Recipe) -> dict[str, Any]:
-    """Return what turns gradients into updates, by recipe key and with defaults. The rate and loss scale are apart."""
+    """Return what turns gradients into updates, by recipe key, with defaults. That excludes the rate and loss scale."""
     optimizer = registry.lookup("optimizer", recipe.optimizer.type, "optimizer.type")
     own = registry.options("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels"))
     wrapper = registry.options("wrapper", recipe.runner_wrapper, "runner_wrapper", ("parts",))

@@ -1,23 +1,29 @@
 """The base of every callback."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
 
 
 class Callback:
-    """Every rank calls these, with the `Trainer`."""
+    """Every rank calls these hooks. Check `trainer.rank` before doing something that should happen only once."""
 
-    def on_train_begin(self, trainer: Any) -> None:
-        pass
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        """Called once the weights are loaded. In a resumed run, `trainer.step` is the checkpoint's step."""
 
     def needs_state_at(self, step: int) -> bool:
-        """With data sinking the weights may be a few steps ahead of `on_step_end`, unless this says otherwise."""
+        """Return True if `on_step_end` must see the weights exactly as they are after this step.
+
+        Otherwise, with data sinking, they may already be a few steps ahead.
+        """
         return False
 
-    def on_step_end(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        """`metrics` is the step's line of metrics.jsonl."""
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        """Called after each step. `metrics` is the step's line of metrics.jsonl."""
 
-    def on_train_end(self, trainer: Any) -> None:
-        pass
+    def on_train_end(self, trainer: "Trainer") -> None:
+        """Called after the last step, or after a stop signal. It is not called after an error or a divergence."""
 
     def close(self) -> None:
         """Called however training ends. The other ranks may be gone by then."""

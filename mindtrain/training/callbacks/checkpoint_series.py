@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint import store
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
@@ -20,6 +20,9 @@ from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.callbacks.checkpoint_monitor import DEFAULT_PREFIX, DEFAULT_SECONDS, CheckpointMonitor
 from mindtrain.training.job import TRAIN
 from mindtrain.training.run_record import model_record, optimizer_record, progress_record
+
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +52,20 @@ class CheckpointSeries(Callback):
         self.spared: Path | None = None
         """A checkpoint that is being read, and must not be pruned yet."""
         self.saved_step: int | None = None
-        self._is_unproved = self._is_finished = False
+        self._prunes_after_next_step = False
+        """Only the loss of the step after a checkpoint shows that it is healthy enough to replace older ones."""
+        self._is_finished = False
 
-    def on_train_begin(self, trainer: Any) -> None:
-        self.root, self.is_shared = trainer.output_dir / store.FOLDER, trainer.disks.is_shared
-        disks = trainer.hosts.gather(store.prefixes(self.root, trainer.run_id) if trainer.disks.is_leader else None)
-        own, taken = (set().union(*names) for names in zip(*filter(None, disks)))
-        others = [series.prefix for series in trainer.series if series is not self]
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        disks, run_id = trainer.checkpoints.disks, trainer.checkpoints.run_id
+        self.root, self.is_shared = trainer.output_dir / store.FOLDER, disks.is_shared
+        on_disks = trainer.hosts.gather(store.prefixes(self.root, run_id) if disks.is_leader else None)
+        own, taken = (set().union(*names) for names in zip(*filter(None, on_disks)))
+        others = [series.prefix for series in trainer.callbacks.series if series is not self]
         self.prefix = store.prefix_for(self.prefix, own, taken.union(others))
         self.tokenizer = trainer.job.datasets[TRAIN].loader.tokenizer()
-        trainer.job.datasets[TRAIN].fingerprint()  # of the files as they are now, and not as a save may find them
+        # The dataset remembers this, so a checkpoint describes the files as they are now, even if they change later.
+        trainer.job.datasets[TRAIN].fingerprint()
         self.saved_at = time.monotonic()
         if store.is_complete(self._folder(trainer.step)):
             self.saved_step, self.complete = trainer.step, [self._folder(trainer.step)]
@@ -68,40 +75,40 @@ class CheckpointSeries(Callback):
     def needs_state_at(self, step: int) -> bool:
         return any(step % quota.interval == 0 for quota in self.quotas)
 
-    def on_step_end(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        self._settle(trainer, block=False)
-        if self._is_unproved and self.saved_step != trainer.step:
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        self._complete_save(trainer, block=False)
+        if self._prunes_after_next_step and self.saved_step != trainer.step:
             self.prune(trainer)
         if self.needs_state_at(metrics["step"]):
             self.save(trainer)
 
-    def on_train_end(self, trainer: Any) -> None:
+    def on_train_end(self, trainer: "Trainer") -> None:
         is_finished = trainer.step >= trainer.job.total_steps
         self.save(trainer, is_interim=not (self.quotas or is_finished))
-        self._settle(trainer, block=True)
+        self._complete_save(trainer, block=True)
         self._is_finished = is_finished
         with trainer.hosts.together():
             self.prune(trainer)
 
-    def superseded(self, trainer: Any, saved: Mapping[Name, Standing]) -> list[Name]:
+    def superseded(self, trainer: "Trainer", saved: Mapping[Name, Standing]) -> list[Name]:
         live = Standing.of_live_run(trainer.step, trainer.watch.health)
         return superseded(saved, self.quotas, live, self._is_finished)
 
-    def prune(self, trainer: Any) -> None:
-        self._is_unproved = self.saved_step == trainer.step
-        if trainer.disks.is_leader:
+    def prune(self, trainer: "Trainer") -> None:
+        self._prunes_after_next_step = self.saved_step == trainer.step
+        if trainer.checkpoints.disks.is_leader:
             for folder in self.superseded(trainer, store.standings(self.root, self.prefix)):
                 if folder != self.spared:
                     store.remove(folder)
 
-    def save(self, trainer: Any, is_interim: bool = False) -> None:
-        """Save the present step, unless that has been done. An interim checkpoint goes once there is a newer one."""
+    def save(self, trainer: "Trainer", is_interim: bool = False) -> None:
+        """Save the present step, unless that has been done. An interim checkpoint lasts until a newer one."""
         if self.saved_step == trainer.step:
             return
-        self._settle(trainer, block=True)
+        self._complete_save(trainer, block=True)
         job, self.saved_step, self.saved_at = trainer.job, trainer.step, time.monotonic()
         header = Manifest(
-            run=trainer.run_id,
+            run=trainer.checkpoints.run_id,
             saved_at=time.time(),
             is_interim=is_interim,
             progress=progress_record(job, trainer.step, trainer.state.scalar_values(), trainer.watch.health),
@@ -119,8 +126,8 @@ class CheckpointSeries(Callback):
             try:
                 self.pending.set_result(self._write(header, slices, trainer.rank, job.layout.ranks))
             except Exception as error:
-                self.pending.set_exception(error)  # the other ranks hear of it as they settle
-        self._settle(trainer, block=True)
+                self.pending.set_exception(error)  # The other ranks hear of it in `_complete_save`.
+        self._complete_save(trainer, block=True)
 
     def _folder(self, step: int) -> Path:
         return self.root / store.checkpoint_name(self.prefix, step)
@@ -145,11 +152,11 @@ class CheckpointSeries(Callback):
             reason = error.strerror or error
             raise MindtrainError(f"Cannot save {folder}: {reason}. {store.last_good(self.root, run)}") from None
 
-    def _settle(self, trainer: Any, block: bool) -> None:
+    def _complete_save(self, trainer: "Trainer", block: bool) -> None:
         """Once every rank has written its shard, see that each disk has the manifest, and prune."""
         if self.pending is None or self.saved_step is None:
             return
-        hosts, is_leader, folder = trainer.hosts, trainer.disks.is_leader, self._folder(self.saved_step)
+        hosts, is_leader, folder = trainer.hosts, trainer.checkpoints.disks.is_leader, self._folder(self.saved_step)
         pending, self.pending = self.pending, None
         with phase(f"saving step {self.saved_step}"):
             if not hosts.all_done(pending, block):
@@ -158,7 +165,7 @@ class CheckpointSeries(Callback):
             parts = hosts.gather(part.model_dump_json()) if (part := pending.result()) else []
             with hosts.together():
                 if is_leader and parts:
-                    with self._writing(folder, trainer.run_id):
+                    with self._writing(folder, trainer.checkpoints.run_id):
                         write_manifest(folder, [Manifest.model_validate_json(text) for text in parts])
                 if is_leader and not store.is_complete(folder):
                     raise MindtrainError(

@@ -2,13 +2,16 @@
 
 import datetime
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mindtrain.config.schema import Count
 from mindtrain.registry import register
 from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.figures import is_in_table
 from mindtrain.training.job import TRAIN
+
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +24,7 @@ class MFLossMonitor(Callback):
         self.interval = per_print_times
         self.epoch, self.loss_sum, self.loss_count = 0, 0.0, 0
 
-    def on_step_end(self, trainer: Any, metrics: dict[str, Any]) -> None:
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
         if metrics["epoch"] != self.epoch:
             self.epoch, self.loss_sum, self.loss_count = metrics["epoch"], 0.0, 0
         self.loss_sum, self.loss_count = self.loss_sum + metrics["loss"], self.loss_count + 1

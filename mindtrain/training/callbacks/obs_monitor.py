@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint import store
 from mindtrain.checkpoint.manifest import MANIFEST
+from mindtrain.checkpoint.mirror import Mirror
 from mindtrain.checkpoint.retention import Standing
 from mindtrain.config.schema import Integer
 from mindtrain.errors import MindtrainError
@@ -25,17 +26,23 @@ from mindtrain.training.disks import one_of
 from mindtrain.training.job import TRAIN
 from mindtrain.training.resume import files_of
 
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
+
 logger = logging.getLogger(__name__)
 
-Task = Callable[[], None]
+Upload = Callable[[], None]
 _PAUSE_SECONDS = 30
 
 
 @register("callback")
 class ObsMonitor(Callback):
+    mirror: Mirror
+    """The trainer's, which is known when training begins. Without one, every hook returns at once."""
+
     def __init__(
         self,
-        target_dir: str = "",  # read before the run starts, with the other addresses
+        target_dir: str = "",  # `upload_address` reads this from the recipe, before the run starts.
         step_upload_frequence: Integer = 100,
         epoch_upload_frequence: Integer = -1,
         keep_last: bool = True,
@@ -43,28 +50,28 @@ class ObsMonitor(Callback):
         self.steps, self.epochs, self.prunes = step_upload_frequence, epoch_upload_frequence, keep_last
         self.background, self.is_ending = ThreadPoolExecutor(1), threading.Event()
         self.running: Future[None] | None = None
-        self.tasks: Iterator[Task] = iter(())
+        self.tasks: Iterator[Upload] = iter(())
         self.records_are_due = True
         self.uploaded: list[str] = []
         self.standings: dict[str, Standing] = {}
-        """Of the checkpoints that are or were on rank 0's disk, where they may be pruned sooner than in the bucket."""
+        """These are remembered because a checkpoint may be pruned from rank 0's disk sooner than from the bucket."""
         self.seen: set[str] | None = None
 
-    def on_train_begin(self, trainer: Any) -> None:
-        self.mirror = trainer.mirror
-        if self.mirror:
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        if mirror := trainer.checkpoints.mirror:
+            self.mirror = mirror
             self._note_standings(trainer)
             self.running = self.background.submit(self._until_it_works, partial(self._begin, trainer))
             logger.info(f"Uploading {trainer.output_dir} to {self.mirror.bucket.address} as the run goes.")
 
-    def on_step_end(self, trainer: Any, metrics: dict[str, Any]) -> None:
-        if self.mirror:
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        if trainer.checkpoints.mirror:
             intervals = (self.steps, self.epochs * trainer.job.samplers[TRAIN].steps_per_epoch)
             self.records_are_due |= any(every > 0 and metrics["step"] % every == 0 for every in intervals)
             self._advance(trainer, block=False)
 
-    def on_train_end(self, trainer: Any) -> None:
-        if not self.mirror:
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if not trainer.checkpoints.mirror:
             return
         self.is_ending.set()
         self.records_are_due = True
@@ -72,8 +79,8 @@ class ObsMonitor(Callback):
             with phase(f"uploading to {self.mirror.bucket.address}"):
                 while self._advance(trainer, block=True):
                     pass
-                if trainer.rank == 0:  # only now is the last checkpoint known to supersede the one before
-                    for series in trainer.series:
+                if trainer.rank == 0:  # Only now is the last checkpoint known to supersede the one before.
+                    for series in trainer.callbacks.series:
                         self._prune(trainer, series)
         except MindtrainError as error:
             raise MindtrainError(
@@ -84,7 +91,7 @@ class ObsMonitor(Callback):
         self.is_ending.set()
         self.background.shutdown(wait=False)
 
-    def _advance(self, trainer: Any, block: bool) -> bool:
+    def _advance(self, trainer: "Trainer", block: bool) -> bool:
         """Start the next task once every rank has finished the last. Return whether one is running."""
         if self.running and not trainer.hosts.all_done(self.running, block):
             return True
@@ -94,11 +101,11 @@ class ObsMonitor(Callback):
         self.running = self.background.submit(self._until_it_works, task) if task else None
         return task is not None
 
-    def _begin(self, trainer: Any) -> None:
+    def _begin(self, trainer: "Trainer") -> None:
         if trainer.rank == 0:
-            self.uploaded = self.mirror.begin(trainer.set_aside)
+            self.uploaded = self.mirror.begin(trainer.checkpoints.set_aside)
 
-    def _until_it_works(self, task: Task) -> None:
+    def _until_it_works(self, task: Upload) -> None:
         while True:
             is_last_try = self.is_ending.is_set()
             try:
@@ -109,17 +116,17 @@ class ObsMonitor(Callback):
                 logger.warning(f"{error} Training goes on, and the upload will be tried again.")
                 self.is_ending.wait(min(_PAUSE_SECONDS, self.mirror.bucket.patience))
 
-    def _tasks(self, trainer: Any) -> Iterator[Task]:
+    def _tasks(self, trainer: "Trainer") -> Iterator[Upload]:
         """Yield the tasks for the newest checkpoint that the bucket lacks, or else for the other files if due."""
         if self.seen is None:
             self.seen = set(trainer.hosts.gather(self.uploaded)[0])
-        for series in trainer.series:
+        for series in trainer.callbacks.series:
             for folder in reversed(series.complete):
                 if folder.name in self.seen:
                     continue
                 self.seen.add(folder.name)
-                if trainer.hosts.any(trainer.disks.is_leader and not store.is_complete(folder)):
-                    continue  # it has been pruned for a newer one
+                if trainer.hosts.any(trainer.checkpoints.disks.is_leader and not store.is_complete(folder)):
+                    continue  # It has already been pruned in favour of a newer one.
                 series.spared = folder
                 yield partial(self._upload_shards, trainer, self._own_files(trainer, folder))
                 yield partial(self._publish, trainer, series, folder) if trainer.rank == 0 else lambda: None
@@ -130,29 +137,30 @@ class ObsMonitor(Callback):
             self.records_are_due = False
             yield partial(self._upload_shards, trainer, [])
 
-    def _own_files(self, trainer: Any, folder: Path) -> list[Path]:
-        holders = trainer.disks.holders(files_of(folder, trainer.output_dir) if trainer.disks.is_leader else ())
+    def _own_files(self, trainer: "Trainer", folder: Path) -> list[Path]:
+        disks = trainer.checkpoints.disks
+        holders = disks.holders(files_of(folder, trainer.output_dir) if disks.is_leader else ())
         return [trainer.output_dir / name for name, ranks in holders.items() if one_of(ranks, name) == trainer.rank]
 
-    def _upload_shards(self, trainer: Any, files: list[Path]) -> None:
-        """The metrics go with them, so that the bucket's reach as far as its newest checkpoint."""
+    def _upload_shards(self, trainer: "Trainer", files: list[Path]) -> None:
+        """Upload the metrics too, so that those in the bucket reach as far as its newest checkpoint."""
         self.mirror.upload(files)
-        if trainer.disks.is_leader:
+        if trainer.checkpoints.disks.is_leader:
             self.mirror.upload_records(with_run_files=trainer.rank == 0)
 
-    def _publish(self, trainer: Any, series: CheckpointSeries, folder: Path) -> None:
+    def _publish(self, trainer: "Trainer", series: CheckpointSeries, folder: Path) -> None:
         self.mirror.upload([folder / MANIFEST])
         logger.info(f"Uploaded {folder.name} to {self.mirror.bucket.address}.")
         self.uploaded.append(folder.name)
         self._note_standings(trainer)
         self._prune(trainer, series)
 
-    def _note_standings(self, trainer: Any) -> None:
+    def _note_standings(self, trainer: "Trainer") -> None:
         if trainer.rank == 0:
             found = store.standings(trainer.output_dir / store.FOLDER)
             self.standings |= {folder.name: standing for folder, standing in found.items()}
 
-    def _prune(self, trainer: Any, series: CheckpointSeries) -> None:
+    def _prune(self, trainer: "Trainer", series: CheckpointSeries) -> None:
         if self.prunes:
             known = ((name, self.standings[name]) for name in self.uploaded if name in self.standings)
             own = {name: each for name, each in known if name == store.checkpoint_name(series.prefix, each.step)}

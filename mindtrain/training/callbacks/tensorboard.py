@@ -1,22 +1,33 @@
 """TensorBoard events: every number in a step's metrics, under its own name."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mindtrain.errors import InputError
 from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.throughput import TIMED
 
+if TYPE_CHECKING:
+    from mindtrain.training.trainer import Trainer
+
 
 class TensorBoardWriter(Callback):
-    """For rank 0 only."""
+    """Only rank 0 writes."""
 
-    def on_train_begin(self, trainer: Any) -> None:
+    def __init__(self) -> None:
+        self.writer: Any = None
+        self.left_out: tuple[str, ...] = ()
+
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        if trainer.rank != 0:
+            return
         from tensorboardX import SummaryWriter
 
         settings = trainer.recipe.tensorboard
         named = settings.tensorboard_dir or trainer.recipe.tensorboard_dir
-        folder = (Path(named).expanduser() if named else trainer.output_dir / "tensorboard") / trainer.run_id[:8]
+        folder = (
+            Path(named).expanduser() if named else trainer.output_dir / "tensorboard"
+        ) / trainer.checkpoints.run_id[:8]
         try:
             # purge_step hides what an earlier attempt logged after the checkpoint that this one resumed from.
             self.writer = SummaryWriter(
@@ -34,14 +45,16 @@ class TensorBoardWriter(Callback):
         }
         self.left_out = tuple(name for names, is_logged in optional.items() if not is_logged for name in names)
 
-    def on_step_end(self, trainer: Any, metrics: dict[str, Any]) -> None:
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        if self.writer is None:
+            return
         for name, value in metrics.items():
             if isinstance(value, int | float) and name != "step" and not name.startswith(self.left_out):
                 self.writer.add_scalar(name, float(value), metrics["step"])
 
-    def on_train_end(self, trainer: Any) -> None:
+    def on_train_end(self, trainer: "Trainer") -> None:
         self.close()
 
     def close(self) -> None:
-        if hasattr(self, "writer"):
+        if self.writer is not None:
             self.writer.close()

@@ -1,0 +1,122 @@
+"""Where a run's state comes from and where it is kept: the output folder, each node's disk, and a bucket.
+
+The trainer calls this on every rank, in the order `holding_folder`, `resume`, `load`, `begin`. The last three are
+collective. Saving and uploading happen between steps, so callbacks do those, with what they find here.
+"""
+
+import contextlib
+import functools
+import logging
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mindtrain.checkpoint import store
+from mindtrain.checkpoint.choosing import starting_weights
+from mindtrain.checkpoint.loading import Checkpoint
+from mindtrain.checkpoint.manifest import Health
+from mindtrain.checkpoint.mirror import Mirror
+from mindtrain.config.sections import Recipe
+from mindtrain.heartbeat import phase
+from mindtrain.parallel.host_group import HostGroup
+from mindtrain.training.disks import Disks
+from mindtrain.training.job import Job
+from mindtrain.training.resume import fetch_shards, newest_that_verifies, pooled_candidates
+from mindtrain.training.run_folder import RunFolder
+from mindtrain.training.same_run import resumed_from
+from mindtrain.training.state import State
+
+logger = logging.getLogger(__name__)
+
+
+class CheckpointManager:
+    def __init__(self, recipe: Recipe, hosts: HostGroup) -> None:
+        self.recipe, self.hosts = recipe, hosts
+        self.folder, self.mirror = RunFolder(recipe), Mirror.of(recipe)
+        self.run_id = self.folder.last_run or ""
+        """The id of the run that owns the output folder. `begin` makes that this run."""
+        self.set_aside: list[str] = []
+        """The names of the checkpoints that stopped counting when this run began."""
+        self._resumed: Checkpoint | None = None
+        self._rejected: list[Path] = []
+
+    @functools.cached_property
+    def disks(self) -> Disks:
+        """The first use is collective. It is put off until `resume`, because only a run that trains needs it."""
+        return Disks(self.folder.path, self.hosts, self.mirror)
+
+    @property
+    def first_step(self) -> int:
+        """The number of steps that were trained before this process started."""
+        return self._resumed.manifest.progress.step if self._resumed else 0
+
+    @property
+    def first_health(self) -> Health:
+        """What was known of the loss at `first_step`."""
+        return self._resumed.manifest.progress.health if self._resumed else Health()
+
+    @contextlib.contextmanager
+    def holding_folder(self) -> Iterator[None]:
+        """Keep other runs out of the output folder. On leaving, stop any transfer that is still being retried."""
+        with contextlib.ExitStack() as held:
+            if self.mirror:
+                held.callback(self.mirror.bucket.closed.set)
+            if self.hosts.rank == 0 and self.recipe.trains:
+                held.enter_context(self.folder.locked())
+            yield
+
+    def resume(self, job: Job) -> Job:
+        """Return the job as it goes on from the newest checkpoint that verifies, or as it is if there is none."""
+        if not self.recipe.trains or self.recipe.only_save_strategy:
+            return job
+        with phase("looking for a checkpoint to resume from, and verifying it"):
+            candidates = tuple(pooled_candidates(self.recipe, job.resume_candidates, self.disks))
+            job = replace(job, resume_candidates=candidates)
+            if not candidates:
+                return job
+            checkpoint = newest_that_verifies(candidates, self.disks)
+        job = resumed_from(job, checkpoint.folder, checkpoint.manifest)
+        checkpoint.require_weights_of(job.meta_model)
+        self._resumed, self._rejected = checkpoint, list(candidates[: candidates.index(checkpoint.folder)])
+        for change in job.accepted_changes:
+            logger.info(f"As accept_changes allows, {change}")
+        logger.info(f"Resuming from {checkpoint.folder}, after step {self.first_step} of {job.total_steps}.")
+        return job
+
+    def load(self, job: Job, state: State) -> None:
+        """Fill this rank's tensors from the checkpoint that `resume` found, or else from the starting weights."""
+        with phase("loading the weights"):
+            if self._resumed:
+                regions = {name: held.placement.region for name, held in state.tensors.items()}
+                fetch_shards(self._resumed, regions, self.disks)
+                state.resume_from(self._resumed)
+            else:
+                weights = job.weights or starting_weights(self.recipe, job.choice.config, job.meta_model)
+                logger.info(f"Weights: {weights.description}.")
+                state.load_weights(weights)
+
+    def begin(self) -> None:
+        """Make the output folder this run's, and set aside whatever in it the run is going to replace."""
+        hosts, resumed = self.hosts, self._resumed
+        with phase("waiting for the other ranks to load their weights"):
+            self.run_id = resumed.manifest.run if resumed else hosts.first_ranks(uuid.uuid4().bytes).hex()
+            hosts.wait_for_all()  # Nothing may be moved while a rank is still reading it.
+        if self.disks.is_leader:
+            root = self.folder.path / store.FOLDER
+            self.set_aside = store.make_room(root, self.run_id, self.first_step, self._rejected)
+            if hosts.rank == 0:
+                self.folder.begin(self.run_id, self.first_step)
+            else:
+                self.folder.name_run(self.run_id)
+        hosts.wait_for_all()
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        """Add a step's line to metrics.jsonl."""
+        if self.hosts.rank == 0:
+            self.folder.append(metrics)
+
+    def last_good(self) -> str:
+        """Return a sentence that names the run's newest healthy checkpoint, or says that it has none."""
+        return store.last_good(self.folder.path, self.run_id)
