@@ -1,5 +1,6 @@
 """Reward modelling: at each compared position, a pair's chosen answer should score above its rejected one."""
 
+import re
 from dataclasses import replace
 
 import mindspore as ms
@@ -70,6 +71,6 @@ class RewardWeights(WeightTable):
 
     def export(self) -> Export:
         plan = self.backbone.export()
-        classifier = plan.config["architectures"][0].replace("ForCausalLM", "ForSequenceClassification")
+        classifier = re.sub("(ForCausalLM|LMHeadModel)$", "ForSequenceClassification", plan.config["architectures"][0])
         labels = {"id2label": {"0": "reward"}, "label2id": {"reward": 0}}
         return replace(plan, config=plan.config | labels | {"architectures": [classifier]})

@@ -14,7 +14,8 @@ from mindtrain.config.overrides import parse_overrides
 from mindtrain.config.recipe import dump_recipe, load_recipe
 from mindtrain.config.schema import Component
 from mindtrain.errors import InputError
-from mindtrain.parallel.layout import layers_per_stage, plan_layout
+from mindtrain.parallel.layout import plan_layout
+from mindtrain.parallel.pipeline import layers_per_stage
 from mindtrain.training.job import prepare_job
 
 RUNNABLE = [name for name in shipped_recipes() if not name.startswith("base/")]

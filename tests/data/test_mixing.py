@@ -156,7 +156,7 @@ def test_pairs_stay_together():
     keys |= {"context.device_target": "CPU", "use_parallel": False, "runner_config.batch_size": 1}
     job = ready_job("bloom/tiny", keys | {EVAL: None, SPLIT: 0.3})
     dataset = job.datasets[TRAIN]
-    assert (len(dataset), len(job.datasets[EVAL])) == (12, 4) and dataset.source.takes_pairs
+    assert (len(dataset), len(job.datasets[EVAL])) == (12, 4) and dataset.shape.sequences == 2
     batch, tokenizer = dataset.batch([0, 1, 2, FILLER], np.arange(3), step=0), dataset.loader.tokenizer()
     texts = [tokenizer.decode(ids[:length]) for ids, (length,) in zip(batch.input_ids[:6], batch.lengths)]
     assert [text.removesuffix("<|end|>")[-1] for text in texts] == list("yoxoyo")

@@ -12,6 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain.kernels import adamw, attention, dropout, grouped_matmul, rms_norm, rope, swiglu, token_permutation
+from mindtrain.kernels.attention_masks import CausalMask
 from mindtrain.rows import RowShape
 
 RNG = np.random.default_rng(0)
@@ -42,11 +43,13 @@ class OneUpdate(nn.Cell):
 
 
 def attention_case(head_dim, lengths):
-    shape = attention.AttentionShape(8, head_dim, 2, RowShape(256, len(lengths) + 2 if len(lengths) > 1 else 1))
-    fused = attention.PackedFlashAttention(shape) if len(lengths) > 1 else attention.FlashAttention(shape, None)
+    shape = attention.AttentionShape(8, head_dim, 2, 256, 256)
+    mask = CausalMask(RowShape(256, len(lengths) + 2 if len(lengths) > 1 else 1))
+    fused = attention.PackedFlashAttention(shape, mask) if mask.packed else attention.FlashAttention(shape, mask, None)
     positions = Tensor(np.tile(np.concatenate([np.arange(n) for n in lengths]), (2, 1)), ms.int32)
     inputs = normal(512, 8, head_dim), normal(512, 2, head_dim), normal(512, 2, head_dim)
-    return fused, attention.PortableAttention(shape, ms.float32, None), inputs, (positions, ops.zeros((2, 1), ms.int32))
+    portable = attention.PortableAttention(shape, mask, ms.float32, None)
+    return fused, portable, inputs, (ops.zeros((2, 1), ms.int32), positions)
 
 
 def mixture_case():

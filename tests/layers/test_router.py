@@ -29,7 +29,7 @@ def route(logits, lengths, **keys):
     routing = parse(Qwen3MoeConfig, FAMILIES["qwen3_moe"] | {"norm_topk_prob": False} | keys).routing(layout)
     mesh = Mesh(layout)
     router = Router(Setup(mesh, KernelChoice(), Precision(), RowShape(length)), EXPERTS, routing, mesh.hidden)
-    router.weight.set_data(ms.Tensor(np.eye(EXPERTS, dtype=np.float32)))
+    router.gate.weight.set_data(ms.Tensor(np.eye(EXPERTS, dtype=np.float32)))
     ms.set_context(mode=ms.GRAPH_MODE)
     inputs = logits.reshape(-1, EXPERTS), np.int32(lengths)[:, None], np.full((rows, 1), 1 / rows, np.float32)
     routes, balance = (result.asnumpy() for result in router(*map(ms.Tensor, inputs)))

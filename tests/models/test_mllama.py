@@ -101,11 +101,8 @@ def assert_gradients_match(engine, state, gradients):
 def test_logits_and_gradients_match_in_a_batch_that_mixes_images_and_text(pretrained, expected):
     batch, logits, loss, gradients = expected
     engine, state = cpu_engine(pretrained[1])
-    model, given = engine.model, type(batch)(*map(Tensor, batch))
-    states = model.image_states(given.pixel_values, given.aspect_ratio_ids, given.aspect_ratio_mask)
-    hidden = model.decode(
-        given.input_ids, given.position_ids, given.seeds, states, given.cross_attention_mask, given.aspect_ratio_ids
-    )
+    model = engine.model
+    hidden, _ = model.backbone.decode(*map(Tensor, model.inputs(batch)[: model.decoded_count]))
     ours = hidden.asnumpy().reshape(len(RECORDS), 64, -1) @ values(state)["head.weight"].T
     for row, theirs in enumerate(logits):
         assert relative_error(ours[row, : len(theirs)], theirs) < 1e-5

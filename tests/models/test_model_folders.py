@@ -16,8 +16,8 @@ from mindtrain.checkpoint.importing import ImportedWeights, open_file, tensors_i
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.checkpoint.tensor_file import StoredTensor, open_tensors
 from mindtrain.errors import InputError
-from mindtrain.models.predicting import longest_text
 from mindtrain.models.selection import choose_model
+from mindtrain.tasks.predicting import longest_text
 
 WEIGHTS, SETTINGS = Path("model/model.safetensors"), "model.model_config"
 DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
@@ -319,4 +319,4 @@ def test_dynamic_rope_has_transformers_loss_up_to_the_models_length_and_is_refus
 def test_prediction_stays_within_the_length_that_is_exact(changes, key):
     torch_model("qwen3", "model", **changes)
     job = job_for(".", run_mode="predict", **{f"{SETTINGS}.seq_length": 300})
-    assert longest_text(job.choice, job.layout) == (200, f"{SETTINGS}.{key}")
+    assert longest_text(job.choice, job.task, job.layout) == (200, f"{SETTINGS}.{key}")

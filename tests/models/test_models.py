@@ -24,9 +24,9 @@ class Logits(ms.nn.Cell):
         super().__init__(auto_prefix=False)
         self.model = model
 
-    def construct(self, input_ids, labels, positions, lengths, target_weights, row_weights, seeds):
-        hidden, _ = self.model.decode(input_ids, positions, lengths, row_weights, seeds)
-        return self.model.head.logits(hidden, self.model.head.weight)
+    def construct(self, *columns):
+        hidden, _ = self.model.decode(*columns[:5])
+        return self.model.head.projection(hidden, {"weight": self.model.head.projection.weight})
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -42,7 +42,7 @@ def run(request, tmp_path_factory):
         "runner_wrapper": {"type": "MFTrainOneStepCell", "use_clip_grad": True, "max_grad_norm": MAX_NORM},
     }
     engine, state = cpu_engine(small_recipe(folder, samples, overrides, [{"type": "PackingHandler"}]))
-    logits, batch = Logits(engine.model), engine.feeds["train_dataset"].passed(0)
+    logits, batch = Logits(engine.model.backbone), engine.feeds["train_dataset"].passed(0)
     changed = batch[0].asnumpy().copy()
     changed[0, :9] = changed[0, :9][::-1]
     ours = {

@@ -45,10 +45,8 @@ def test_the_written_recipe_keeps_the_global_batch_and_checks_as_planned(capsys,
     code, report = plan(capsys, recipe, devices, *FULL_SIZE, *words)
     best, job = report["plans"][0], planned_job(report)
     assert code == 0 and (job.layout.ranks, job.layout.global_batch) == (devices, global_batch)
-    assert [sum(layer.stage == stage for layer in job.meta_model.layers) for stage in range(job.layout.pp)] == best[
-        "layers"
-    ]
-    assert sum(getattr(layer, "is_recomputed", False) for layer in job.meta_model.layers) == sum(best["recomputed"])
+    pipeline = job.meta_model.plan
+    assert (list(pipeline.stage_sizes), list(pipeline.recomputed)) == (best["layers"], best["recomputed"])
     peak = max(stage.total_mib for stage in estimate_memory(job))
     assert peak == pytest.approx(best["estimated_peak_mib"], rel=0.05) and peak <= report["memory_cap_mib"]
     seconds = [each["estimated_step_seconds"] for each in report["plans"]]

@@ -50,6 +50,6 @@ def test_an_inverted_attention_mask_is_caught(with_fault):
 
 def test_a_dropped_send_is_caught(with_fault):
     """The Send is lost in MindSpore's back end, so the compiler's own graph does not show it."""
-    fault = "parallel/stages.py", "return (result,)", "return result", "qwen3_moe pp", "--do_eval=True"
+    fault = "parallel/pipeline.py", "return (result,)", "return result", "qwen3_moe pp", "--do_eval=True"
     assert "The eval graph's Sends and Receives do not pair up" in with_fault("rehearse", *fault)["errors"][0]
     assert "HcclRecv" in with_fault("verify", *fault)["errors"][0]

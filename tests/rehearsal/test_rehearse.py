@@ -19,6 +19,7 @@ from mindtrain.kernels.attention import (
     PortableAttention,
     attention,
 )
+from mindtrain.kernels.attention_masks import CausalMask
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
 from mindtrain.rehearsal.card import toolkit
@@ -219,7 +220,8 @@ def test_the_stand_in_steps_aside_for_a_real_toolkit(tmp_path, monkeypatch, capl
 )
 def test_attention_pads_or_falls_back_with_a_reason(head_dim, documents, dtype, form, note):
     choice = KernelChoice("Ascend910B1")
-    assert type(attention(choice, AttentionShape(4, head_dim, 2, RowShape(2048, documents)), dtype, ms.float32)) is form
+    shape, mask = AttentionShape(4, head_dim, 2, 2048, 2048), CausalMask(RowShape(2048, documents))
+    assert type(attention(choice, shape, mask, dtype, ms.float32)) is form
     assert note in "".join(choice.notes) and bool(choice.notes) == bool(note)
 
 

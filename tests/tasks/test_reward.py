@@ -1,6 +1,7 @@
 """Bloom and the reward task against transformers with PyTorch, and from pairs to scores."""
 
 import functools
+import itertools
 import json
 import logging
 import shutil
@@ -33,11 +34,11 @@ from mindtrain.config.recipe import load_recipe
 from mindtrain.data.tokenizers.classes import ByteTokenizer
 from mindtrain.errors import InputError
 from mindtrain.layers.setup import Precision
-from mindtrain.models import building
 from mindtrain.parallel.slices import whole
+from mindtrain.tasks import building
 
 LENGTH, PAD = 16, 3
-REWARD_MODELS = {"bloom": "BloomRewardModel", "llama": "LlamaRewardModel", "qwen3": "Qwen3RewardModel"}
+REWARD_MODELS = {"bloom": "BloomRewardModel", "llama": "LlamaRewardModel"}
 
 
 def stored_pair(chosen, rejected, length=LENGTH):
@@ -84,8 +85,8 @@ class Hidden(ms.nn.Cell):
         super().__init__(auto_prefix=False)
         self.model = model
 
-    def construct(self, input_ids, labels, positions, lengths, target_weights, row_weights, seeds):
-        return self.model.decode(input_ids, positions, lengths, row_weights, seeds)[0]
+    def construct(self, *columns):
+        return self.model.decode(*columns[:5])[0]
 
 
 @pytest.mark.parametrize("changes", [{"n_head": 4, "apply_residual_connection_post_layernorm": True}, {"n_head": 6}])
@@ -94,7 +95,7 @@ def test_bloom_has_the_hidden_states_and_gradients_of_transformers(tmp_path, cha
     engine, state = cpu_engine(
         small_recipe(tmp_path, samples, {"runner_config.batch_size": 2}, [{"type": "PackingHandler"}])
     )
-    hidden = Hidden(engine.model)(*engine.feeds["train_dataset"].passed(0)).asnumpy()
+    hidden = Hidden(engine.model.backbone)(*engine.feeds["train_dataset"].passed(0)).asnumpy()
     alone = [reference.transformer(torch.tensor([sample["input_ids"]]))[0][0].detach() for sample in samples[:2]]
     np.testing.assert_allclose(hidden[:14], np.concatenate(alone), atol=1e-4)
     (loss := torch_loss(reference, samples)).backward()
@@ -103,18 +104,20 @@ def test_bloom_has_the_hidden_states_and_gradients_of_transformers(tmp_path, cha
 
 
 def reward_recipe(folder, pairs, family="bloom", **overrides):
-    changes = {"model.arch.type": REWARD_MODELS[family], "train_dataset.pad_token_id": 2, "runner_config.batch_size": 2}
+    named = {"model.arch.type": REWARD_MODELS[family]} if family in REWARD_MODELS else {"task": {"type": "reward"}}
+    changes = named | {"train_dataset.pad_token_id": 2, "runner_config.batch_size": 2}
     return small_recipe(folder, pairs, changes | overrides)
 
 
-def classifier(family, folder, scale=1.0):
-    model = torch_model(family, None, transformers.AutoModelForSequenceClassification, num_labels=1)
+def classifier(family, folder, scale=1.0, **changes):
+    changes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop") * (family == "gpt2"), 0.0)
+    model = torch_model(family, None, transformers.AutoModelForSequenceClassification, num_labels=1, **changes)
     model.score.weight.data *= scale
     model.save_pretrained(folder / "model")
     return model
 
 
-@pytest.mark.parametrize("family", REWARD_MODELS)
+@pytest.mark.parametrize("family", [*REWARD_MODELS, "gpt2"])
 def test_the_pair_loss_its_figures_and_its_gradients_match_pytorch(tmp_path, family):
     """Three pairs in two micro-batches, so one of them is a filler."""
     reference, pairs = classifier(family, tmp_path), random_pairs([(6, 13), (16, 7), (9, 9)])
@@ -124,6 +127,26 @@ def test_the_pair_loss_its_figures_and_its_gradients_match_pytorch(tmp_path, fam
     loss.backward()
     expected = [loss.item(), (margins > 0).float().mean(), margins.mean()]
     np.testing.assert_allclose(engine.train(0).asnumpy()[:3], expected, rtol=1e-4)
+    assert_gradients_match(engine, state, reference)
+
+
+def test_a_reward_model_with_experts_keeps_its_balance_loss(tmp_path):
+    reference, pairs = classifier("qwen3_moe", tmp_path, router_aux_loss_coef=0.5), random_pairs([(6, 13), (16, 7)])
+    engine, state = cpu_engine(reward_recipe(tmp_path, pairs, "qwen3_moe"))
+    balance = 0
+    for pair, side in itertools.product(pairs, ("chosen", "rejected")):
+        ids = torch.tensor([pair[f"{side}_input_ids"][: sum(pair[f"{side}_attention_mask"])]])
+        for logits in reference.model(ids, output_router_logits=True).router_logits:
+            shares = torch.bincount(logits.topk(2).indices.flatten(), minlength=6) / (2 * len(logits))
+            balance = balance + 6 * (logits.softmax(1).mean(0) * shares).sum() / 4
+    for weight in reference.parameters():
+        weight.grad = torch.zeros_like(weight)  # an expert may be chosen by no token
+    loss = torch_figures(reference, pairs)[0]
+    (loss + 0.5 * balance).backward()
+    reported = dict(zip([figure.name for figure in engine.model.figures], engine.train(0).asnumpy()))
+    assert [reported["pair_loss"], reported["load_balancing_loss"]] == pytest.approx(
+        [loss.item(), balance.item()], 1e-4
+    )
     assert_gradients_match(engine, state, reference)
 
 
@@ -315,6 +338,18 @@ def test_pairs_stored_in_format_1_still_open_and_a_newer_format_is_refused():
         ready_job("bloom/tiny", overrides)
 
 
-def test_pairs_need_a_reward_model():
-    with pytest.raises(InputError, match="model.arch.type: BloomForCausalLM cannot learn from a RewardModelDataset"):
-        ready_job("bloom/tiny", {"model.arch.type": "BloomForCausalLM"})
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        (
+            {"model.arch.type": "BloomForCausalLM"},
+            "task.type: causal_lm cannot learn from a RewardModelDataset. .* reward",
+        ),
+        ({"task.type": "causal_lm"}, "task.type: it is causal_lm, but BloomRewardModel is for reward"),
+        ({"model.arch.type": "BloomForCausalLM", "task.type": "rewards"}, "task.type: .* Did you mean 'reward'"),
+        ({"task": {"type": "reward", "beta": 1}}, "task.beta: unknown key"),
+    ],
+)
+def test_a_task_that_does_not_suit_the_data_or_the_model_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        ready_job("bloom/tiny", changes)

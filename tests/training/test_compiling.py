@@ -9,11 +9,11 @@ from layouts import as_flags
 from mindspore import Tensor
 
 from mindtrain.kernels.choice import DEFAULT_CHIP
-from mindtrain.parallel.layer_graphs import kinds_of
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import TOLERANCE
 from mindtrain.rehearsal.verify.training import verify_training
 from mindtrain.training.compile_cache import fingerprint
+from mindtrain.training.layer_graphs import kinds_of
 
 SETTINGS = "model.model_config"
 TWO_RANKS = {"parallel_config.model_parallel": 1, "parallel_config.pipeline_stage": 1}
@@ -40,18 +40,18 @@ def kinds(model):
     ],
 )
 def test_only_layers_that_compute_the_same_share_a_graph(recipe, changes, expected):
-    assert kinds(ready_job(recipe, changes).meta_model) == expected
+    assert kinds(ready_job(recipe, changes).meta_model.backbone) == expected
 
 
 def test_a_frozen_weight_or_an_attribute_of_unknown_kind_sets_a_layer_apart():
-    model = ready_job("qwen3/tiny", FIVE_LAYERS).meta_model
+    model = ready_job("qwen3/tiny", FIVE_LAYERS).meta_model.backbone
     model.layers[1].trainable_params()[0].requires_grad = False
     model.layers[3].extra, model.layers[4].extra = object(), object()
     assert kinds(model) == [[0, 2], [1], [3], [4]]
 
 
 def test_layers_that_share_a_graph_get_seeds_of_their_own():
-    reseeds = ready_job("pangu_alpha/tiny", {"context.device_target": "CPU"}).meta_model.reseeds
+    reseeds = ready_job("pangu_alpha/tiny", {"context.device_target": "CPU"}).meta_model.backbone.reseeds
     seeds = np.array([[0], [1], [2], [2**30]], np.int32)
     own = np.hstack([reseed.local(Tensor(seeds)).asnumpy() for reseed in reseeds])
     assert not own[0].any(), "a seed of 0 turns dropout off"
@@ -61,7 +61,7 @@ def test_layers_that_share_a_graph_get_seeds_of_their_own():
 def test_a_shared_graph_agrees_with_one_device_under_dropout_and_recomputation(tmp_path):
     changes = {"context.share_layer_graphs": True, "recompute_config.recompute": True, "do_eval": False}
     job = ready_job("pangu_alpha/tiny", TWO_RANKS | changes)
-    assert job.choice.config.dropout_rate > 0 and kinds(job.meta_model) == [[0, 1], [2]]
+    assert job.choice.config.dropout_rate > 0 and kinds(job.meta_model.backbone) == [[0, 1], [2]]
     assert max(difference.error for difference in verify_training(job, Cards(), tmp_path / "logs")) < TOLERANCE
 
 

@@ -21,12 +21,13 @@ from tensorboardX.proto.event_pb2 import Event
 from torch.utils.flop_counter import FlopCounterMode
 
 from mindtrain.cli import main
+from mindtrain.layers.base import flops_of
 from mindtrain.report import charts
 from mindtrain.report.runs import read_run
 from mindtrain.report.series import Points
 from mindtrain.training.operator_times import read_operators
 from mindtrain.training.profiling import profile_problems
-from mindtrain.training.throughput import model_flops, quoted_peak
+from mindtrain.training.throughput import quoted_peak
 
 SAMPLES = random_samples([9, 16, 5, 12] * 3)
 
@@ -152,7 +153,7 @@ def torch_flops(model, length):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_model_flops_are_what_torch_counts(tmp_path, family):
     reference = torch_model(family, tmp_path / "model")
-    flops = model_flops(ready_job(small_recipe(tmp_path, SAMPLES)).meta_model, 16)
+    flops = flops_of(ready_job(small_recipe(tmp_path, SAMPLES)).meta_model.backbone)
     assert 16 * flops.per_token == pytest.approx(torch_flops(reference, 16), rel=1e-9)
 
 
