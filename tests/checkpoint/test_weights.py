@@ -10,72 +10,15 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
-from helpers import FAMILIES, as_torch_names, random_samples, ready_job, small_recipe, torch_model
+from helpers import FAMILIES, torch_model
+from weight_helpers import assert_same, assert_slices_agree, counting_model, job_for, loaded, save_at_mp, save_ckpt
 
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.manifest import Manifest, Progress, read_manifest, save_manifest
-from mindtrain.checkpoint.saving import Slice, save_rank
+from mindtrain.checkpoint.manifest import read_manifest, save_manifest
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.errors import InputError
 from mindtrain.export.exporting import export
 from mindtrain.parallel.slices import as_index, whole
-from mindtrain.training.run_record import model_record
-
-
-def job_for(folder, **overrides):
-    return ready_job(small_recipe(folder, random_samples([4]), overrides))
-
-
-def loaded(job):
-    weights = {name: job.weights.read(name, whole(spec.shape)) for name, spec in specs_of(job.meta_model).items()}
-    return as_torch_names(job.meta_model, weights)
-
-
-def assert_same(actual, model):
-    expected = {name: weight.detach().float().numpy() for name, weight in model.named_parameters()}
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        np.testing.assert_array_equal(actual[name], expected[name], name)
-
-
-def mp_region(spec, rank, ranks):
-    return tuple(
-        (size * rank // ranks, size * (rank + 1) // ranks) if axis == "mp" else (0, size)
-        for size, axis in zip(spec.shape, spec.split)
-    )
-
-
-def assert_slices_agree(source, truth, specs, ranks):
-    for name, spec in specs.items():
-        for region in (mp_region(spec, rank, ranks) for rank in range(ranks)):
-            np.testing.assert_array_equal(
-                source.read(name, region), truth.read(name, whole(spec.shape))[as_index(region)], name
-            )
-
-
-def save_at_mp(job, folder, ranks, integrate=False):
-    progress = Progress(step=1, passes=0, row=0, seed=0, global_batch=1, dataset="", scalars={})
-    header = Manifest(run="test", saved_at=0, progress=progress, model=model_record(job, None), tensors={})
-    for rank in range(ranks):
-        regions = {
-            name: mp_region(spec, rank, ranks)
-            for name, spec in specs_of(job.meta_model).items()
-            if "mp" in spec.split or not rank
-        }
-        slices = {
-            name: Slice(specs_of(job.meta_model)[name].shape, region, job.weights.read(name, region).copy)
-            for name, region in regions.items()
-        }
-        assert save_rank(folder, header, slices, rank, ranks, integrate) == (rank == ranks - 1)
-    return folder
-
-
-def counting_model(family, folder):
-    model, start = torch_model(family), 0
-    for weight in model.parameters():
-        weight.data = torch.arange(start, start := start + weight.numel(), dtype=torch.float32).reshape(weight.shape)
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize("integrate", [False, True])
@@ -198,12 +141,6 @@ def under_upstream_names(model, legacy):
             named["mlp.linear_fc2.weight"] = own["mlp.down_proj"]
         result |= {f"decoder.layers.{index}.{name}": np.ascontiguousarray(tensor) for name, tensor in named.items()}
     return result
-
-
-def save_ckpt(tensors, path, **options):
-    ms.save_checkpoint(
-        [{"name": name, "data": ms.Tensor(tensor)} for name, tensor in tensors.items()], str(path), **options
-    )
 
 
 @pytest.mark.parametrize("file", ["upstream.ckpt", "upstream.safetensors"])

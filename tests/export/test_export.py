@@ -9,8 +9,7 @@ import tokenizers
 import torch
 import transformers
 from helpers import ready_job, small_recipe, torch_model
-from test_model_folders import DYNAMIC, SETTINGS, edit_config
-from test_weights import job_for, save_at_mp
+from weight_helpers import DYNAMIC, SETTINGS, edit_config, job_for, save_at_mp
 
 from mindtrain.cli import main
 from mindtrain.config.conversations import ConversationKeys

@@ -13,9 +13,9 @@ from helpers import as_torch_names, cpu_engine, metrics, ready_job, relative_err
 from mindspore import Tensor
 from PIL import Image
 from safetensors.numpy import load_file, save_file
-from test_weights import save_at_mp
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from vision_helpers import LLAMA3, TEXT, VISION, picture, talk, torch_mllama, vision_recipe
+from weight_helpers import save_at_mp
 
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.cli import main

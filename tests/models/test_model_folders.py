@@ -10,7 +10,18 @@ import safetensors.torch
 import torch
 import transformers
 from helpers import cpu_engine, random_samples, ready_job, small_recipe, torch_loss, torch_model
-from test_weights import assert_same, assert_slices_agree, counting_model, job_for, loaded, save_at_mp, save_ckpt
+from weight_helpers import (
+    DYNAMIC,
+    SETTINGS,
+    assert_same,
+    assert_slices_agree,
+    counting_model,
+    edit_config,
+    job_for,
+    loaded,
+    save_at_mp,
+    save_ckpt,
+)
 
 from mindtrain.checkpoint.importing import ImportedWeights, open_file, tensors_in
 from mindtrain.checkpoint.sources import specs_of
@@ -19,14 +30,7 @@ from mindtrain.errors import InputError
 from mindtrain.models.predicting import longest_text
 from mindtrain.models.selection import choose_model
 
-WEIGHTS, SETTINGS = Path("model/model.safetensors"), "model.model_config"
-DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
-
-
-def edit_config(*removed, **changes):
-    path = Path("model/config.json")
-    published = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in published.items() if key not in removed}))
+WEIGHTS = Path("model/model.safetensors")
 
 
 def add_tensors(tensors):
