@@ -18,6 +18,7 @@ def python(*words, path=ROOT):
     return subprocess.run([sys.executable, *map(str, words)], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_wheel_has_every_file_and_works_away_from_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     for name in ("mindtrain", "configs", "scripts"):

@@ -100,6 +100,7 @@ def test_two_workers_match_one_process_and_evaluation_matches_torch(tmp_path):
     assert metrics("one") == one
 
 
+@pytest.mark.slow
 def test_smollm2_starts_at_transformers_loss_learns_and_exports():
     finished = command("run", "--config", "llama/finetune_smollm2_135m", "--output_dir", "out", "--num_samples", 12)
     assert finished.returncode == 0, finished.stderr

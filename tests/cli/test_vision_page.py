@@ -5,10 +5,13 @@ import shlex
 import textwrap
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, metrics
 from vision_helpers import picture
 
 from mindtrain.cli import main
+
+pytestmark = pytest.mark.slow
 
 
 def test_from_a_folder_of_pictures_to_an_export_that_answers(capsys):

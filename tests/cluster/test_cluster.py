@@ -16,6 +16,8 @@ from s3_server import ServedBucket, free_port, moto_server, wait_for
 
 from mindtrain.training.throughput import TIMED
 
+pytestmark = pytest.mark.slow
+
 STEPS = 20
 LAST_SHARD = f"checkpoint/CKP-{STEPS:08d}/rank_0.safetensors"
 

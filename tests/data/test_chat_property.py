@@ -17,6 +17,7 @@ from mindtrain.data.templates.chat import ChatTemplate
 from mindtrain.data.templates.renderer import Renderer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATES = ["rewriting", "brackets", pytest.param("smollm2", marks=pytest.mark.slow)]
 # Among these are the templates' own words, which a search for a header or an answer would trip over.
 WORDS = [
     "assistant",
@@ -131,14 +132,14 @@ def by_transformers(name, record, prompts=False):
     return tokenizer.apply_chat_template(messages), answers
 
 
-@pytest.mark.parametrize("name", ["rewriting", "brackets", "smollm2"])
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_plain_conversations_are_written_in_one_run_of_the_template(name):
     renderer = tokenizer_and_renderer(name)[1]
     plain, special = (Reader().lesson({"messages": [user("A"), assistant(text)]})[0] for text in ("B", "B</think>C"))
     assert renderer.write_plain([plain, special, plain]) == [renderer.write(plain), None, renderer.write(plain)]
 
 
-@pytest.mark.parametrize("name", ["rewriting", "brackets", "smollm2"])
+@pytest.mark.parametrize("name", TEMPLATES)
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_ids_and_mask_are_those_of_transformers(name, data):

@@ -117,6 +117,7 @@ def test_mllama_answers_questions_about_pictures_as_in_transformers(tmp_path):
         assert result["token_ids"] == whole[0, len(prompt.input_ids) :].tolist()
 
 
+@pytest.mark.slow
 def test_smollm2_writes_the_same_20_tokens_as_in_transformers(capsys):
     name, prompts = (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -132,6 +133,7 @@ def test_smollm2_writes_the_same_20_tokens_as_in_transformers(capsys):
     assert "".join(f"> {result['prompt']}\n{result['answer']}\n\n" for result in results) in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_pangu_without_its_top_query_layer_has_the_logits_of_the_real_gpt2():
     name, texts = "openai-community/gpt2", ["Hello", "The capital of France is", "def add(a, b):\n    return a +"]
     job = ready_job(recipe_for(name, texts, type="PANGUALPHAConfig", use_top_query_attention=False, use_past=False))

@@ -11,7 +11,7 @@ from helpers import metrics, on_virtual_cards
 from mindtrain.cli import main
 from mindtrain.parallel.device import has_ascend
 
-pytestmark = pytest.mark.ascend
+pytestmark = [pytest.mark.ascend, pytest.mark.slow]
 
 
 def on_ascend(*words):

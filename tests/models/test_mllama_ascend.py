@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from helpers import command, metrics, on_virtual_cards, ready_job, save_recipe
 from vision_helpers import TEXT, VISION, picture, talk, vision_recipe
 
@@ -12,6 +13,8 @@ from mindtrain.rehearsal.graph import RankGraph
 from mindtrain.rehearsal.verify import TOLERANCE
 from mindtrain.rehearsal.verify.training import verify_training
 from mindtrain.training.feed import Feed
+
+pytestmark = pytest.mark.slow
 
 ONE_LAYER_OF_EACH_KIND = {f"{VISION}.num_hidden_layers": 1, f"{VISION}.intermediate_layers_indices": [0, 1]}
 FROZEN = {"model.model_config.stage": 1, "model.model_config.freeze_vision": True}

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from helpers import ready_job, torch_model
 
 from mindtrain.cli import main
@@ -9,6 +10,8 @@ from mindtrain.data.tokenizers.classes import ByteTokenizer
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import TOLERANCE
 from mindtrain.rehearsal.verify.training import verify_training
+
+pytestmark = pytest.mark.slow
 
 
 def test_bloom_reward_agrees_under_sequence_parallelism_with_its_dropout_on(tmp_path):

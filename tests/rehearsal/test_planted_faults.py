@@ -9,6 +9,8 @@ import pytest
 from helpers import ROOT, command
 from layouts import as_flags, settings_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def with_fault(tmp_path):

@@ -3,6 +3,8 @@
 import pytest
 import sweep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", ["qwen3_moe pp", "mllama pp 910a"])
 def test_a_pipeline_that_several_tensors_cross(case, tmp_path):

@@ -3,6 +3,8 @@
 import pytest
 import sweep
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", ["bloom sp", "pangu_alpha cp 910a"])
 def test_float16_training_with_dropout(case, tmp_path):

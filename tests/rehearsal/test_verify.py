@@ -12,6 +12,7 @@ from mindtrain.rehearsal.verify import TOLERANCE
 from mindtrain.training.feed import Feed
 
 
+@pytest.mark.slow
 def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
     """The recipe's dp 2 x mp 2 x pp 2, with sequence parallelism, a sharded optimiser and packed rows."""
     keys = {"runner_wrapper.max_grad_norm": 0.1, "do_eval": True, "output_dir": "out"}

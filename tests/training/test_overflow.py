@@ -3,6 +3,8 @@
 import pytest
 from helpers import metrics, on_virtual_cards
 
+pytestmark = pytest.mark.slow
+
 SCALE = "runner_wrapper.scale_sense"
 KEYS = {"use_parallel": False, "batch_size": 2, "num_samples": 12, "model.model_config.num_layers": 1}
 KEYS |= {f"{SCALE}.loss_scale_value": 2**32, f"{SCALE}.scale_factor": 1024, f"{SCALE}.scale_window": 2}
