@@ -111,7 +111,7 @@ def _remedies(job: "Job", chip: str, report: Report) -> str:
 
     fitting = remedies(job, chip)
     report["would_fit"] = [vars(remedy) for remedy in fitting]
-    return f" It would fit with {'; or with '.join(map(str, fitting))}." if fitting else ""
+    return f" It would fit with {'; or with '.join(remedy.describe(job) for remedy in fitting)}." if fitting else ""
 
 
 def _judge_unfetched_weights(job: "Job", subject: "Subject", report: Report, problems: Problems) -> None:

@@ -26,23 +26,20 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.parallel.cards import CardMemory
     from mindtrain.parallel.layout import PARTITION_RULE, Layout, as_written, can_partition
-    from mindtrain.planning.roofline import Machine
-    from mindtrain.planning.search import MOST_DEVICES, Search, on_one_device
+    from mindtrain.planning.search import MOST_DEVICES, Search, without_layout
     from mindtrain.planning.subject import Subject
     from mindtrain.rehearsal.rehearse import for_ascend
     from mindtrain.training.job import prepare_job
     from mindtrain.training.run_folder import make_output_dir
-    from mindtrain.training.throughput import quoted_peak
 
     if not recipe.trains:
         raise InputError("run_mode: plan lays out training, so it needs train or finetune.")
     recipe = for_ascend(recipe)
     written = as_written(recipe, options.devices)
     devices = options.devices or written.ranks
-    job = prepare_job(on_one_device(recipe), 1, options.chip, reads_inputs=False)
+    job = prepare_job(with_overrides(recipe, without_layout(recipe)), 1, options.chip, reads_inputs=False)
     job.problems.raise_any()
-    machine = Machine((recipe.peak_tflops or quoted_peak(options.chip) or 280) * 1e12)
-    search, subject = Search(job, written.global_batch, options.chip, machine), Subject.of(job)
+    search, subject = Search(job, written.global_batch, options.chip), Subject.of(job)
     plans = search.ranked(devices)
     # With no plan, the card is that of plain data parallelism, which has the fewest groups and so the most room.
     card = plans[0].card if plans else CardMemory.of(recipe, options.chip, Layout(devices, 1, 1, dp=devices))
@@ -83,7 +80,7 @@ def _as_report(plan: "Plan") -> Report:
 
 
 def _confirmed(recipe: Recipe, plans: "list[Plan]", chip: str, report: Report) -> int:
-    """Return the number of the best plan that the compiler fits. Of a long pipeline, the ends and the fullest stage."""
+    """Return the number of the best plan that fits once compiled, going by its first, last and fullest stages."""
     from mindtrain.rehearsal.rehearse import rehearse
     from mindtrain.training.job import prepare_job
 

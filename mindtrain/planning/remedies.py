@@ -1,85 +1,110 @@
-"""For a job that does not fit: changes to its recipe with which, by the estimate, it would."""
+"""`check`'s advice for a job that does not fit: flags with which, by the estimate, it would.
 
+The layouts come from the search that `plan` uses. Each is then applied to the recipe and estimated as `check` would
+estimate it, so a user who runs `check` again with the flags gets the figure that was promised.
+"""
+
+import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mindtrain.config.recipe import with_overrides
-from mindtrain.config.sections import SEMI_AUTO_PARALLEL
+from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.parallel.cards import CardMemory
-from mindtrain.parallel.layout import CARDS_A_SERVER, plan_layout
-from mindtrain.parallel.mesh import Mesh
+from mindtrain.parallel.layout import plan_layout
 from mindtrain.planning.memory import estimate_memory
-from mindtrain.tasks.building import build_network
-from mindtrain.training.job import Job
+from mindtrain.planning.search import Plan, Search, without_layout
+from mindtrain.training.job import Job, JobProblems, with_meta_model
 
-_MOST_DEVICES = 1024
+_CLUSTER_SIZES = [2**power for power in range(11)]
+_PLANS_TRIED_A_SIZE = 3
+_MODE_NUMBERS = {DATA_PARALLEL: 0, SEMI_AUTO_PARALLEL: 1}
 
 
 @dataclass(frozen=True)
 class Remedy:
     overrides: dict[str, Any]
     devices: int
+    global_batch_size: int
     total_mib: int
     memory_cap_mib: float
 
-    @property
-    def fits(self) -> bool:
-        return self.total_mib <= self.memory_cap_mib
-
-    def __str__(self) -> str:
-        flags = " ".join(f"--{key} {value}" for key, value in self.overrides.items())
-        return f"{flags} ({self.devices} device(s), an estimated {self.total_mib:,} MiB each)"
+    def describe(self, job: Job) -> str:
+        flags = " ".join(f"--{key} {_as_typed(value)}" for key, value in self.overrides.items())
+        is_same_batch = self.global_batch_size == job.layout.global_batch
+        batch = "" if is_same_batch else f", at a global batch of {self.global_batch_size}"
+        return f"{flags} ({self.devices} device(s), an estimated {self.total_mib:,} MiB each{batch})"
 
 
 def remedies(job: Job, chip: str) -> list[Remedy]:
-    """Return the first layout found that fits, and a way to train fewer weights on the same devices if there is one."""
-    tried = (_tried(job, chip, overrides, {}) for overrides in _ever_leaner(job, chip))
-    found = [next((remedy for remedy in tried if remedy and remedy.fits), None)]
+    """Return a layout that fits, and a way to train fewer weights on the same devices, as far as there are any."""
+    tried = (_if_it_fits(job, chip, overrides) for overrides in _layout_changes(job, chip))
+    found = [next(filter(None, tried), None)]
     if lighter := getattr(job.choice.config, "lighter_settings", None):
-        found.append(_tried(job, chip, {}, lighter))
-    return [remedy for remedy in found if remedy and remedy.fits]
+        found.append(_if_it_fits(job, chip, {f"{SETTINGS_KEY}.{key}": value for key, value in lighter.items()}))
+    return list(filter(None, found))
 
 
-def _ever_leaner(job: Job, chip: str) -> Iterator[dict[str, Any]]:
-    """Yield the overrides so far after each further step. What needs no more devices comes first."""
-    recipe, degrees = job.recipe, job.recipe.parallel_config
-    switches = {
-        "use_parallel": recipe.use_parallel,
-        "parallel.enable_parallel_optimizer": recipe.parallel.enable_parallel_optimizer or not recipe.trains,
-        "recompute_config.recompute": recipe.recompute_config.recompute is True or not recipe.trains,
-    }
-    overrides: dict[str, Any] = {}
-    for key in (key for key, is_on in switches.items() if not is_on):
-        yield (overrides := overrides | {key: True})
-    if recipe.parallel.parallel_mode != SEMI_AUTO_PARALLEL:
-        overrides |= {"parallel.parallel_mode": 1}
-    tensor, stages = degrees.model_parallel, degrees.pipeline_stage
-    while tensor * stages * degrees.data_parallel * degrees.context_parallel < _MOST_DEVICES:
-        wider = overrides | {"parallel_config.model_parallel": 2 * tensor}
-        if 2 * tensor <= CARDS_A_SERVER and _tried(job, chip, wider, {}):
-            tensor, overrides = 2 * tensor, wider
-        else:
-            stages *= 2
-            overrides = overrides | {"parallel_config.pipeline_stage": stages}
-            overrides |= {"parallel_config.micro_batch_num": stages} if degrees.micro_batch_num < stages else {}
-        yield overrides
+def _layout_changes(job: Job, chip: str) -> Iterator[dict[str, Any]]:
+    if not job.recipe.use_parallel:
+        yield {"use_parallel": True}  # The recipe may hold a good layout that is only switched off.
+    for plan in _plans(job, chip):
+        yield {key: value for key, value in plan.overrides().items() if _present_value(job, key) != value}
 
 
-def _tried(job: Job, chip: str, overrides: dict[str, Any], settings: dict[str, Any]) -> Remedy | None:
-    """`settings` are the model's. Return None if the job cannot be laid out like that."""
+def _plans(job: Job, chip: str) -> Iterator[Plan]:
+    """Yield the best plans for the job's own devices, and then for ever more."""
+    single = _changed(job, chip, without_layout(job.recipe))
+    if single is None:
+        return
+    layout, predicts = job.layout, job.recipe.predicts
+    search = Search(single, layout.micro_rows if predicts else layout.global_batch, chip, layout.cp)
+    sizes = [layout.ranks, *(size for size in _CLUSTER_SIZES if size > layout.ranks)]
+    for devices in sizes:
+        yield from search.ranked(devices)[:_PLANS_TRIED_A_SIZE]
+    # A small batch has too few rows to fill a pipeline. Changing it changes the run, so it is the last resort.
+    for devices in (size for size in sizes if size > layout.global_batch and not predicts):
+        yield from search.at_global_batch(devices).ranked(devices)[:_PLANS_TRIED_A_SIZE]
+
+
+def _if_it_fits(job: Job, chip: str, overrides: dict[str, Any]) -> Remedy | None:
+    if (changed := _changed(job, chip, overrides)) is None:
+        return None
+    layout = changed.layout
+    cap = CardMemory.of(changed.recipe, chip, layout).cap_mib
+    peak = max(stage.total_mib for stage in estimate_memory(changed))
+    return Remedy(overrides, layout.ranks, layout.global_batch, peak, cap) if peak <= cap else None
+
+
+def _changed(job: Job, chip: str, overrides: dict[str, Any]) -> Job | None:
+    """Return the job with these overrides and the same rows, or None if it cannot be laid out like that."""
+    prefix = f"{SETTINGS_KEY}."
+    settings = {key.removeprefix(prefix): value for key, value in overrides.items() if key.startswith(prefix)}
     choice = replace(job.choice, config=job.choice.config.model_copy(update=settings))
-    kernels = job.kernels(chip)
-    kernels.is_quiet = True
     try:
         recipe = with_overrides(job.recipe, overrides)
         layout = plan_layout(recipe, None)
-        meta_model = build_network(recipe, choice, Mesh(layout, connect=False), kernels, job.rows)
-        cap = CardMemory.of(recipe, chip, layout).cap_mib
     except InputError:
         return None
-    stages = estimate_memory(replace(job, recipe=recipe, layout=layout, choice=choice, meta_model=meta_model))
-    overrides = overrides | {f"{SETTINGS_KEY}.{key}": value for key, value in settings.items()}
-    return Remedy(overrides, layout.ranks, max(stage.total_mib for stage in stages), cap)
+    changed = with_meta_model(replace(job, recipe=recipe, layout=layout, choice=choice, problems=JobProblems()), chip)
+    return None if changed.problems.found else changed
+
+
+def _present_value(job: Job, key: str) -> Any:
+    """Return a key's value in the form in which a plan would write it."""
+    if key.startswith(f"{SETTINGS_KEY}."):
+        return getattr(job.choice.config, key.removeprefix(f"{SETTINGS_KEY}."))
+    if key == "recompute_config":
+        return {"recompute": False} | job.recipe.recompute_config.model_dump(exclude_defaults=True)
+    value: Any = job.recipe
+    for name in key.split("."):
+        value = getattr(value, name)
+    return _MODE_NUMBERS.get(value, value) if key == "parallel.parallel_mode" else value
+
+
+def _as_typed(value: Any) -> str:
+    return shlex.quote(json.dumps(value)) if isinstance(value, list | dict) else str(value)

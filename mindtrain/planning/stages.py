@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mindtrain.config.sections import OptimizerSharding
+from mindtrain.config.sections import OptimizerSharding, Recompute
 from mindtrain.parallel.layout import Layout
-from mindtrain.parallel.pipeline import layers_per_stage
+from mindtrain.parallel.pipeline import PipelinePlan
 from mindtrain.planning.memory import Sizing, StageMemory
 from mindtrain.planning.parts import Part, Parts
 from mindtrain.planning.roofline import Machine, Work, part_seconds, update_seconds
@@ -16,11 +16,14 @@ from mindtrain.planning.roofline import Machine, Work, part_seconds, update_seco
 
 @dataclass(frozen=True)
 class Profile:
-    """A model split over a tensor-parallel group, for one row. Equal parts are one object."""
+    """The parts of a model that is split over a tensor-parallel group, measured for one row.
+
+    Equal parts are the same object, so that what is worked out for one is looked up for the others.
+    """
 
     parts: Parts
     work: dict[int, Work]
-    """By a part's id."""
+    """The work of each part, keyed by the part's `id`."""
 
 
 class Stage(NamedTuple):
@@ -31,12 +34,25 @@ class Stage(NamedTuple):
     update_seconds: float
 
 
+@functools.cache
+def _recomputed_layers(layers: int, recomputed: int) -> tuple[bool, ...]:
+    """Return which layers the pipeline plan picks when a stage recomputes this many of them."""
+    plan = PipelinePlan.of(layers, 1, 0, Recompute(recompute=[recomputed]))
+    return tuple(place.is_recomputed for place in plan.layers())
+
+
 class Balancer:
     def __init__(
-        self, profile: Profile, layout: Layout, sharding: OptimizerSharding, cap_mib: float, machine: Machine
+        self,
+        profile: Profile,
+        layout: Layout,
+        sharding: OptimizerSharding,
+        cap_mib: float,
+        machine: Machine,
+        trains: bool,
     ) -> None:
         self.profile, self.layout, self.cap_mib, self.machine = profile, layout, cap_mib, machine
-        self.sizing = Sizing(layout, sharding, trains=True, rows=layout.micro_rows)
+        self.sizing = Sizing(layout, sharding, trains=trains, rows=layout.micro_rows)
         self.stage = functools.cache(self._stage)
         self._times: dict[tuple[int, bool], tuple[float, float]] = {}
 
@@ -50,14 +66,16 @@ class Balancer:
         return self._times[key]
 
     def _stage(self, number: int, start: int, count: int) -> Stage:
-        """Recompute the fewest layers with which the stage fits; all, if it never does."""
+        """Recompute the fewest layers with which the stage fits, or all of them if it never does."""
         first, layers, last = self.profile.parts
         before, after = first * (number == 0), last * (number == self.layout.pp - 1)
         own = (*before, *layers[start : start + count], *after)
 
         def flags(recomputed: int) -> list[bool]:
-            encoder = [part.is_encoder_block and part.trains and recomputed > 0 for part in before]
-            return encoder + [index < recomputed for index in range(count)] + [False] * len(after)
+            of_layers = _recomputed_layers(count, recomputed)
+            # As in `Network.places`, an encoder's blocks that train are recomputed if the first layer is.
+            encoder = [part.is_encoder_block and part.trains and of_layers[0] for part in before]
+            return [*encoder, *of_layers, *[False] * len(after)]
 
         def memory(recomputed: int) -> StageMemory:
             return self.sizing.stage(number, own, flags(recomputed))
@@ -77,7 +95,9 @@ class Balancer:
 
     def balanced(self) -> list[Stage]:
         """From an even split, move a layer from the worst stage to the best for as long as that helps the worst."""
-        stages = self.stages(layers_per_stage(len(self.profile.parts.layers), self.layout.pp, 0))
+        stages = self.stages(
+            PipelinePlan.of(len(self.profile.parts.layers), self.layout.pp, 0, Recompute()).stage_sizes
+        )
         while True:
             burdens, counts = [self._burden(stage) for stage in stages], [stage.layers for stage in stages]
             worst = burdens.index(max(burdens))
