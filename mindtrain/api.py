@@ -21,7 +21,8 @@ def train(recipe: Recipe | str | Path, overrides: Mapping[str, Any] | None = Non
     os.environ.setdefault("GLOG_v", "3")
 
     from mindtrain.generation.predict import predict
-    from mindtrain.runner import run, serve_as_scheduler
+    from mindtrain.parallel.device import serve_as_scheduler
+    from mindtrain.runner import run
 
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         serve_as_scheduler(loaded)

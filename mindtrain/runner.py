@@ -15,8 +15,8 @@ from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.heartbeat import NotedStream, beating, phase
 from mindtrain.kernels.choice import DEFAULT_CHIP
-from mindtrain.parallel.device import device_problems, known_chip, start_device
-from mindtrain.parallel.layout import launched_ranks, plan_layout
+from mindtrain.parallel.device import device_problems, known_chip
+from mindtrain.parallel.layout import launched_ranks
 from mindtrain.planning.fit import CPU, meta_job, refuse_what_cannot_fit, states_its_rows
 from mindtrain.planning.host import workers_known_here
 from mindtrain.training.job import Job, prepare_job
@@ -87,10 +87,3 @@ def _run(job: Job, work: Callable[[Job], object] | None) -> None:
         raise MindtrainError(
             f"Cannot write to {recipe.output_dir}: {error.strerror}. Its checkpoints are intact."
         ) from None
-
-
-def serve_as_scheduler(recipe: Recipe) -> None:
-    """msrun starts one extra process, which only introduces the workers to each other. It writes nothing."""
-    if problems := device_problems(recipe.context):
-        raise InputError(*problems)
-    start_device(recipe, plan_layout(recipe, launched_ranks()), as_scheduler=True)

@@ -24,7 +24,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
     from mindtrain.cli.virtual_job import for_virtual_cards
     from mindtrain.generation.predict import predict
-    from mindtrain.runner import run, serve_as_scheduler
+    from mindtrain.parallel.device import serve_as_scheduler
+    from mindtrain.runner import run
 
     with own_log_handlers():
         log_to(logging.StreamHandler(sys.stdout), _LOG_FORMAT)

@@ -12,7 +12,7 @@ from mindtrain import internals
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
 from mindtrain.errors import InputError
 from mindtrain.parallel.cards import CardMemory, full_chip_name
-from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.layout import Layout, launched_ranks, plan_layout
 from mindtrain.parallel.leaving import leave_cluster_at_exit
 
 logger = logging.getLogger(__name__)
@@ -83,6 +83,13 @@ def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> 
     elif layout.ranks > 1:
         ms.set_auto_parallel_context(parallel_mode=DATA_PARALLEL, device_num=layout.ranks)
     return rank, internals.ascend_chip() if on_ascend else None
+
+
+def serve_as_scheduler(recipe: Recipe) -> None:
+    """msrun starts one extra process, which only introduces the workers to each other. It writes nothing."""
+    if problems := device_problems(recipe.context):
+        raise InputError(*problems)
+    start_device(recipe, plan_layout(recipe, launched_ranks()), as_scheduler=True)
 
 
 _replaced_variables: dict[str, str | None] = {}

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from mindtrain.generation.predictor import Predictor
-from mindtrain.parallel.device import start_device
+from mindtrain.parallel.device import serve_as_scheduler, start_device
 from mindtrain.parallel.slices import Region, as_index
 from mindtrain.rehearsal.verify import rank_files
 from mindtrain.rehearsal.verify.rank_files import Groups, RankRecord, Request
-from mindtrain.runner import serve_as_scheduler
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import Columns, Feed
 from mindtrain.training.job import EVAL, prepare_job
