@@ -7,10 +7,11 @@ import sys
 
 from mindtrain.cli import launch
 from mindtrain.cli import main as run_command
-from mindtrain.cluster import RESUME_VARIABLE, modelarts
+from mindtrain.cluster import modelarts
 from mindtrain.config.overrides import FLAGS
 from mindtrain.config.sections import Degrees, Recipe, Recompute, Runner
 from mindtrain.config.upstream import PENDING, WITHOUT_EFFECT
+from mindtrain.restarts import RESUME_VARIABLE
 
 # Typed as a job's hyperparameters, these are meant to change the training, and so must never be dropped.
 _NESTED_KEYS = (

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mindtrain.cluster import RESUME_VARIABLE
 from mindtrain.cluster.attempt import Attempt, say
 from mindtrain.cluster.peers import Peers
 from mindtrain.cluster.plan import Ending, Plan
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.heartbeat import beating, phase
+from mindtrain.restarts import RESUME_VARIABLE
 from mindtrain.stop_signals import handling_stop_signals
 
 _POLL_SECONDS = 0.1

@@ -11,10 +11,10 @@ from mindtrain.checkpoint import store
 from mindtrain.checkpoint.choosing import holds_other_weights, last_run_named
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, NewerFormat, read_manifest
-from mindtrain.cluster import RESUME_VARIABLE
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import Region
+from mindtrain.restarts import RESUME_VARIABLE
 from mindtrain.training.disks import Disks, one_of
 from mindtrain.training.run_folder import RunFolder
 

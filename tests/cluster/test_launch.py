@@ -15,7 +15,8 @@ from s3_server import free_port, wait_for
 
 from mindtrain.cli import launch as launch_command
 from mindtrain.cli import main
-from mindtrain.cluster import RESUME_VARIABLE, modelarts
+from mindtrain.cluster import modelarts
+from mindtrain.restarts import RESUME_VARIABLE
 
 _PREAMBLE = """
 import os, pathlib, signal, subprocess, sys, time
