@@ -6,8 +6,8 @@ import sys
 
 from mindtrain.config.overrides import parse_overrides
 from mindtrain.errors import InputError
-from mindtrain.kernels.choice import DEFAULT_CHIP, chip_family
-from mindtrain.parallel.cards import on_virtual_cards
+from mindtrain.kernels.choice import DEFAULT_CHIP
+from mindtrain.parallel.cards import chip_family, on_virtual_cards
 
 
 def add_order_argument(parser: argparse.ArgumentParser) -> argparse.Action:

@@ -5,24 +5,11 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from mindtrain.errors import InputError
+from mindtrain.parallel.cards import CHIP_FAMILIES
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CHIP = "Ascend910B1"
-_FAMILIES = {
-    "ascend910": r"(Ascend)?910(A|B|ProA|ProB|PremiumA)?",
-    "ascend910b": r"(Ascend)?910B\d[\w-]*",
-    "ascend910_93": r"(Ascend)?910_93\d\d",
-}
-
-
-def chip_family(chip: str) -> str:
-    """Return MindSpore's name for a chip's family. Plain "Ascend910B" is a first-generation card; B1 to B4 are not."""
-    for family, pattern in _FAMILIES.items():
-        if re.fullmatch(pattern, chip, re.IGNORECASE):
-            return family
-    raise InputError(f"--chip: unknown chip '{chip}'. Give a name such as Ascend910B1, Ascend910_9391 or Ascend910A.")
 
 
 @dataclass
@@ -41,7 +28,9 @@ class KernelChoice:
     def first_generation(self) -> bool:
         """Whether this is an original 910, which has neither the fused kernels nor bfloat16."""
         # A card reports its family, and "ascend910b" is the second generation's.
-        return self.chip != "ascend910b" and bool(re.fullmatch(_FAMILIES["ascend910"], self.chip or "", re.IGNORECASE))
+        return self.chip != "ascend910b" and bool(
+            re.fullmatch(CHIP_FAMILIES["ascend910"], self.chip or "", re.IGNORECASE)
+        )
 
     @property
     def saturates(self) -> bool:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
-from mindtrain.kernels.choice import chip_family
 from mindtrain.parallel.layout import Layout
 
 CARDS_VARIABLE = "MINDTRAIN_CARDS"
 """Where a process finds the server of its virtual card."""
 CHIP_VARIABLE = "MINDTRAIN_CARD_CHIP"
+CHIP_FAMILIES = {
+    "ascend910": r"(Ascend)?910(A|B|ProA|ProB|PremiumA)?",
+    "ascend910b": r"(Ascend)?910B\d[\w-]*",
+    "ascend910_93": r"(Ascend)?910_93\d\d",
+}
 
 _RUNTIME_MIB = 512
 """An allowance for CANN's streams, events and loaded kernels. No page of CANN's gives a figure."""
@@ -23,6 +27,14 @@ _DEFAULT_POOL_SHARE = 15 / 16
 
 def on_virtual_cards() -> bool:
     return CARDS_VARIABLE in os.environ
+
+
+def chip_family(chip: str) -> str:
+    """Return MindSpore's name for a chip's family. Plain "Ascend910B" is a first-generation card; B1 to B4 are not."""
+    for family, pattern in CHIP_FAMILIES.items():
+        if re.fullmatch(pattern, chip, re.IGNORECASE):
+            return family
+    raise InputError(f"--chip: unknown chip '{chip}'. Give a name such as Ascend910B1, Ascend910_9391 or Ascend910A.")
 
 
 def full_chip_name(chip: str) -> str:

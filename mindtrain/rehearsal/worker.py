@@ -10,7 +10,7 @@ import numpy as np
 from mindtrain import internals
 from mindtrain.errors import InputError
 from mindtrain.generation.predictor import Predictor
-from mindtrain.kernels.choice import chip_family
+from mindtrain.parallel.cards import chip_family
 from mindtrain.parallel.device import start_device
 from mindtrain.rehearsal.card.toolkit import LIBRARY_VARIABLE
 from mindtrain.rehearsal.ranks import CompiledRank, Request

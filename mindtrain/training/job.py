@@ -24,9 +24,10 @@ from mindtrain.config.sections import Recipe
 from mindtrain.data.members import is_sampled, widest
 from mindtrain.data.sampler import Sampler
 from mindtrain.errors import InputError, MissingInput, Problems
-from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice, chip_family
+from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.selection import ModelChoice, choose_model
+from mindtrain.parallel.cards import chip_family
 from mindtrain.parallel.layout import Layout, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindtrain.kernels.choice import chip_family
+from mindtrain.parallel.cards import chip_family
 
 
 class CardError(Exception):
