@@ -19,6 +19,7 @@ from mindspore import communication, nn, ops
 import mindtrain
 from mindtrain import internals
 from mindtrain.compat.importing import mindformers_module
+from mindtrain.parallel.device import compiled_splits
 from mindtrain.parallel.slices import as_index
 
 SCRIPT = Path(__file__).resolve()
@@ -70,7 +71,7 @@ def run_rank() -> None:
     step = LossAndGradients(internals.with_split_inputs(build(DEGREES))).set_train()
     step.compile(*map(ms.Tensor, batch()))
     step.init_parameters_data()
-    splits, rank, expected = internals.compiled_splits(step), communication.get_rank(), np.load("expected.npz")
+    splits, rank, expected = compiled_splits(step), communication.get_rank(), np.load("expected.npz")
     parts = [as_index(splits[w.name].placement(expected[w.name].shape, rank).region) for w in step.weights]
     for weight, part in zip(step.weights, parts):
         internals.overwrite(weight, expected[weight.name][part])

@@ -40,8 +40,6 @@ from mindspore.profiler import _ExperimentalConfig as ProfilerOptions
 from mindspore.train.dataset_helper import _DataWrapper
 from mindspore.train.mind_ir_pb2 import AttributeProto, ModelProto, TensorProto
 
-from mindtrain.parallel.slices import CompiledSplit
-
 __all__ = [
     "AdamW",
     "AttributeProto",
@@ -177,12 +175,12 @@ def compiled_graph(cell: nn.Cell) -> bytes:
     return _cell_graph_executor._get_func_graph_proto(cell, phase, "mind_ir")
 
 
-def compiled_splits(cell: nn.Cell) -> dict[str, CompiledSplit]:
-    """Return how the compiler split each of this stage's parameters."""
+def parameter_layouts(cell: nn.Cell) -> dict[str, tuple[Any, ...]]:
+    """Return each parameter's device matrix and tensor map, and its rank in and size of any optimiser group."""
     splits = {}
     for name, (device_matrix, tensor_map, _, _, _, group, *_) in cell.parameter_layout_dict.items():
         in_group = (get_rank(group), get_group_size(group)) if group else ()
-        splits[name] = CompiledSplit(device_matrix, tensor_map, *in_group)
+        splits[name] = (device_matrix, tensor_map, *in_group)
     return splits
 
 

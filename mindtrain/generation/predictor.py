@@ -11,7 +11,7 @@ from mindtrain.generation.pictures import Pictures, with_images
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.weights import Role, stored_name
 from mindtrain.models.base import Model
-from mindtrain.parallel.device import declare_inputs
+from mindtrain.parallel.device import compiled_splits, declare_inputs
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.pipeline import keeping_sends
@@ -83,7 +83,7 @@ class Predictor:
                     declare_inputs([column.ndim for column in blank], layout)
                 graph.compile(*self._passed(blank))
         self.graphs[0].init_parameters_data()
-        splits = internals.compiled_splits(self.graphs[0]) if layout.partitioned else None
+        splits = compiled_splits(self.graphs[0]) if layout.partitioned else None
         held = {stored_name(w): Held((w,), placement_of(w, splits, self.rank)) for w in self._weights}
         return State(held, {}, {})
 

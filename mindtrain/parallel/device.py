@@ -14,6 +14,7 @@ from mindtrain.errors import InputError
 from mindtrain.parallel.cards import CardMemory, full_chip_name
 from mindtrain.parallel.layout import Layout, launched_ranks, plan_layout
 from mindtrain.parallel.leaving import leave_cluster_at_exit
+from mindtrain.parallel.slices import CompiledSplit
 
 logger = logging.getLogger(__name__)
 
@@ -182,6 +183,11 @@ def _parallel_options(recipe: Recipe, layout: Layout, rank: int) -> dict[str, ob
         "only_trainable_params": files.only_trainable_params,
     }
     return options
+
+
+def compiled_splits(cell: ms.nn.Cell) -> dict[str, CompiledSplit]:
+    """Return how the compiler split each of this stage's parameters."""
+    return {name: CompiledSplit(*layout) for name, layout in internals.parameter_layouts(cell).items()}
 
 
 def declare_inputs(ranks_of_columns: list[int], layout: Layout) -> None:

@@ -12,7 +12,7 @@ from mindtrain import internals, registry
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.layers.weights import stored_name
-from mindtrain.parallel.device import declare_inputs
+from mindtrain.parallel.device import compiled_splits, declare_inputs
 from mindtrain.parallel.gradient_sums import sum_gradients_in_float32
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.tasks.building import build_network
@@ -90,7 +90,7 @@ class Engine:
 
     def _state(self) -> State:
         layout = self.job.layout
-        splits = internals.compiled_splits(self.graph) if layout.partitioned else None
+        splits = compiled_splits(self.graph) if layout.partitioned else None
 
         weights = {
             stored_name(weight): Held((weight,), placement_of(weight, splits, self.rank)) for weight in self._weights
