@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from mindtrain import __version__
 from mindtrain.errors import InputError
 from mindtrain.report.page import render
 from mindtrain.report.runs import read_run
@@ -17,7 +18,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     page = options.output or (places[0].parent if places[0].is_file() else places[0]) / "report.html"
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: '{page}' should end in .html.")
-    text = render([read_run(place) for place in places])
+    text = render([read_run(place) for place in places], __version__)
     try:
         (page := page.expanduser()).parent.mkdir(parents=True, exist_ok=True)
         page.write_text(text, encoding="utf-8", errors="replace")

@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from mindtrain import __version__
 from mindtrain.report import charts
 from mindtrain.report.charts import Chart, chart, short
 from mindtrain.report.runs import Run
@@ -94,7 +93,7 @@ def _load_colour(load: float) -> str:
     return "#" + "".join(f"{round(245 + (channel - 245) * strength):02x}" for channel in full)
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[Run], version: str) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"short": short, "load_colour": _load_colour}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
@@ -105,5 +104,5 @@ def render(runs: Sequence[Run]) -> str:
         differences=_differences(runs),
         frame=charts,
         top=TOP,
-        version=__version__,
+        version=version,
     )

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import mindspore as ms
 
-import mindtrain
 from mindtrain import internals, registry
 from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
@@ -52,7 +51,7 @@ def compile_cache(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
         if is_saved := complete.exists():
             logger.info(f"Using the graphs in {folder}.")
         else:
-            shutil.rmtree(folder, ignore_errors=True)  # a killed compile leaves half of the files
+            shutil.rmtree(folder, ignore_errors=True)  # A compile that was killed leaves some of the files.
             folder.mkdir(parents=True)
             key_file.write_text(key)
     except OSError as error:
@@ -83,10 +82,10 @@ def fingerprint(job: Job, kernels: KernelChoice) -> str:
 
 
 def _source_files() -> list[Path]:
-    """Ours, those of the packages that registered a class, and any other loaded file that is not installed."""
+    """Return our files, those of the packages that registered a class, and any loaded file that is not installed."""
     classes = [cls for kind in _KINDS_IN_THE_GRAPH for cls in registry.registered(kind).values()]
     packages = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} - {"mindspore"}
-    files = set(Path(mindtrain.__file__).parent.rglob("*.py"))
+    files = set(Path(__file__).parents[1].rglob("*.py"))
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__") or ""
         is_installed = "-packages" in file or file.startswith(os.path.dirname(os.__file__))

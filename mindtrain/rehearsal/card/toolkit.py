@@ -15,7 +15,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-import mindtrain
 from mindtrain.errors import MindtrainError
 from mindtrain.rehearsal.card import stubs
 
@@ -24,7 +23,7 @@ logger = logging.getLogger(__name__)
 LIBRARY_VARIABLE = "MINDTRAIN_STANDIN"
 _LIBRARY, _PRELOADED = "libmindtrain_standin.so", "libmindtrain_host.so"
 _SOURCES = Path(__file__).with_name("driver")
-_PACKAGE_PARENT = Path(mindtrain.__file__).parent.parent
+_PACKAGE_PARENT = Path(__file__).parents[3]
 """A checkout that is not installed must still be found by the child processes."""
 _DRIVER = ("runtime.cc", "aclnn.cc", "aclop.cc", "data_queue.cc", "hccl.cc", "attributes.cc")
 _PYTHON_FILES = {
