@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,16 +53,18 @@ def export(
     model = unsplit_meta_model(model_class, config, task or None)
     checkpoint.fitted_to(model)
     plan, dtype = model.weight_table.export(), dtype or config.params_dtype
-    rename = getattr(model.weight_table, "upstream_name", None) if upstream_names else str
-    if rename is None:
-        raise InputError(f"--names: MindFormers' names are written only for Mllama, not for {record.architecture}.")
+    tensors = ExportedTensors(checkpoint, model, plan, fits_float16=dtype == "float16")
+    renamed = {}
+    for name in tensors.shapes:
+        if (written := model.weight_table.upstream_name(name) if upstream_names else name) is None:
+            raise InputError(f"--names: {record.architecture} cannot be written under MindFormers' names.")
+        renamed[written] = name
     if not upstream_names:
         plan = _for_transformers(plan, approximate)
     try:
         with new_folder(target, last="config.json") as draft:
             _copy_tokenizer(checkpoint, tokenizer, draft)
-            tensors = ExportedTensors(checkpoint, model, plan, fits_float16=dtype == "float16")
-            _write_weights(tensors, rename, DTYPES[dtype], shard_bytes, draft)
+            _write_weights(tensors, renamed, DTYPES[dtype], shard_bytes, draft)
             _write_json(draft / "config.json", _settings(record, config, plan, dtype))
     except OSError as error:
         raise MindtrainError(f"Cannot write {target}: {error.strerror or error}.") from None
@@ -146,9 +147,9 @@ def _stopping_at_trained_eos(settings: dict[str, Any], record: ModelRecord) -> d
 
 
 def _write_weights(
-    tensors: ExportedTensors, rename: Callable[[str], str], dtype: str, shard_bytes: int, target: Path
+    tensors: ExportedTensors, renamed: dict[str, str], dtype: str, shard_bytes: int, target: Path
 ) -> None:
-    renamed = {rename(name): name for name in tensors.shapes}
+    """`renamed` maps each name to write to the tensor's Hugging Face name."""
     sizes = {name: math.prod(tensors.shapes[renamed[name]]) * ITEM_BYTES[dtype] for name in renamed}
     shards: list[list[str]] = [[]]
     room = shard_bytes

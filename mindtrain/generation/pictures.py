@@ -21,7 +21,8 @@ class Pictures:
     def __init__(self, job: Job) -> None:
         section, saved = job.recipe.train_dataset, job.saved_tokenizer
         transform = section.modal_to_text_transform if section else None
-        keys = (transform.options.get("model_transform_template") if transform else None) or {"type": "MllamaProcessor"}
+        named = transform.options.get("model_transform_template") if transform else None
+        keys = named or {"type": job.choice.config.image_processor}
         folder = str(saved or job.recipe.pretrained_model_dir)
         self.processor = registry.build(
             "template",

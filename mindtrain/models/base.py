@@ -10,6 +10,7 @@ from pydantic import Field
 
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.schema import Count, Dtype, Integer, NonNegative
+from mindtrain.models.sizes import COMMON_SIZES, SizeChange, changed_sizes
 from mindtrain.models.weight_table import WeightTable
 from mindtrain.parallel.layout import Layout
 from mindtrain.rows import IGNORED, RowShape
@@ -32,6 +33,16 @@ class ModelConfig(GenerationKeys):
     """Other values of transformers' model_type that a recipe may read with this config."""
     lacking_keys: ClassVar[dict[str, Any]] = {"pruned_heads": {}, "is_causal": True}
     """Keys of a config.json that change the maths and have no setting here, each with the value that we compute."""
+    size_keys: ClassVar[tuple[str, ...]] = COMMON_SIZES
+    """The settings that decide the model's size. A report says where these contradict the pretrained config.json."""
+    file_keys: ClassVar[tuple[str, ...]] = ("checkpoint_name_or_path", "ignore_tensors")
+    """The settings that choose what a run reads. Only a recipe may give them, and never a config.json."""
+    starting_keys: ClassVar[tuple[str, ...]] = ("initializer_range",)
+    """The other settings that only affect the starting weights. A resumed run may change these and `file_keys`."""
+    lighter_settings: ClassVar[dict[str, Any]] = {}
+    """Settings with which fewer weights train. `check` suggests them for a job that does not fit."""
+    image_processor: ClassVar[str] = ""
+    """For a model that takes images, the registered template that prepares them if the recipe names none."""
 
     vocab_size: Count
     num_hidden_layers: Count
@@ -53,6 +64,11 @@ class ModelConfig(GenerationKeys):
     params_dtype: Dtype = "float32"
 
     @classmethod
+    def from_nested(cls, published: dict[str, Any], written: dict[str, Any]) -> "ModelConfig | None":
+        """A model of several parts reads its nested config.json and recipe keys here. Any other returns None."""
+        return None
+
+    @classmethod
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
         """Return a config.json with what transformers would infer from it, or raise a ValueError that names a key.
 
@@ -64,6 +80,10 @@ class ModelConfig(GenerationKeys):
     def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
         """Return our settings that transformers lacks for this config.json, each with the values that it computes."""
         return {}
+
+    def size_changes(self, published: dict[str, Any]) -> list[SizeChange]:
+        """Return the sizes in which this config contradicts a config.json."""
+        return changed_sizes(self, published.get("text_config") or published, self.size_keys)
 
     def maths_beyond_shapes(self) -> dict[str, Any]:
         """Return the settings that change what the weights compute, and that their shapes do not show."""

@@ -10,8 +10,6 @@ from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY, ModelConfig
 
 KEY = "pretrained_model_dir"
-# A folder describes a model. It has no say in which files a run reads.
-_ONLY_IN_RECIPES = ("checkpoint_name_or_path", "load_ckpt_path", "ignore_tensors")
 _STANDARD_HEADS = (
     "Model", "ForCausalLM", "LMHeadModel", "HeadModel", "ForSequenceClassification", "ForConditionalGeneration",
 )  # fmt: skip
@@ -132,4 +130,5 @@ def settings_from(config_class: type[ModelConfig], published: dict[str, Any], wr
     if problems:
         raise InputError(*problems)
     # The rest only concerns transformers' own code, or is ignored by it too.
-    return {key: value for key, value in values.items() if key in fields and key not in _ONLY_IN_RECIPES}
+    # A folder describes a model, and has no say in which files a run reads.
+    return {key: value for key, value in values.items() if key in fields and key not in config_class.file_keys}

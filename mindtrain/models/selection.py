@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain import registry
+from mindtrain.config import older_moe
 from mindtrain.config.schema import parse
-from mindtrain.config.sections import OlderMoeKeys, Recipe
+from mindtrain.config.sections import Recipe
 from mindtrain.config.upstream import set_aside
 from mindtrain.errors import InputError, Problems
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
@@ -61,10 +62,11 @@ def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
             refuse_other_family(config_class, whole)
             if not names_its_type:
                 refuse_own_code(config_class, whole)
-        older = _from_moe_config(recipe.moe_config, config_class)
-        # A model of several parts reads its nested configs itself.
-        nested = getattr(config_class, "from_nested", None)
-        config, changes = (nested(whole, written), []) if nested else _laid_over(config_class, whole, older, written)
+        older = older_moe.as_model_settings(recipe.moe_config)
+        if older and "num_experts" not in config_class.model_fields:
+            raise InputError(f"moe_config.expert_num: {config_class.__name__} has no experts.")
+        nested = config_class.from_nested(whole, written)
+        config, changes = (nested, []) if nested else _laid_over(config_class, whole, older, written)
         is_suited = name in (config_class.architecture, *config_class.other_architectures)
         if not is_suited and _is_built_in(model_class):
             raise InputError(f"model.arch.type: {name} cannot be built from a {config_class.__name__}.")
@@ -102,18 +104,3 @@ def _config_class(written: dict[str, Any], published: dict[str, Any], folder: st
     return registry.lookup(
         "config", str(published["model_type"]), f"pretrained_model_dir: model_type in {folder}/config.json"
     )
-
-
-def _from_moe_config(older: OlderMoeKeys, config_class: type[ModelConfig]) -> dict[str, Any]:
-    """Translate `moe_config`. One expert means a dense model, and leaves its other keys unused."""
-    if older.expert_num == 1:
-        return {}
-    if "num_experts" not in config_class.model_fields:
-        raise InputError(f"moe_config.expert_num: {config_class.__name__} has no experts.")
-    translated = {
-        "num_experts": older.expert_num,
-        "num_experts_per_tok": older.num_experts_chosen,
-        "capacity_factor": older.capacity_factor,
-        "moe_aux_loss_coeff": older.aux_loss_factor,
-    }
-    return {key: value for key, value in translated.items() if value is not None}

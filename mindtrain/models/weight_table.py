@@ -70,6 +70,10 @@ class WeightTable:
         """Return where our weight `name` is in a Hugging Face folder."""
         raise NotImplementedError
 
+    def upstream_name(self, hugging_face_name: str) -> str | None:
+        """Return the name that `export --names mindformers` gives a tensor, or None if the family has no such form."""
+        return None
+
     def upstream_parts(self, hugging_face_name: str) -> list[Part]:
         """Return each place where MindFormers, or transformers 5, may keep a Hugging Face tensor."""
         return []

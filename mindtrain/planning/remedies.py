@@ -44,7 +44,7 @@ def remedies(job: Job, chip: str) -> list[Remedy]:
     """Return a layout that fits, and a way to train fewer weights on the same devices, as far as there are any."""
     tried = (_if_it_fits(job, chip, overrides) for overrides in _layout_changes(job, chip))
     found = [next(filter(None, tried), None)]
-    if lighter := getattr(job.choice.config, "lighter_settings", None):
+    if lighter := job.choice.config.lighter_settings:
         found.append(_if_it_fits(job, chip, {f"{SETTINGS_KEY}.{key}": value for key, value in lighter.items()}))
     return list(filter(None, found))
 

@@ -1,53 +1,13 @@
 """Which model a sizing answer is about. A recipe's sizes win over config.json, so it may not be the one it names."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from mindtrain import registry
-from mindtrain.config.schema import Section
 from mindtrain.models.selection import ModelChoice
+from mindtrain.models.sizes import LAYERS, SizeChange
 from mindtrain.planning.memory import parameter_count
 from mindtrain.training.job import Job
-
-_LAYERS = "num_hidden_layers"
-_WIDTHS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "head_dim",
-    "num_key_value_heads",
-    "num_experts",
-    "moe_intermediate_size",
-)
-"""Weights that were saved with another value of one of these have other shapes."""
-_SIZES = (
-    *_WIDTHS,
-    _LAYERS,
-    "num_attention_heads",
-    "expand_ratio",
-    "n_positions",
-    "tie_word_embeddings",
-    "attention_bias",
-    "mlp_bias",
-    "num_experts_per_tok",
-    "decoder_sparse_step",
-    "mlp_only_layers",
-    "cross_attention_layers",
-    "num_global_layers",
-    "intermediate_layers_indices",
-    "image_size",
-    "patch_size",
-    "max_num_tiles",
-)
-
-
-class Change(NamedTuple):
-    key: str
-    recipe: Any
-    pretrained: Any
-
-    def __str__(self) -> str:
-        return f"{self.key} is {self.recipe}, not {self.pretrained}"
 
 
 @dataclass(frozen=True)
@@ -56,7 +16,7 @@ class Subject:
     """The recipe's pretrained_model_dir."""
     model_class: str
     parameters: int
-    changes: list[Change]
+    changes: list[SizeChange]
     """Where the recipe contradicts the source's config.json."""
 
     @classmethod
@@ -69,16 +29,18 @@ class Subject:
         if not self.changes:
             return self.source or None
         first, *others = self.changes
-        if not others and first.key == _LAYERS and first.recipe < first.pretrained:
+        if not others and first.key == LAYERS and first.recipe < first.pretrained:
             return f"{self.source}, cut to {first.recipe} of its {first.pretrained} layers"
         return f"the recipe's own, which is not {self.source} ({'; '.join(map(str, self.changes))})"
 
     @property
-    def misfits(self) -> list[Change]:
+    def misfits(self) -> list[SizeChange]:
         """Return the changes with which the source's weights cannot be loaded."""
-        is_deeper = any(change.key == _LAYERS and change.recipe > change.pretrained for change in self.changes)
-        keys = (*_WIDTHS, *[_LAYERS] * is_deeper)
-        return [change for change in self.changes if change.key.removeprefix("vision.") in keys]
+        return [
+            change
+            for change in self.changes
+            if change.is_of_width or (change.key == LAYERS and change.recipe > change.pretrained)
+        ]
 
     def as_report(self) -> dict[str, Any]:
         return {
@@ -93,25 +55,8 @@ class Subject:
         return f"{self.model_class}{source} ({self.parameters:,} parameters)"
 
 
-def _changes(choice: ModelChoice) -> list[Change]:
+def _changes(choice: ModelChoice) -> list[SizeChange]:
     config, published = choice.config, choice.published
     family = registry.registered("config").get(str(published.get("model_type")), type(config))
-    changes = [] if family is type(config) else [Change("type", type(config).__name__, family.__name__)]
-    changes += _changed_sizes(config, published.get("text_config") or published)
-    if isinstance(tower := getattr(config, "vision", None), Section):
-        changes += _changed_sizes(tower, published.get("vision_config") or {}, "vision.")
-    return changes
-
-
-def _changed_sizes(config: Section, published: dict[str, Any], prefix: str = "") -> list[Change]:
-    stated = {config.spellings.get(key, key): value for key, value in published.items()}
-    if stated.get("intermediate_layers_are") == "outputs":  # the same taps have other numbers in such a file
-        stated.pop("intermediate_layers_indices", None)
-    # A size that config.json leaves out, or gives as null, is not contradicted.
-    return [
-        Change(prefix + key, getattr(config, key), stated[key])
-        for key in _SIZES
-        if key in type(config).model_fields
-        and isinstance(stated.get(key), int | list)
-        and getattr(config, key) not in (None, stated[key])
-    ]
+    of_type = [] if family is type(config) else [SizeChange("type", type(config).__name__, family.__name__)]
+    return of_type + config.size_changes(published)

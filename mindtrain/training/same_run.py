@@ -20,17 +20,10 @@ from mindtrain.tasks.building import task_section
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.run_record import model_record, optimizer_record
 
-_OF_THE_START = (
-    "initializer_range",
-    "checkpoint_name_or_path",
-    "load_ckpt_path",
-    "use_contiguous_weight_layout_attention",
-    "use_interleaved_weight_layout_mlp",
-)
 _OF_THE_LAYOUT = ("offset", "use_flash_attention")
 _OF_EXPORT = ("params_dtype", "embedding_init_type", "max_position_embedding")
 # The rows' own length is compared in place of this setting, which a handler may override.
-_NOT_THE_MATHS = {*GenerationKeys.model_fields, *_OF_THE_START, *_OF_THE_LAYOUT, *_OF_EXPORT, "seq_length"}
+_NOT_THE_MATHS = {*GenerationKeys.model_fields, *_OF_THE_LAYOUT, *_OF_EXPORT, "seq_length"}
 
 Comparison = tuple[str, Any, Any]
 """A key, its value in the checkpoint, and its value now."""
@@ -78,12 +71,14 @@ def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
 def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
     """Only what the checkpoint records is compared, so a setting that a later release adds is no difference."""
     saved, now, optimizer = manifest.model, model_record(job, None), optimizer_record(job.recipe)
+    config = job.choice.config
+    free = {*_NOT_THE_MATHS, *config.file_keys, *config.starting_keys}
     comparisons: list[Comparison] = [
         ("model.arch.type", saved.architecture, now.architecture),
         *_task_settings(saved.task, now.task, job),
         (f"{SETTINGS_KEY}.type", saved.config_type, now.config_type),
         (f"{SETTINGS_KEY}.seq_length", saved.seq_length, now.seq_length),
-        *_settings(SETTINGS_KEY, job.choice.config, saved.settings, now.settings),
+        *_settings(SETTINGS_KEY, config, saved.settings, now.settings, free),
         *((key, value, optimizer[key]) for key, value in manifest.optimizer.items() if key in optimizer),
         ("seed", manifest.progress.seed, job.recipe.seed),
     ]
@@ -102,10 +97,13 @@ def _task_settings(saved: dict[str, Any] | None, now: dict[str, Any] | None, job
     return ((f"task.{key}", saved[key], now[key]) for key in saved if key in now)
 
 
-def _settings(key: str, section: BaseModel, saved: dict[str, Any], now: dict[str, Any]) -> Iterator[Comparison]:
-    for name in (name for name in now if name in saved and name not in _NOT_THE_MATHS):
+def _settings(
+    key: str, section: BaseModel, saved: dict[str, Any], now: dict[str, Any], free: set[str]
+) -> Iterator[Comparison]:
+    """Yield the settings to compare, those of nested sections included. The ones in `free` may change."""
+    for name in (name for name in now if name in saved and name not in free):
         if isinstance(inner := getattr(section, name, None), BaseModel) and isinstance(saved[name], dict):
-            yield from _settings(f"{key}.{name}", inner, saved[name], now[name])
+            yield from _settings(f"{key}.{name}", inner, saved[name], now[name], free)
         else:
             yield f"{key}.{name}", saved[name], now[name]
 

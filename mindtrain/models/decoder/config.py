@@ -18,6 +18,11 @@ class DecoderConfig(ModelConfig):
         "n_kv_heads": "num_key_value_heads",
         "theta": "rope_theta",
     }
+    starting_keys: ClassVar[tuple[str, ...]] = (
+        *ModelConfig.starting_keys,
+        "use_contiguous_weight_layout_attention",
+        "use_interleaved_weight_layout_mlp",
+    )
     hugging_face_type: ClassVar[str]
     norms_heads: ClassVar[bool] = False
     lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"partial_rotary_factor": 1.0}

@@ -21,6 +21,7 @@ class GptConfig(ModelConfig):
         "n_layer": "num_hidden_layers",
     }
     dropout_keys: ClassVar[tuple[str, ...]]
+    size_keys: ClassVar[tuple[str, ...]] = (*ModelConfig.size_keys, "expand_ratio")
     lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"tie_word_embeddings": True}
 
     hidden_size: Count

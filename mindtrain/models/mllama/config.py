@@ -10,7 +10,8 @@ from mindtrain.kernels.gelu import GeluForm
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.models.mllama.attention import ImageLayout
-from mindtrain.models.mllama.nesting import parse_nested
+from mindtrain.models.mllama.nesting import TAPS_ARE, parse_nested
+from mindtrain.models.sizes import COMMON_SIZES, SizeChange, changed_sizes
 from mindtrain.parallel.layout import Layout
 from mindtrain.registry import register
 from mindtrain.rows import RowShape
@@ -22,6 +23,8 @@ _GELU_FORMS: dict[str, GeluForm] = {
     "quick_gelu": "fast",
 }
 _EXTRA_EMBEDDINGS = 8
+_TAPS = "intermediate_layers_indices"
+_VISION_SIZES = (*COMMON_SIZES, "num_global_layers", _TAPS, "image_size", "patch_size", "max_num_tiles")
 
 
 class VisionConfig(Section):
@@ -85,7 +88,8 @@ class MllamaConfig(DecoderConfig):
     architecture: ClassVar[str] = "MllamaForConditionalGeneration"
     hugging_face_type: ClassVar[str] = "mllama_text_model"
     lighter_settings: ClassVar[dict[str, Any]] = {"stage": 1, "freeze_vision": True}
-    """What `check` may suggest to a job that does not fit."""
+    size_keys: ClassVar[tuple[str, ...]] = (*DecoderConfig.size_keys, "cross_attention_layers")
+    image_processor: ClassVar[str] = "MllamaProcessor"
     transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {"mllama_text_model": {"num_key_value_heads": 8}}
 
     vision: VisionConfig
@@ -118,6 +122,12 @@ class MllamaConfig(DecoderConfig):
     def embedding_rows(self) -> int:
         """The image token, and some spare ones, can be read but not predicted."""
         return self.vocab_size + _EXTRA_EMBEDDINGS
+
+    def size_changes(self, published: dict[str, Any]) -> list[SizeChange]:
+        vision = dict(published.get("vision_config") or {})
+        if vision.get(TAPS_ARE) == "outputs":  # Such a file gives the same taps other numbers.
+            vision.pop(_TAPS, None)
+        return super().size_changes(published) + changed_sizes(self.vision, vision, _VISION_SIZES, "vision.")
 
     def maths_beyond_shapes(self) -> dict[str, Any]:
         keys = {"num_attention_heads", "hidden_act", "norm_eps", "intermediate_layers_indices"}

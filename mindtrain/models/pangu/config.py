@@ -35,6 +35,8 @@ class PANGUALPHAConfig(GptConfig):
     architecture: ClassVar[str] = "PanguAlphaForCausalLM"
     other_architectures: ClassVar[tuple[str, ...]] = ("PanguAlphaHeadModel",)
     dropout_keys: ClassVar[tuple[str, ...]] = ("dropout_rate",)
+    size_keys: ClassVar[tuple[str, ...]] = (*GptConfig.size_keys, "n_positions")
+    file_keys: ClassVar[tuple[str, ...]] = (*GptConfig.file_keys, "load_ckpt_path")
     lacking_keys: ClassVar[dict[str, Any]] = GptConfig.lacking_keys | {
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
