@@ -40,7 +40,7 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
         recipe = with_overrides(recipe, {"auto_tune": False})
     if recipe.trains and recipe.output_path.is_dir():
         with RunFolder(recipe).locked(only_looking=True):
-            pass  # refuses a folder in use before the data is prepared; rank 0 takes the lock later
+            pass  # Refuse a folder that is in use before preparing the data. Rank 0 takes the lock later.
     on_cpu = recipe.context.device_target == CPU
     found_chip = None if on_cpu else known_chip()
     knows_memory, chip, workers = on_cpu or found_chip, found_chip or DEFAULT_CHIP, workers_known_here(ranks)
@@ -55,7 +55,7 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
     if problems := profile_problems(job):
         raise InputError(*problems)
     if knows_memory:
-        refuse_what_cannot_fit(job, chip, workers)  # the data has now settled the shape of a row
+        refuse_what_cannot_fit(job, chip, workers)  # The data has now settled the shape of a row.
     return job
 
 

@@ -79,7 +79,7 @@ def _named_weights(recipe: Recipe, config: ModelConfig, model: Model, fetch: boo
 
 
 class _StartingCheckpoint(Checkpoint):
-    """Unlike one that is resumed, it may be a language model's where a reward model starts from it."""
+    """A starting checkpoint need not match as a resumed one must: a reward model may start from a language model's."""
 
     def __init__(self, folder: Path, model: Model) -> None:
         super().__init__(folder)
@@ -93,7 +93,7 @@ class _StartingCheckpoint(Checkpoint):
 
 
 class NotFetched(MissingInput):
-    """The recipe may well be right, but its weights are not ready here. `check` only notes that."""
+    """The weights have yet to be downloaded or merged. The recipe may be right, so `check` only notes this."""
 
 
 def _is_only_for_resuming(recipe: Recipe) -> bool:
@@ -120,7 +120,7 @@ def last_run_named(output_dir: Path, key: str, path: Path) -> bool:
 
 
 def _require_clear_choice(recipe: Recipe, key: str, name: str) -> None:
-    """A training recipe names the weights that it starts from, but whoever tests it may well mean its result."""
+    """A training recipe names its starting weights, but a user who evaluates with it may mean the trained ones."""
     output = recipe.output_path
     path, trained = Path(name).expanduser(), store.checkpoints_at(output)
     is_the_result = store.is_within(path, output) and not holds_other_weights(path)

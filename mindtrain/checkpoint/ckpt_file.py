@@ -30,7 +30,7 @@ def _varint(file: BinaryIO) -> int:
 
 
 def _fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
-    """Yield each field's number with its value or, for bytes, with their length while the file is at their start."""
+    """Yield each field's number and value. For a field of bytes, yield its length, with the file at its start."""
     while file.tell() < end:
         number, kind = divmod(_varint(file), 8)
         if kind not in (_NUMBER, _BYTES) or number not in (1, 2, 3):

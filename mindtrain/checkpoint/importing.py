@@ -1,4 +1,4 @@
-"""Weights in other people's files. Renamed or fused tensors are first presented as transformers 4 has them."""
+"""Importing weights from other tools' files. Renamed or fused tensors are first given transformers 4's form."""
 
 import json
 import math

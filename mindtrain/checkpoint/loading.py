@@ -49,7 +49,7 @@ class Checkpoint:
         }
 
     def verify(self, file: str | None = None, share: int = 0, shares: int = 1) -> None:
-        """Check every `shares`-th piece, of one shard or of all, against its checksum, so that ranks can divide it."""
+        """Verify the checksums of one shard, or of all. Ranks divide the work: each takes every `shares`-th piece."""
         pieces = self._pieces_by_file.get(file, []) if file else list(chain(*self._pieces_by_file.values()))
         for name, piece in pieces[share::shares]:
             self._checked(name, piece)

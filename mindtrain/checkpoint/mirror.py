@@ -54,7 +54,7 @@ class Mirror:
         return path.resolve().relative_to(self.folder.resolve()).as_posix()
 
     def checkpoints(self) -> dict[str, dict[str, Stored]]:
-        """Return the bucket's checkpoints, finished or not: each one's files, by their names in it."""
+        """Return the files of each checkpoint in the bucket, finished or not, by their names within the checkpoint."""
         found: dict[str, dict[str, Stored]] = {}
         for name, stored in self.bucket.listing(f"{store.FOLDER}/").items():
             checkpoint, _, file = name.removeprefix(f"{store.FOLDER}/").partition("/")
@@ -76,7 +76,7 @@ class Mirror:
         ours, seen = (file.read_text() if file.exists() else None for file in (run_file, seen_file))
         if theirs and ours not in (None, theirs):
             if seen == theirs:
-                return  # this folder's run began after that one, and has not been uploaded yet
+                return  # This folder's run began after the bucket's, and has not been uploaded yet.
             raise InputError(
                 f"{self.bucket.key}: {self.bucket.address} holds one run, and {self.folder} another. "
                 "Give a new address, or an empty output_dir."
@@ -103,7 +103,7 @@ class Mirror:
         return sorted(complete.difference(set_aside))
 
     def upload(self, paths: Iterable[Path]) -> None:
-        """Send those that have changed since they were last sent."""
+        """Upload the files that have changed since they were last sent."""
         for path in paths:
             status = path.stat()
             if self._sent.get(path) != (version := (status.st_size, status.st_mtime_ns)):
@@ -112,10 +112,10 @@ class Mirror:
 
     def upload_records(self, with_run_files: bool = True, under: Path | None = None) -> None:
         """Send all but the checkpoints. Every node has a copy of the run's own files, but only rank 0's is current."""
-        # The id goes last: it says whose the metrics are.
+        # The run's id is uploaded last, because it says which run the metrics belong to.
         for path in sorted(self._records(under or self.folder), key=lambda path: path.name == store.RUN_ID):
             if with_run_files or not (path.name == store.RUN_ID or _RECORDS.fullmatch(path.name)):
-                with contextlib.suppress(FileNotFoundError):  # the profiler removes its working files
+                with contextlib.suppress(FileNotFoundError):  # The profiler removes its working files.
                     self.upload([path])
 
     def _records(self, under: Path) -> Iterator[Path]:
@@ -126,7 +126,7 @@ class Mirror:
             yield from (path for path in paths if path.is_file() and not path.is_symlink())
 
     def prune(self, prefix: str, superseded: Collection[str]) -> None:
-        """Drop these checkpoints, and the uploads under their prefix that a later one overtook before they finished."""
+        """Delete these checkpoints, and any unfinished upload with their prefix that is older than a finished one."""
         found = self.checkpoints()
         steps = {name: parsed[1] for name in found if (parsed := store.parse_name(name)) and parsed[0] == prefix}
         newest = max((step for name, step in steps.items() if MANIFEST in found[name]), default=0)

@@ -24,7 +24,7 @@ def require_empty(target: Path) -> None:
 
 @contextmanager
 def new_folder(target: Path, last: str) -> Iterator[Path]:
-    """Yield a draft to write in. Its files then become `target`'s, and the one named `last` comes last."""
+    """Yield a temporary folder to write in. Its files are then moved to `target`, ending with the one named `last`."""
     target = target.resolve()
     # A folder that exists may be a mount point or a shell's working directory, so it is filled and not replaced.
     is_filled = target.is_dir()

@@ -44,7 +44,7 @@ def merged(files: dict[str, Path], strategy: str, output_dir: Path) -> Path:
     if not strategies or not strategies[0].is_file():
         raise InputError(f"src_strategy_path_or_dir: there is no strategy file at '{strategy}'.")
     for file in files.values():
-        open_file(file)  # names a pickle or a truncated file, before MindSpore meets it
+        open_file(file)  # This refuses a pickle or a truncated file by name, before MindSpore reads it.
     inputs = [
         (str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in (*files.values(), *strategies)
     ]

@@ -1,4 +1,4 @@
-"""The checkpoint that a path stands for. Older weights are never passed off as a run's result."""
+"""Finding the checkpoint that a path means. An older checkpoint is never silently taken for a run's result."""
 
 import json
 import math

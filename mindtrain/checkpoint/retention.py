@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints are healthy, and which may go.
+"""Which of a run's checkpoints are healthy, and which may be deleted.
 
 A step's loss is that of the weights before it. So trouble that shows at step N also condemns the checkpoint of
 step N - 1, whose own manifest cannot know; and a checkpoint is proved only once the run has got past it.
@@ -18,7 +18,7 @@ LARGEST_SANE_WEIGHT = 1e6
 
 @dataclass(frozen=True)
 class Standing:
-    """The little of a manifest that choosing between checkpoints needs. A damaged one leaves only the step."""
+    """What is needed from a manifest to choose between checkpoints. If it is damaged, only the step is known."""
 
     step: int
     run: str | None = None
@@ -60,7 +60,7 @@ def _is_raised(checkpoint: Standing, of_its_run: Collection[Standing]) -> bool:
 def superseded(
     saved: Mapping[Name, Standing], quotas: Sequence[Quota], live: Standing, is_finished: bool
 ) -> list[Name]:
-    """Return those of one prefix's checkpoints that may go. With no quota, only interim ones ever do."""
+    """Return the checkpoints of one prefix that may be deleted. With no quota, only interim ones ever may."""
     witnesses = [*saved.values(), live]
     by_step = sorted(saved.values(), key=lambda standing: standing.step)
     sound = [each for each in by_step if each.run is not None and not has_diverged(each, witnesses)]
@@ -69,7 +69,7 @@ def superseded(
     kept = {*sound[-1:], *proved[-1:], *before_any_rise[-1:]}
 
     regular = [each for each in sound if not each.is_interim]
-    # One saved at the end, on a stop or under earlier settings counts for every monitor.
+    # A checkpoint that was saved at the end, on a stop or under earlier settings counts for every monitor.
     common = {each for each in regular if all(each.step % quota.interval for quota in quotas)}
     for quota in quotas:
         kept.update([each for each in regular if each in common or each.step % quota.interval == 0][-quota.count :])
@@ -77,6 +77,6 @@ def superseded(
         kept.update(each for each in by_step if not each.is_interim)
     if not proved:
         return []
-    # One that is damaged or has diverged goes only when its turn has passed.
+    # A damaged or diverged checkpoint is deleted only when it is too old to have been kept anyway.
     oldest = min(each.step for each in kept)
     return [name for name, each in saved.items() if each not in kept and (each in sound or each.step < oldest)]

@@ -42,7 +42,7 @@ def save_rank(
     if not all(part.exists() for part in parts):
         return False
     try:
-        (folder / ".finishing").touch(exist_ok=False)  # two ranks can finish at the same moment
+        (folder / ".finishing").touch(exist_ok=False)  # Two ranks can finish at the same moment.
     except FileExistsError:
         return False
     pieces = _joined(folder, [read_manifest(part) for part in parts])
@@ -83,7 +83,7 @@ def _joined(folder: Path, parts: Sequence[Manifest]) -> Checkpoint:
     for part in parts:
         for name, entry in part.tensors.items():
             tensors.setdefault(name, Entry(shape=entry.shape, pieces=[])).pieces.extend(entry.pieces)
-    return Checkpoint(folder, parts[0].model_copy(update={"tensors": tensors}))  # refuses pieces that do not add up
+    return Checkpoint(folder, parts[0].model_copy(update={"tensors": tensors}))  # This checks that the pieces fit.
 
 
 def _write_shard(folder: Path, file: str, header: Manifest, slices: Mapping[str, Slice]) -> Manifest:

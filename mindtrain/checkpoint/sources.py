@@ -66,12 +66,12 @@ def _normal_quantiles() -> np.ndarray:
 def _draw_normal(
     generator: np.random.Generator, std: float, shape: tuple[int, ...], kept: tuple[slice, ...], out: np.ndarray
 ) -> None:
-    """An expert's matrix is larger than a block. Those make up most of a model, so they come from a quicker table."""
+    """Experts' matrices make up most of a model, so their values come from a table, which is quicker than sampling."""
     if (count := math.prod(shape)) <= _VALUES_A_BLOCK:
         np.multiply(generator.standard_normal(shape, np.float32)[kept], std, out=out)
         return
     steps = generator.bit_generator.random_raw(math.ceil(count / 4)).view(np.uint16)[:count].reshape(shape)
-    (_normal_quantiles() * std).take(steps[kept], out=out, mode="wrap")  # the default mode fills a copy first
+    (_normal_quantiles() * std).take(steps[kept], out=out, mode="wrap")  # The default mode fills a copy first.
 
 
 class RandomWeights:

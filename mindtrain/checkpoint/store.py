@@ -17,11 +17,11 @@ logger = logging.getLogger(__name__)
 
 FOLDER = "checkpoint"
 RUN_ID = "run_id"
-"""The file beside FOLDER that names the run that began last."""
+"""This file, beside the folder of checkpoints, holds the id of the run that began last."""
 METRICS = "metrics.jsonl"
 RECIPE = "resolved_recipe.yaml"
 UNFINISHED = ".unfinished"
-"""Marks a folder that is being saved or removed. One that merely lacks a manifest may be a copy under way."""
+"""This file marks a folder that is being saved or removed. One that only lacks a manifest may be a copy under way."""
 _NAME = re.compile(r"(?P<prefix>.+)-(?P<step>\d{8,})")
 
 
@@ -53,7 +53,7 @@ def lacks_manifest(folder: Path) -> bool:
 
 
 def root_of(path: Path) -> Path:
-    """Return the folder of checkpoints, given that or an output_dir."""
+    """Return the folder of checkpoints, given either that folder or an output_dir."""
     return path / FOLDER if (path / FOLDER).is_dir() else path
 
 
@@ -82,7 +82,7 @@ def standings(root: Path, prefix: str | None = None) -> dict[Path, Standing]:
 
 @functools.lru_cache(maxsize=4096)
 def _read_standing(folder: Path, version: tuple[int, ...]) -> Standing | None:
-    """Cached, because the manifest of a large job lists millions of pieces."""
+    """This is cached, because the manifest of a large job lists millions of pieces."""
     try:
         return Standing.of(read_manifest(folder / MANIFEST))
     except NewerFormat:
@@ -127,7 +127,7 @@ def prefixes(root: Path, run: str) -> tuple[list[str], list[str]]:
 
 
 def prefix_for(wanted: str, own: Collection[str], taken: Collection[str]) -> str:
-    """Number the prefix if another run has used it, so that no run ever touches another's files."""
+    """Add a number to the prefix if another run has used it, so that no run ever touches another's files."""
     earlier = sorted(prefix for prefix in own if re.fullmatch(rf"{re.escape(wanted)}(_\d+)?", prefix))
     numbered = (f"{wanted}_{number}" for number in itertools.count(1))
     return next(prefix for prefix in itertools.chain(earlier, [wanted], numbered) if prefix not in taken)
@@ -153,7 +153,7 @@ def make_room(root: Path, run: str, step: int, rejected: list[Path]) -> list[str
 
 
 def remove(folder: Path) -> None:
-    """The manifest becomes the mark and that goes last, so a half-removed checkpoint is known to be unfinished."""
+    """Rename the manifest to the mark of an unfinished folder, and delete that last, in case this is interrupted."""
     with contextlib.suppress(FileNotFoundError):
         (folder / MANIFEST).replace(folder / UNFINISHED)
     for entry in list(folder.glob("*")):

@@ -141,7 +141,7 @@ def _encode(values: np.ndarray, dtype: str) -> np.ndarray:
     if dtype != "BF16":
         return np.ascontiguousarray(values, _DTYPES[dtype])
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16  # to nearest, ties to even
+    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16  # Round to nearest, and ties to even.
     return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
 
 

@@ -108,7 +108,7 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def _copy_tokenizer(checkpoint: Checkpoint, name: str, target: Path) -> None:
-    """Copy the named tokenizer; or the one that the run used; or its pretrained folder's."""
+    """Copy the named tokenizer, or else the one that the run used, or else that of its pretrained folder."""
     record, saved = checkpoint.manifest.model, checkpoint.folder / TOKENIZER_FOLDER
     reason = "The run used no tokenizer."
     if name:

@@ -21,7 +21,7 @@ class Answer:
     prompt: Sequence[int]
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None
-    """`stop` at an end token, which is the last of `tokens`; `length` at a limit."""
+    """This is `stop` if the last of `tokens` is an end token, and `length` if a limit was reached."""
 
     @property
     def text_so_far(self) -> list[int]:
@@ -44,7 +44,7 @@ class Decoder:
         return self.hosts.sum(values)
 
     def read(self, texts: Sequence[Sequence[int]], images: ImageColumns | None = None) -> np.ndarray:
-        """Pass whole texts through the model, and return what follows each of this rank's."""
+        """Pass whole texts through the model, and return the next-token logits or score of this rank's rows."""
         predictor, texts = self.predictor, self._filled(texts)
         width = predictor.widths[PREFILL]
         results = [

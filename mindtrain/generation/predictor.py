@@ -45,13 +45,13 @@ def shard_of(layout: Layout, rank: int) -> slice:
 
 
 def own_results(returned: Sequence[Tensor], layout: Layout, rank: int) -> np.ndarray:
-    """The compiler may have handed a rank every data shard's rows."""
+    """Keep only this rank's rows, because the compiler may have given it those of every data shard."""
     results = returned[0].asnumpy()
     return results[shard_of(layout, rank)] if len(results) > layout.micro_rows else results
 
 
 class Predictor:
-    """`graphs` are prefill and decode; or, with no cache, one that takes whole texts."""
+    """With a KV cache, `graphs` holds prefill and decode. Without one, it holds a graph that takes whole texts."""
 
     def __init__(self, job: Job, rank: int, kernels: KernelChoice) -> None:
         self.job, self.rank, self.kernels = job, rank, kernels
@@ -61,7 +61,7 @@ class Predictor:
         self.graphs = [_graph(model, layout) for model in models]
         self.own_rows = shard_of(layout, rank)
         self.has_results = mesh.stage == layout.pp - 1 and mesh.row.index == 0
-        """Whether this is the rank that speaks for its data shard."""
+        """Whether this is the rank that reports its data shard's results."""
         self._weights = [weight for weight in models[0].weights_of(mesh.stage) if weight.spec.role is not Role.CACHE]
 
     def blank(self, graph: int) -> tuple[np.ndarray, ...]:

@@ -11,7 +11,7 @@ def penalised(logits: np.ndarray, so_far: Sequence[int], penalty: float) -> np.n
     if penalty == 1:
         return logits
     seen = np.unique(so_far)
-    seen, logits = seen[seen < len(logits)], logits.copy()  # an image token has no logit
+    seen, logits = seen[seen < len(logits)], logits.copy()  # An image token has no logit.
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     return logits
 

@@ -36,7 +36,7 @@ class Stream:
                 self.shown = ""
             text = text_of(answer, self.tokenizer)
             if not answer.finish_reason:
-                text = text.rstrip("\ufffd")  # a character whose last bytes are still to come
+                text = text.rstrip("\ufffd")  # The last bytes of this character are still to come.
             self._write(text[len(self.shown) :])
             self.shown = max(text, self.shown, key=len)
             if not answer.finish_reason:

@@ -31,7 +31,7 @@ class PromptEncoder:
         self._renderer = functools.cache(self._new_renderer)
         self.summary = self._account.summary
         self.end_tokens: list[int] = list(taught_with(tokenizer).get("end_token_ids", ()))
-        """These grow by the end tokens of each template that is used."""
+        """The end tokens of each template that is used are added to these."""
 
     def _new_renderer(self, name: str) -> Renderer:
         if self.pictures:
@@ -40,7 +40,7 @@ class PromptEncoder:
             template = template_named(name, self.tokenizer, "predict_template", self.keys, ends_answers=False)
         self.end_tokens += template.end_tokens
         meaning = self.keys.special_tokens_in_text
-        # Whoever asks with no template writes its tokens by hand.
+        # A user who chooses no template writes the special tokens in the prompt itself.
         is_raw = name == "none" and not self.pictures and taught_with(self.tokenizer).get("template") != name
         return Renderer(template, "token" if is_raw and meaning == "refuse" else meaning, self.most_tokens)
 
