@@ -34,6 +34,7 @@ KINDS = {
     "template": ("Templates (`model_transform_template`)", {"source", "key_in_recipe"}),
     "processor": ("Processors (`processor`)", {"source"}),
     "dataset": ("Datasets (`train_dataset_task`, `eval_dataset_task`)", {"source"}),
+    "task": ("Tasks (`task`)", set()),
     "trainer": ("Trainers (`trainer`)", {"job"}),
     "wrapper": ("Steps (`runner_wrapper`)", {"parts"}),
     "optimizer": ("Optimisers (`optimizer`)", {"weights", "kernels"}),
