@@ -5,9 +5,9 @@ the kernel itself, where an all-to-all trades that split for a further split of 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain.kernels.attention import AttentionShape, attention
@@ -19,7 +19,7 @@ from mindtrain.layers.kv_cache import CACHE, CacheWriter, cache_tensor
 from mindtrain.layers.linear import Linear
 from mindtrain.layers.rope import RopeScaling, Rotary
 from mindtrain.layers.setup import Setup
-from mindtrain.parallel.mesh import ROWS, Output
+from mindtrain.parallel.mesh import ROWS, Output, Split
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,6 @@ class AttentionSizes:
     head_norm_eps: float | None = None
     """If set, q and k get an RMSNorm over each head."""
     alibi: bool = False
-    separate_queries: bool = False
-    """Whether q is made from a second input."""
-    masked_heads: tuple[int, ...] = ()
     qkv_std: float | None = None
     out_std: float | None = None
 
@@ -58,7 +55,8 @@ def _kernel(setup: Setup, sizes: AttentionSizes) -> nn.Cell:
 
 
 class SelfAttention(Layer):
-    def __init__(self, setup: Setup, sizes: AttentionSizes) -> None:
+    def __init__(self, setup: Setup, sizes: AttentionSizes, other_inputs: Sequence[Split] = ()) -> None:
+        """`other_inputs` are the splits of any further tensors that a subclass is called with."""
         super().__init__()
         mesh, layout, precision = setup.mesh, setup.mesh.layout, setup.precision
         self.tokens, self.context = mesh.tokens, mesh.context
@@ -81,10 +79,6 @@ class SelfAttention(Layer):
         if sizes.rope_theta is not None:
             self.rotary = Rotary(setup, sizes.heads // layout.mp, sizes.head_dim, sizes.rope_theta, sizes.rope_scaling)
         self.kernel = _kernel(setup, sizes)
-        self.masks_heads, self.separate_queries = len(sizes.masked_heads) > 0, sizes.separate_queries
-        if self.masks_heads:
-            kept = np.isin(np.arange(sizes.heads), sizes.masked_heads, invert=True).reshape(layout.mp, 1, -1, 1)
-            self.head_mask = Tensor(kept[mesh.tensor.index].astype(np.float32), precision.compute)
         self.caches = setup.generation is not None and setup.generation.cache_length > 0
         if setup.generation and self.caches:
             # At the width that the kernel reads, so that it need not pad the whole cache at every token.
@@ -97,7 +91,7 @@ class SelfAttention(Layer):
             + setup.activation_bytes(q_and_k * self.norms_heads, precision.norm)
             + setup.activation_bytes(q_and_k * self.rotates, precision.rotary)
         )
-        inputs = [mesh.hidden, ROWS, ROWS, *[ROWS] * self.masks_padding, *[mesh.hidden] * self.separate_queries]
+        inputs = [mesh.hidden, ROWS, ROWS, *[ROWS] * self.masks_padding, *other_inputs]
         result = Output(mesh.hidden, precision.compute)
         self.run = self.per_rank(mesh, self.local, inputs, result, writes=CACHE if self.caches else None)
 
@@ -105,17 +99,19 @@ class SelfAttention(Layer):
         return super().flops() + self.score_flops
 
     def construct(
-        self, x: Tensor, positions: Tensor, seeds: Tensor, lengths: Tensor | None = None, queries: Tensor | None = None
+        self, x: Tensor, positions: Tensor, seeds: Tensor, lengths: Tensor | None = None, *others: Tensor
     ) -> Tensor:
-        """`lengths` is read only where the rows mask their padding, and `queries` only with `separate_queries`."""
-        if self.masks_padding and lengths is None:
+        """`lengths` is read only where the rows mask their padding."""
+        if not self.masks_padding:
+            return self.run(x, positions, seeds, *others)
+        if lengths is None:
             raise ValueError("This task masks the padding, so the model must pass `lengths` to SelfAttention.")
-        optional = ((lengths,) if self.masks_padding else ()) + ((queries,) if self.separate_queries else ())
-        return self.run(x, positions, seeds, *optional)
+        return self.run(x, positions, seeds, lengths, *others)
 
-    def local(self, weights: Weights, x: Tensor, positions: Tensor, seeds: Tensor, *optional: Tensor) -> Tensor:
+    def local(self, weights: Weights, x: Tensor, positions: Tensor, seeds: Tensor, *rest: Tensor) -> Tensor:
+        lengths, others = (rest[:1], rest[1:]) if self.masks_padding else ((), rest)
         x = self.tokens.gather(x)
-        q = self.heads(self.q(self.tokens.gather(optional[-1]) if self.separate_queries else x, weights))
+        q = self.heads(self.q(self.query_states(x, *others), weights))
         k, v = self.heads(self.k(x, weights)), self.heads(self.v(x, weights))
         if self.norms_heads:
             q, k = self.head_norm(q, weights["q_norm"]), self.head_norm(k, weights["k_norm"])
@@ -124,9 +120,16 @@ class SelfAttention(Layer):
         if self.caches:
             k, v = self.write_cache(weights[CACHE], k, v, positions)
         q, k, v = self.context.all_to_all(q, 1, 0), self.whole_rows(k), self.whole_rows(v)
-        mixed = self.kernel(q, k, v, seeds, positions, *(optional[:1] if self.masks_padding else ()))
-        mixed = self.context.all_to_all(mixed, 0, 1)
-        return self.out((mixed * self.head_mask if self.masks_heads else mixed).reshape(x.shape[0], -1), weights)
+        mixed = self.context.all_to_all(self.kernel(q, k, v, seeds, positions, *lengths), 0, 1)
+        return self.out(self.weigh_heads(mixed).reshape(x.shape[0], -1), weights)
+
+    def query_states(self, x: Tensor, *others: Tensor) -> Tensor:
+        """Return what the queries are projected from."""
+        return x
+
+    def weigh_heads(self, mixed: Tensor) -> Tensor:
+        """Return the heads' results, [tokens, this rank's heads, D], as they go into the output projection."""
+        return mixed
 
     def heads(self, x: Tensor) -> Tensor:
         return x.reshape(x.shape[0], -1, self.head_dim)

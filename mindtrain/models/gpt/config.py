@@ -46,9 +46,14 @@ class GptConfig(ModelConfig):
     def width(self) -> int:
         return self.expand_ratio * self.hidden_size
 
+    @property
+    def attention_sizes(self) -> dict[str, Any]:
+        """The arguments of `AttentionSizes` that all such models share."""
+        size, heads = self.hidden_size, self.num_attention_heads
+        return {"hidden_size": size, "heads": heads, "kv_heads": heads, "head_dim": size // heads, "bias": True}
+
     def attention(self, **particulars: Any) -> AttentionSizes:
-        heads = self.num_attention_heads
-        return AttentionSizes(self.hidden_size, heads, heads, self.hidden_size // heads, bias=True, **particulars)
+        return AttentionSizes(**self.attention_sizes, **particulars)
 
     def maths_beyond_shapes(self) -> dict[str, Any]:
         keys = {"num_attention_heads", "layer_norm_epsilon", "post_layernorm_residual"}

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 from pydantic import field_validator, model_validator
 
 from mindtrain.config.schema import Count, Dtype, Index
-from mindtrain.layers.attention import AttentionSizes
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.gpt.config import DropoutRate, GptConfig
+from mindtrain.models.pangu.attention import PanguAttentionSizes
 from mindtrain.parallel.layout import Layout
 from mindtrain.registry import register
 from mindtrain.rows import RowShape
@@ -137,8 +137,9 @@ class PANGUALPHAConfig(GptConfig):
     def positions(self) -> int:
         return self.n_positions or self.seq_length
 
-    def attention_of(self, layer: int) -> AttentionSizes:
-        return self.attention(
+    def attention_of(self, layer: int) -> PanguAttentionSizes:
+        return PanguAttentionSizes(
+            **self.attention_sizes,
             dropout=self.dropout_rate,
             separate_queries=self.use_top_query_attention and layer == self.num_hidden_layers - 1,
             masked_heads=tuple(self.mask_layerWithHead_config.get(layer, ())),

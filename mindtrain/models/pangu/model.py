@@ -8,12 +8,17 @@ from mindtrain.layers.norm import Add, LayerNorm
 from mindtrain.layers.setup import Setup
 from mindtrain.models.gpt.block import GptBlock
 from mindtrain.models.language_model import LanguageModel, Rows, Side, rows_of
+from mindtrain.models.pangu.attention import PanguAttention
 from mindtrain.models.pangu.config import PANGUALPHAConfig
 from mindtrain.models.pangu.weights import PanguWeights
 from mindtrain.registry import register
 
 
-class TopQueryBlock(GptBlock):
+class PanguBlock(GptBlock):
+    attention_class = PanguAttention
+
+
+class TopQueryBlock(PanguBlock):
     def construct(self, hidden: Tensor, rows: Rows, queries: Tensor, *side: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return (self.transform(hidden, rows, queries),) + side
 
@@ -29,7 +34,7 @@ class PanguAlphaForCausalLM(LanguageModel):
         self.embedding = Embedding(setup, config.vocab_size, size)
         self.position_embedding = Embedding(setup, config.positions, size, always_whole=True)
         self.add, self.dropout = Add(setup), Dropout(setup, size, rate)
-        kinds = [GptBlock] * self.plain_layers + [TopQueryBlock] * self.has_top_query
+        kinds = [PanguBlock] * self.plain_layers + [TopQueryBlock] * self.has_top_query
         self.layers = nn.CellList(
             [
                 kind(config, setup.for_reseeded_layer(), config.attention_of(index), rate)
