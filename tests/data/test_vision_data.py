@@ -4,6 +4,7 @@ import base64
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,8 +17,7 @@ from vision_helpers import STATISTICS, TEMPLATE, TEXT, TOKENIZER_FILE, picture, 
 
 from mindtrain.cli import main
 from mindtrain.config.recipe import load_recipe
-from mindtrain.data.vision import MllamaProcessor, images
-from mindtrain.data.vision.tokenizer import WORD_PATTERN
+from mindtrain.data.vision import MllamaProcessor, MllamaTokenizer, images
 from mindtrain.errors import InputError
 from mindtrain.generation.request import read_request
 from mindtrain.models.selection import choose_model
@@ -27,6 +27,10 @@ from mindtrain.training.job import prepare_job
 LOADER = "train_dataset.data_loader"
 PREDICTING = {"run_mode": "predict", "predict_data": "talk.json"}
 TEXT_ONLY = {f"{LOADER}.text_only": True}
+WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
 SHAPES = [
     (1, 1), (1, 5000), (5000, 1), (2, 3), (3, 3), (3, 700), (37, 41), (300, 200), (559, 559), (560, 560), (561, 561),
     (560, 561), (561, 560), (560, 1120), (1120, 560), (1121, 560), (560, 1681), (1680, 560), (560, 2240), (2241, 560),
@@ -74,6 +78,15 @@ def test_each_token_sees_the_images_that_it_does_in_transformers(full_size, plac
     spans = processing_mllama.get_cross_attention_token_mask(ids.astype(int).tolist(), 1)
     theirs = processing_mllama.convert_sparse_cross_attention_mask_to_dense([spans], [[1, 3, 4][: len(places)]], 4, 8)
     np.testing.assert_array_equal(processor.columns(ids[None], [tiles], len(places)).cross_attention_mask, theirs)
+
+
+def test_a_changed_tiktoken_file_is_read_again(monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "cache")
+    path, lines = Path("tokenizer.model").absolute(), TOKENIZER_FILE.read_text().splitlines(keepends=True)
+    for ranks in (257, 256):
+        path.write_text("".join(lines[:ranks]))
+        assert MllamaTokenizer(SimpleNamespace(key="train_dataset"), str(path)).load().vocab_size == ranks
+    assert os.environ["TIKTOKEN_CACHE_DIR"] == "cache" and not Path("cache").exists()
 
 
 def test_a_tiktoken_file_splits_text_as_tiktoken_does():

@@ -1,6 +1,7 @@
 """Llama 3.2 Vision's tokenizer, from a Hugging Face folder or from Meta's tiktoken file."""
 
 import base64
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,9 @@ SPECIAL_TOKENS = (
     *(f"<|reserved_special_token_{number}|>" for number in range(2, 247)), IMAGE,
 )  # fmt: skip
 """Numbered on from the file's last rank."""
-WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
 _RANK_LINE = re.compile(rb"((?:[A-Za-z\d+/]{4})*(?:[A-Za-z\d+/]{2}==|[A-Za-z\d+/]{3}=)?) (\d{1,9})\s*")
 _LINE_BYTES = 4096
-# Byte-level vocabularies spell each byte that has no visible character as one from U+0100 on.
-_STAND_INS = {byte: 256 + place for place, byte in enumerate([*range(33), *range(127, 161), 173])}
+_CACHE_VARIABLE = "TIKTOKEN_CACHE_DIR"
 
 
 @registry.register("tokenizer")
@@ -47,7 +43,8 @@ class MllamaTokenizer:
         if self.vocab_file and not path.exists():
             raise MissingInput(f"{key}.vocab_file: there is no file or folder '{self.vocab_file}'.")
         if path.is_file() and path.name != "tokenizer.json":
-            tokenizer = _from_ranks(_read_ranks(path, f"{key}.vocab_file"), self.adds_bos)
+            _check_tiktoken_file(path, f"{key}.vocab_file")
+            tokenizer = _from_tiktoken_file(path, self.adds_bos)
         else:
             folder = str(path.parent if path.is_file() else path) if self.vocab_file else ""
             try:
@@ -63,46 +60,40 @@ class MllamaTokenizer:
         return tokenizer
 
 
-def _read_ranks(path: Path, key: str) -> dict[bytes, int]:
+def _check_tiktoken_file(path: Path, key: str) -> None:
+    """tiktoken names no bad line, and accepts a file that was cut short."""
     ranks = {}
     try:
         with path.open("rb") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LINE_BYTES), b""), 1):
-                if found := _RANK_LINE.fullmatch(line):
+                if (found := _RANK_LINE.fullmatch(line)) and found[1]:
                     ranks[base64.b64decode(found[1])] = int(found[2])
-                elif line.strip():
+                elif line.strip(b"\r\n"):
                     raise InputError(f"{key}: {path}, line {number}: a tiktoken file has a base64 token and a rank.")
     except OSError as error:
         raise InputError(f"{key}: cannot read {path}: {error.strerror}.") from None
     if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
         raise InputError(f"{key}: {path} is incomplete: it needs all 256 bytes, and each rank from 0 once.")
-    return ranks
 
 
-def _from_ranks(ranks: dict[bytes, int], adds_bos: bool) -> Any:
-    """Restate the ranks as merges, so that checkpoints and exports carry a tokenizer that transformers reads."""
+def _from_tiktoken_file(path: Path, adds_bos: bool) -> Any:
+    """Convert the file, so that checkpoints and exports carry a tokenizer that transformers reads."""
     import tokenizers
     import transformers
-    from tokenizers import pre_tokenizers
+    from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    vocabulary = {token.decode("latin-1").translate(_STAND_INS): rank for token, rank in ranks.items()}
-    ways_to_make = sorted(
-        (rank, vocabulary[left], vocabulary[right], left, right)
-        for token, rank in vocabulary.items()
-        for cut in range(1, len(token))
-        if (left := token[:cut]) in vocabulary and (right := token[cut:]) in vocabulary
+    # Unless its cache is off, tiktoken keeps a copy of the file under its path, and never notices a change to it.
+    users_cache, os.environ[_CACHE_VARIABLE] = os.environ.get(_CACHE_VARIABLE), ""
+    try:
+        backend = TikTokenConverter(str(path), additional_special_tokens=SPECIAL_TOKENS).converted()
+    finally:
+        del os.environ[_CACHE_VARIABLE]
+        if users_cache is not None:
+            os.environ[_CACHE_VARIABLE] = users_cache
+    with_bos = tokenizers.processors.TemplateProcessing(
+        single=f"{BEGIN} $A", special_tokens=[(BEGIN, backend.token_to_id(BEGIN))]
     )
-    merges = [way[-2:] for way in ways_to_make]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=True))
-    words = pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), "isolated")
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(list(SPECIAL_TOKENS))
-    if adds_bos:
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=f"{BEGIN} $A", special_tokens=[(BEGIN, len(ranks))]
-        )
+    backend.post_processor = with_bos if adds_bos else None
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token=BEGIN,
