@@ -18,6 +18,7 @@ from mindtrain.data.sampling import sample_of
 from mindtrain.data.source import DataSource, Records, is_empty
 from mindtrain.data.table_methods import MethodFailed, TableMethod
 from mindtrain.data.tables import Table
+from mindtrain.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,6 @@ def with_all_cores(source: DataSource) -> DataSource:
     """The other ranks wait while one prepares the data, so by default that one uses the whole machine."""
     if source.section.num_parallel_workers is not None:
         return source
-    from mindtrain.parallel.device import usable_cores  # It imports MindSpore, which this package does not.
-
     section = source.section.model_copy(update={"python_multiprocessing": True})
     return replace(source, section=section, workers=min(usable_cores(), _MOST_WORKERS))
 

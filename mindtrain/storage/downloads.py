@@ -11,6 +11,7 @@ from filelock import FileLock
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.heartbeat import phase
+from mindtrain.machine import cache_folder
 from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def _download_root(recipe: Recipe) -> Path:
         return Path(recipe.download_dir).expanduser().absolute()
     if "MA_JOB_DIR" in os.environ and os.access(_SCRATCH_DISK, os.W_OK):
         return _SCRATCH_DISK / "mindtrain"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mindtrain" / "obs"
+    return cache_folder() / "obs"
 
 
 def downloaded(address: str, key: str, recipe: Recipe, must_be_folder: bool = False) -> Path:

@@ -10,10 +10,10 @@ import pyarrow.parquet
 import pytest
 from cache_helpers import SPELL, Spelling, loaded, words_of, write_words
 
-from mindtrain.data.cache.file_cache import cache_folder
 from mindtrain.data.files.file_records import FileRecords
 from mindtrain.data.source import each_record
 from mindtrain.errors import InputError
+from mindtrain.machine import cache_folder
 
 WORDS = [f"w{number:04}" for number in range(6000)]
 RECORDS = [{"word": word} for word in WORDS]

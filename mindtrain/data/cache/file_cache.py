@@ -15,14 +15,11 @@ import xxhash
 from filelock import FileLock
 
 from mindtrain.errors import InputError
+from mindtrain.machine import cache_folder
 
 SMALLEST_CACHED_BYTES = 2**26
 SETTLING_SECONDS = 2
 """Some file systems keep times this coarsely, so a file that is any younger could change again unnoticed."""
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "mindtrain"
 
 
 def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], str]) -> str:

@@ -22,11 +22,11 @@ import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 
-from mindtrain.data.cache.file_cache import cache_folder
 from mindtrain.data.source import DataSource, Records
 from mindtrain.data.summary import Summary
 from mindtrain.data.tables import Ragged, Table
 from mindtrain.errors import InputError
+from mindtrain.machine import cache_folder
 
 logger = logging.getLogger(__name__)
 

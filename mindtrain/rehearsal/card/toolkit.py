@@ -17,6 +17,7 @@ from filelock import FileLock
 
 import mindtrain
 from mindtrain.errors import MindtrainError
+from mindtrain.machine import cache_folder
 from mindtrain.rehearsal.card import stubs
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def _search_path(*entries: Path | str | None) -> str:
 
 
 def _cached_standin() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mindtrain"
+    cache = cache_folder()
     sources = [Path(__file__), Path(stubs.__file__), *sorted(_SOURCES.iterdir())]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
     root = cache / f"standin-{importlib.metadata.version('mindspore')}-{platform.machine()}-{digest}"
