@@ -14,7 +14,7 @@ from typing import IO, Any, Protocol
 from mindtrain.errors import InputError
 
 ZIP = b"PK\x03\x04"
-_GZIP = b"\x1f\x8b"
+GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
     ZIP: "is a zip archive or a workbook, where text is expected. Unpack it, or save it as text",
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Office file. Save it as .xlsx with no password, or as text",
@@ -71,7 +71,7 @@ def open_text(path: Path, options: TextOptions | None = None) -> Iterator[TextFi
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(_GZIP):
+            if stream.peek(2).startswith(GZIP):
                 stream = stack.enter_context(gzip.open(stream))
             start = stream.peek(8)[:8]
             for magic, advice in _NOT_TEXT.items():

@@ -13,11 +13,11 @@ from mindtrain.data.files.record_files import is_parquet, is_workbook, numbered_
 from mindtrain.data.files.spread_lines import spread_sample
 from mindtrain.data.source import DataSource, Records, is_streamed
 from mindtrain.data.table_methods import TableMethod
+from mindtrain.text_files import GZIP
 
 _BYTES_SCANNED = 2**28
 _BYTES_A_READ = 2**20
 _FEWEST_RECORDS = 50
-_GZIP = b"\x1f\x8b"
 
 
 class Sampled(NamedTuple):
@@ -73,7 +73,7 @@ def _estimated_marks(file: Path, marks: list[bytes], scanned: int) -> float | No
     counts = dict.fromkeys(marks, 0)
     try:
         with file.open("rb") as raw:
-            stream = gzip.open(raw) if raw.peek(len(_GZIP)).startswith(_GZIP) else raw  # noqa: SIM115
+            stream = gzip.open(raw) if raw.peek(len(GZIP)).startswith(GZIP) else raw  # noqa: SIM115
             while scanned > 0 and (part := stream.read(_BYTES_A_READ)):
                 if b"\0" in part:
                     return None

@@ -13,7 +13,7 @@ from mindtrain.data.conversations.reading import Reader
 from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
 from mindtrain.data.summary import Summary
-from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged
+from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged, bounds_of
 from mindtrain.data.templates.base import Written
 from mindtrain.data.templates.renderer import Rendered, Renderer
 from mindtrain.data.workers import in_groups, map_in_order
@@ -128,7 +128,7 @@ class Tokeniser:
 def block_of_samples(samples: Sequence[Rendered], most_tokens: int | None) -> Block:
     """Shift the taught tokens into targets. A token past `most_tokens` is a target only."""
     lengths = np.array([len(sample.ids) for sample in samples], np.int64)
-    starts = np.cumsum(lengths) - lengths
+    starts = bounds_of(lengths)[:-1]
     joined = array.array("i")
     for sample in samples:
         joined.fromlist(sample.ids)

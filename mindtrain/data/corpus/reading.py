@@ -1,5 +1,6 @@
 """A corpus as a stream of short pieces of text, however long its documents and lines are."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -98,7 +99,7 @@ def _pieces(parts: Iterable[str | None]) -> Iterator[Piece]:
     """None ends a document. The newlines around one are not part of it."""
     held: list[str] = []
     size, is_first = 0, True
-    for part in _then_none(parts):
+    for part in itertools.chain(parts, [None]):
         if part is not None:
             held.append(part)
             if (size := size + len(part)) <= PIECE_CHARACTERS:
@@ -114,11 +115,6 @@ def _pieces(parts: Iterable[str | None]) -> Iterator[Piece]:
                 yield Piece(text.rstrip("\n"), is_first)
             text, is_first = "", True
         held, size = [text], len(text)
-
-
-def _then_none(parts: Iterable[str | None]) -> Iterator[str | None]:
-    yield from parts
-    yield None
 
 
 def _good_cut(text: str, start: int) -> int:

@@ -1,5 +1,6 @@
 """From the names that a file gives its columns to the names of our fields."""
 
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -29,14 +30,14 @@ def field_names(names: Collection[str], options: FileOptions) -> list[str]:
 
 def each_renamed(records: Numbered, options: FileOptions) -> Numbered:
     """Rename many records. Most have the same keys, so the work is done once for each set of them."""
-    known: dict[tuple[str, ...], tuple[str, ...] | None] = {}
+
+    @functools.lru_cache(_MOST_NAMES_KEPT)
+    def new_names(keys: tuple[str, ...]) -> tuple[str, ...] | None:
+        names = tuple(field_names(keys, options))
+        return None if names == keys else names
+
     for line, record in records:
-        if (keys := tuple(record)) not in known:
-            if len(known) >= _MOST_NAMES_KEPT:
-                known.clear()
-            found = tuple(field_names(keys, options))
-            known[keys] = None if found == keys else found
-        names = known[keys]
+        names = new_names(tuple(record))
         yield line, dict(zip(names, record.values())) if names else record
 
 

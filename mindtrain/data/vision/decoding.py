@@ -1,25 +1,14 @@
 """Decoding images in workers, a few steps before they are needed. Only those steps' images are ever held."""
 
 import multiprocessing
-import os
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 from mindtrain.data.fields import BadRecord
 from mindtrain.data.vision.loader import RecordImages
 from mindtrain.data.vision.tiling import Tiles, Tiling
+from mindtrain.data.workers import end_with_parent
 from mindtrain.errors import InputError
-
-
-def _end_with_the_parent() -> None:
-    def watch() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _read_all(tiling: Tiling, images: RecordImages) -> list[Tiles]:
@@ -36,7 +25,7 @@ class Decoder:
         self._tiling, self._images_of = tiling, images_of
         # A forked copy of a process that holds a device is not safe to use.
         self._pool: Executor = (
-            ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_the_parent)
+            ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), end_with_parent)
             if processes
             else ThreadPoolExecutor(workers, "decoding")
         )
