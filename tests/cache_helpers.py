@@ -10,10 +10,16 @@ from mindtrain.config.sections import Dataset
 from mindtrain.data import CausalLanguageModelDataset
 from mindtrain.data.samples import Sample
 from mindtrain.data.source import DataSource, each_record, origin_of
-from mindtrain.data.tables import table_of_samples
+from mindtrain.data.tables import SAMPLE_COLUMNS, Ragged, table_of_blocks
+from mindtrain.data.workers import in_groups
 from mindtrain.errors import InputError
 
 SPELL = {"type": "Spelling"}
+
+
+def table_of_samples(samples):
+    groups = in_groups(samples, 256)
+    return table_of_blocks(dict(zip(SAMPLE_COLUMNS, map(Ragged.of, zip(*group)))) for group in groups)
 
 
 @registry.register("handler")

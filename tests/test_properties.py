@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from cache_helpers import table_of_samples
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +20,6 @@ from mindtrain.data import packing
 from mindtrain.data.corpus.blending import locate, shares
 from mindtrain.data.sampler import Sampler
 from mindtrain.data.samples import Sample
-from mindtrain.data.tables import table_of_samples
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import CompiledSplit, as_index
 

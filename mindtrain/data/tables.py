@@ -11,13 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindtrain.data.samples import Sample
-from mindtrain.data.workers import in_groups
 from mindtrain.errors import MindtrainError
 
 SAMPLE_COLUMNS = ("input_ids", "targets", "position_ids")
 TOKENS_A_BLOCK = 2**18
-_SAMPLES_A_WRITE = 256
 
 
 @functools.cache
@@ -161,8 +158,3 @@ def table_of_blocks(blocks: Iterable[Block]) -> Table:
         return Table(
             {name: Ragged(*(np.frombuffer(file.mapped(), "<i4") for file in pair)) for name, pair in files.items()}
         )
-
-
-def table_of_samples(samples: Iterable[Sample]) -> Table:
-    groups = in_groups(samples, _SAMPLES_A_WRITE)
-    return table_of_blocks(dict(zip(SAMPLE_COLUMNS, map(Ragged.of, zip(*group)))) for group in groups)
