@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mindtrain.data.fields import KNOWN, QUESTION, BadRecord, Dropped
-from mindtrain.data.files.file_options import FileOptions, folded
-from mindtrain.data.files.record_files import numbered_records, place
+from mindtrain.data.fields import QUESTION, BadRecord, Dropped
+from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.record_files import names_known_fields, numbered_records, place
 from mindtrain.data.source import Record
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.text_files import open_text
@@ -19,7 +19,6 @@ _FILE_NAME = re.compile(r"\S*\.(txt|jsonl?|ndjson|csv|tsv|parquet|xls[xm]?)(\.gz
 _PICTURE_NAME = re.compile(r"\S*\.(png|jpe?g|webp|bmp|gif|tiff?)", re.IGNORECASE)
 _TEXT_FILE_NAME = re.compile(r".*\.txt(\.gz)?", re.IGNORECASE)
 _LONGEST_PATH = 1000
-_CHARACTERS_JUDGED = 2048
 
 Encoded = Iterator[tuple[dict[str, Any], list[int]]]
 """For each prompt in a record, what the output repeats of it, and its tokens."""
@@ -69,7 +68,7 @@ def _is_picture(entry: str) -> bool:
 
 def _records_in(path: Path, options: FileOptions) -> Iterator[tuple[str, Record]]:
     options = replace(options, wanted=(*QUESTION, "text"))
-    if not _TEXT_FILE_NAME.fullmatch(path.name) or _names_fields(path, options):
+    if not _TEXT_FILE_NAME.fullmatch(path.name) or names_known_fields(path, options):
         for number, (line, record) in enumerate(numbered_records(path, options), 1):
             yield place(path, line, number), record
         return
@@ -77,17 +76,6 @@ def _records_in(path: Path, options: FileOptions) -> Iterator[tuple[str, Record]
         for number, text in enumerate(iter(lambda: file.readline(-1), ""), 1):
             if text.strip():
                 yield f"{path}, line {number}", {"text": text.removesuffix("\n")}
-
-
-def _names_fields(path: Path, options: FileOptions) -> bool:
-    """Whether a .txt file holds JSON records or a table. Asked line by line, those would show the model the answers."""
-    with open_text(path, options) as file:
-        start = file.read(_CHARACTERS_JUDGED)
-    known = KNOWN | set(map(folded, options.columns.values()))
-    if start.lstrip().startswith(("{", "[")) and known & set(map(folded, re.findall(r'[{,]\s*"([^"]+)"\s*:', start))):
-        return True
-    rows = ({folded(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)} for line in start.splitlines())
-    return any(len(cells & known) > 1 and len(cells - known) <= len(cells & known) for cells in rows)
 
 
 def read_prompts(

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.files.file_options import FileOptions, folded
-from mindtrain.data.files.record_files import is_parquet, is_workbook, numbered_records, place
+from mindtrain.data.files.record_files import has_record_format, numbered_records, place
 from mindtrain.data.summary import Summary
 from mindtrain.errors import InputError
 from mindtrain.text_files import open_text
@@ -16,7 +16,6 @@ from mindtrain.text_files import open_text
 Unit = Literal["paragraph", "line", "file"]
 Format = Literal["auto", "text", "records"]
 PIECE_CHARACTERS = 2**16
-_RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx"}
 
 
 class Piece(NamedTuple):
@@ -29,8 +28,7 @@ def read_pieces(
 ) -> Iterator[Piece]:
     """A record is one document; in plain text, `unit` says what is. `summary` counts records, and null ones."""
     holds_records = {
-        path: _looks_like_records(path, options) if file_format == "auto" else file_format == "records"
-        for path in files
+        path: has_record_format(path, options) if file_format == "auto" else file_format == "records" for path in files
     }
     # Every file is judged before any is tokenised, which may take hours.
     for path in files:
@@ -41,13 +39,6 @@ def read_pieces(
             yield from _pieces(_fields(path, text_field, replace(options, wanted=(text_field,)), summary))
         else:
             yield from _pieces(_lines(path, unit or "paragraph", options))
-
-
-def _looks_like_records(path: Path, options: FileOptions) -> bool:
-    if _RECORD_SUFFIXES & set(map(str.lower, path.suffixes[-2:])) or is_parquet(path) or is_workbook(path):
-        return True
-    with open_text(path, options) as file:
-        return "".join(file.read(256).split()).startswith(('{"', '[{"'))
 
 
 def _require_paragraphs(path: Path, options: FileOptions) -> None:

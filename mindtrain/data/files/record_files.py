@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mindtrain.data import fields
 from mindtrain.data.files.column_names import Numbered, each_renamed, require_columns
 from mindtrain.data.files.csv_files import csv_records
-from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.file_options import FileOptions, folded
 from mindtrain.data.files.json_files import as_json_would_hold, json_objects
 from mindtrain.data.files.library_values import without_filled_nulls
 from mindtrain.errors import InputError
@@ -15,6 +16,9 @@ from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import ZIP, open_text
 
 _NO_LINE = 0
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
+_CHARACTERS_JUDGED = 2048
 _PARQUET = b"PAR1"
 _PARQUET_ROWS_A_READ = 64
 _BYTES_A_CHARACTER = 4
@@ -39,6 +43,37 @@ def is_workbook(path: Path) -> bool:
     return _starts_with(path, ZIP)
 
 
+def _suffixes(path: Path) -> set[str]:
+    """Return the last two suffixes, because the last may be `.gz`."""
+    return set(map(str.lower, path.suffixes[-2:]))
+
+
+def has_record_format(path: Path, options: FileOptions) -> bool:
+    """Whether a file's name or first bytes say that it holds records, and not plain text.
+
+    This suits a corpus, whose records may have any fields, and whose prose may look like a table's header.
+    """
+    if (_JSON_SUFFIXES | _TABLE_SUFFIXES) & _suffixes(path) or is_parquet(path) or is_workbook(path):
+        return True
+    with open_text(path, options) as file:
+        return "".join(file.read(256).split()).startswith(('{"', '[{"'))
+
+
+def names_known_fields(path: Path, options: FileOptions) -> bool:
+    """Whether a text file starts with JSON records, or with a table's header, whose fields are ones that we read.
+
+    This suits a file of prompts. A prompt may itself be JSON, but records that were read as one prompt a line would
+    show the model their answers.
+    """
+    with open_text(path, options) as file:
+        start = file.read(_CHARACTERS_JUDGED)
+    known = fields.KNOWN | set(map(folded, options.columns.values()))
+    if start.lstrip().startswith(("{", "[")) and known & set(map(folded, re.findall(r'[{,]\s*"([^"]+)"\s*:', start))):
+        return True
+    rows = ({folded(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)} for line in start.splitlines())
+    return any(len(cells & known) > 1 and len(cells - known) <= len(cells & known) for cells in rows)
+
+
 def numbered_records(path: Path, options: FileOptions | None = None) -> Numbered:
     """Yield a file's records, each with its line or row if the format has them. The content decides the format."""
     options = options or FileOptions()
@@ -56,7 +91,7 @@ def numbered_records(path: Path, options: FileOptions | None = None) -> Numbered
 
 
 def _is_json(path: Path, options: FileOptions) -> bool:
-    if {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:])):
+    if _JSON_SUFFIXES & _suffixes(path):
         return True
     with open_text(path, options) as file:
         return bool(_STARTS_AS_JSON.match(file.read(1024)))
