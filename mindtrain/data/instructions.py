@@ -15,7 +15,7 @@ from mindtrain.data.templates.base import Template
 from mindtrain.data.templates.choosing import TemplateName, template_named
 from mindtrain.data.templates.renderer import Renderer
 from mindtrain.data.tokenising import Tokeniser
-from mindtrain.data.tokenizers.classes import tokenizer_from
+from mindtrain.data.tokenizers.classes import tokenizer_from, tokenizer_keys
 from mindtrain.errors import InputError
 from mindtrain.registry import register
 
@@ -35,8 +35,7 @@ class AlpacaInstructDataHandler:
         self.source, self.key, self.template_name = source, key_in_recipe, template
         self.seq_length = seq_length or source.seq_length
         self._tokenizer = tokenizer_from(tokenizer, f"{key_in_recipe}.tokenizer", source)
-        keys = source.section.tokenizer if tokenizer is None else tokenizer
-        self._tokenizer_keys = keys or {}
+        self._tokenizer_keys = tokenizer_keys(tokenizer, source) or {}
 
     @functools.cached_property
     def template(self) -> Template:

@@ -20,7 +20,7 @@ from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.summary import Summary
 from mindtrain.data.tables import Ragged, Table, table_of_blocks
-from mindtrain.data.tokenizers.classes import tokenizer_from
+from mindtrain.data.tokenizers.classes import tokenizer_from, tokenizer_keys
 from mindtrain.data.workers import in_groups
 from mindtrain.errors import InputError
 from mindtrain.registry import register
@@ -79,7 +79,7 @@ class TextCorpusDataLoader(Loader):
         self.names, self.key = dataset_dir or data_files, f"{key}.{'dataset_dir' if dataset_dir else 'data_files'}"
         options = FileOptions(f"{key}.", encoding, columns or {}, sheet)
         self._reading = document, text_field, format, options
-        self._tokenizer_keys = source.section.tokenizer if tokenizer is None else tokenizer
+        self._tokenizer_keys = tokenizer_keys(tokenizer, source)
         self._load_tokenizer = functools.cache(tokenizer_from(tokenizer, f"{key}.tokenizer", source).load)
 
     def load(self) -> _Rows:

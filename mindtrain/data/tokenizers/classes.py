@@ -11,11 +11,18 @@ from mindtrain.data.tokenizers.keys import chat_template_from, require_tokens
 from mindtrain.errors import InputError, MissingInput
 
 
-def tokenizer_from(keys: dict[str, Any] | None, key: str, source: DataSource) -> Any:
-    """Build the tokenizer that a handler's keys name, or else the one that its dataset section names."""
-    if keys is None and source.section.tokenizer is not None:
-        keys, key = source.section.tokenizer, f"{source.key}.tokenizer"
-    return registry.build("tokenizer", Component(**{"type": "AutoTokenizer", **(keys or {})}), key, source=source)
+def tokenizer_keys(own_keys: dict[str, Any] | None, source: DataSource) -> dict[str, Any] | None:
+    """Return a handler's or loader's own tokenizer keys, or those of its dataset section if it has none."""
+    return source.section.tokenizer if own_keys is None else own_keys
+
+
+def tokenizer_from(
+    own_keys: dict[str, Any] | None, key: str, source: DataSource, default_type: str = "AutoTokenizer"
+) -> Any:
+    """Build the tokenizer that `tokenizer_keys` chooses. `key` is where `own_keys` stand in the recipe."""
+    keys = tokenizer_keys(own_keys, source)
+    key = key if keys is own_keys else f"{source.key}.tokenizer"
+    return registry.build("tokenizer", Component(**{"type": default_type, **(keys or {})}), key, source=source)
 
 
 def leading_ids(tokenizer: Any) -> list[int]:

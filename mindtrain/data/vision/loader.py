@@ -21,6 +21,7 @@ from mindtrain.data.source import DataSource, Loader, Record, each_record
 from mindtrain.data.templates.base import Written
 from mindtrain.data.templates.renderer import Renderer
 from mindtrain.data.tokenising import Account
+from mindtrain.data.tokenizers.classes import tokenizer_from
 from mindtrain.data.vision.annotations import with_images
 from mindtrain.data.vision.chat import ChatTokenizer
 from mindtrain.data.vision.images import check_image
@@ -96,8 +97,7 @@ class BaseMultiModalDataLoader(Loader):
         built = registry.build("transform", transform, f"{source.key}.modal_to_text_transform", source=source)
         self.processor: MllamaProcessor = built.processor
         self.seq_length = built.max_length
-        tokenizer = Component(**{"type": "MllamaTokenizer", **(source.section.tokenizer or {})})
-        self._tokenizer_maker = registry.build("tokenizer", tokenizer, f"{source.key}.tokenizer", source=source)
+        self._tokenizer_maker = tokenizer_from(None, f"{source.key}.tokenizer", source, "MllamaTokenizer")
         self.most_images, self.is_text_only = 0, text_only
         self.has_image_reader = False
         """Set by the dataset that will ask for the images. Any other would train on the words alone."""
