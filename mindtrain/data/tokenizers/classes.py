@@ -32,6 +32,12 @@ def leading_ids(tokenizer: Any) -> list[int]:
 
 @registry.register("tokenizer")
 class AutoTokenizer:
+    """The tokenizer that is saved in a Hugging Face folder.
+
+    Where transformers has no class for a family's tokenizer, the class that the family registers loads the folder.
+    It does so by defining the static methods `is_saved_in(folder)` and `from_saved(folder, arguments)`.
+    """
+
     def __init__(
         self,
         source: DataSource,
@@ -75,10 +81,9 @@ class AutoTokenizer:
         import transformers
 
         try:
-            if _is_pangu(folder):
-                from mindtrain.data.tokenizers import pangu
-
-                return pangu.PanguAlphaTokenizer.from_pretrained(folder, **arguments)
+            for family in registry.registered("tokenizer").values():
+                if hasattr(family, "is_saved_in") and family.is_saved_in(folder):
+                    return family.from_saved(folder, arguments)  # type: ignore[attr-defined]
             with loadable(folder) as files:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(
                     files, trust_remote_code=self.trusts_code, **arguments
@@ -87,51 +92,6 @@ class AutoTokenizer:
             return tokenizer
         except Exception as error:
             raise InputError(f"pretrained_model_dir: cannot load the tokenizer in {folder}: {error}") from None
-
-
-def _is_pangu(folder: Path) -> bool:
-    """transformers has no class for it. Upstream's folders have the vocabulary alone."""
-    settings = folder / "tokenizer_config.json"
-    return (folder / "vocab.model").is_file() and (not settings.exists() or b"pangu" in settings.read_bytes().lower())
-
-
-@registry.register("tokenizer")
-class PanguAlphaTokenizer:
-    def __init__(
-        self,
-        source: DataSource,
-        vocab_file: str = "",
-        eos_token: str | None = None,
-        bos_token: str | None = None,
-        unk_token: str | None = None,
-        pad_token: str | None = None,
-        add_bos_token: bool = False,
-        add_eos_token: bool = False,
-    ) -> None:
-        self.vocab_file, self.folder = vocab_file, source.pretrained_model_dir
-        named = {"eos_token": eos_token, "bos_token": bos_token, "unk_token": unk_token, "pad_token": pad_token}
-        self.tokens: dict[str, Any] = {role: token for role, token in named.items() if token}
-        self.adds = (add_bos_token, add_eos_token)
-
-    def load(self) -> Any:
-        from mindtrain.data.tokenizers import pangu
-
-        path = Path(self.vocab_file).expanduser()
-        if not self.vocab_file:
-            if not self.folder:
-                raise MissingInput("vocab_file: PanguAlphaTokenizer needs the path of its vocab.model.")
-            path = hub.model_folder(self.folder, hub.TOKENIZER_FILES)
-        if not (path := path / pangu.VOCAB_FILE if path.is_dir() else path).is_file():
-            raise MissingInput(f"vocab_file: there is no file '{path}'.")
-        try:
-            tokenizer = pangu.PanguAlphaTokenizer(str(path), *self.adds, **self.tokens)
-        except OSError as error:
-            raise InputError(f"vocab_file: {path}: {error.strerror}.") from None
-        except (RuntimeError, ValueError):
-            raise InputError(f"vocab_file: {path} is not a SentencePiece model, such as vocab.model.") from None
-        pieces = {token: index for token, index in tokenizer.get_vocab().items() if index < tokenizer.vocab_size}
-        require_tokens(self.tokens, pieces)
-        return tokenizer
 
 
 @registry.register("tokenizer")

@@ -1,6 +1,7 @@
-"""PanGu-alpha's tokenizer: jieba finds the words, and SentencePiece the pieces of each.
+"""PanGu-alpha's tokenizer: jieba splits a text into words, and SentencePiece splits each word into pieces.
 
-SentencePiece takes a space as the gap between words, so the text's own spaces and newlines travel as two symbols.
+SentencePiece takes a space as the gap between words, so the text's own spaces and newlines are written as two symbols.
+The transformers class is in pangu_transformers.py, which is slow to import and so is imported only to load one.
 """
 
 import functools
@@ -8,13 +9,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import sentencepiece
-import transformers
+from mindtrain import hub, registry
+from mindtrain.data.source import DataSource
+from mindtrain.data.tokenizers.keys import require_tokens
+from mindtrain.errors import InputError, MissingInput
 
 VOCAB_FILE = "vocab.model"
 _TO_SYMBOLS = str.maketrans(" \n", "\u2582\u2583")
-_FROM_SYMBOLS = str.maketrans("\u2582\u2583", " \n", " \u2581")
-_MARKERS = ("<sep>", "<mask>", "<eod>", "<eot>")
+FROM_SYMBOLS = str.maketrans("\u2582\u2583", " \n", " \u2581")
 
 
 @functools.cache
@@ -35,56 +37,52 @@ def spaced_words(text: str) -> str:
     return " ".join(word.translate(_TO_SYMBOLS) for word in _segmenter().cut(text))
 
 
-class PanguAlphaTokenizer(transformers.PreTrainedTokenizer):
-    vocab_files_names = {"vocab_file": VOCAB_FILE}
-    model_input_names = ["input_ids", "attention_mask"]
+@registry.register("tokenizer")
+class PanguAlphaTokenizer:
+    def __init__(
+        self,
+        source: DataSource,
+        vocab_file: str = "",
+        eos_token: str | None = None,
+        bos_token: str | None = None,
+        unk_token: str | None = None,
+        pad_token: str | None = None,
+        add_bos_token: bool = False,
+        add_eos_token: bool = False,
+    ) -> None:
+        self.vocab_file, self.folder = vocab_file, source.pretrained_model_dir
+        named = {"eos_token": eos_token, "bos_token": bos_token, "unk_token": unk_token, "pad_token": pad_token}
+        self.tokens: dict[str, Any] = {role: token for role, token in named.items() if token}
+        self.adds = (add_bos_token, add_eos_token)
 
-    def __init__(self, vocab_file: str, add_bos_token: bool = False, add_eos_token: bool = False, **keys: Any) -> None:
-        self.pieces = sentencepiece.SentencePieceProcessor(model_proto=Path(vocab_file).read_bytes())
-        if not self.vocab_size:
-            raise ValueError(f"{vocab_file} has no pieces")
-        self.add_bos_token, self.add_eos_token = add_bos_token, add_eos_token
-        self._ids = {self.pieces.id_to_piece(index): index for index in range(self.vocab_size)}
-        usual = {"unk_token": "<unk>", "bos_token": "<s>", "pad_token": "<pad>"}
-        usual["eos_token"] = "<eod>" if "<eod>" in self._ids else "</s>"
-        defaults: dict[str, Any] = {role: token for role, token in usual.items() if token in self._ids}
-        defaults["additional_special_tokens"] = [token for token in _MARKERS if token in self._ids]
-        super().__init__(add_bos_token=add_bos_token, add_eos_token=add_eos_token, **defaults | keys)
+    def load(self) -> Any:
+        from mindtrain.data.tokenizers import pangu_transformers
 
-    @property
-    def vocab_size(self) -> int:
-        return self.pieces.get_piece_size()
+        path = Path(self.vocab_file).expanduser()
+        if not self.vocab_file:
+            if not self.folder:
+                raise MissingInput("vocab_file: PanguAlphaTokenizer needs the path of its vocab.model.")
+            path = hub.model_folder(self.folder, hub.TOKENIZER_FILES)
+        if not (path := path / VOCAB_FILE if path.is_dir() else path).is_file():
+            raise MissingInput(f"vocab_file: there is no file '{path}'.")
+        try:
+            tokenizer = pangu_transformers.PanguAlphaTokenizer(str(path), *self.adds, **self.tokens)
+        except OSError as error:
+            raise InputError(f"vocab_file: {path}: {error.strerror}.") from None
+        except (RuntimeError, ValueError):
+            raise InputError(f"vocab_file: {path} is not a SentencePiece model, such as vocab.model.") from None
+        pieces = {token: index for token, index in tokenizer.get_vocab().items() if index < tokenizer.vocab_size}
+        require_tokens(self.tokens, pieces)
+        return tokenizer
 
-    def get_vocab(self) -> dict[str, int]:
-        return self._ids | self.added_tokens_encoder
+    @staticmethod
+    def is_saved_in(folder: Path) -> bool:
+        """PanGu-alpha's own folders hold only the vocabulary, with no settings beside it."""
+        settings = folder / "tokenizer_config.json"
+        return (folder / VOCAB_FILE).is_file() and (not settings.exists() or b"pangu" in settings.read_bytes().lower())
 
-    def _tokenize(self, text: str) -> list[str]:
-        return self.pieces.id_to_piece(self.pieces.encode(spaced_words(text)))
+    @staticmethod
+    def from_saved(folder: Path, arguments: dict[str, str]) -> Any:
+        from mindtrain.data.tokenizers import pangu_transformers
 
-    def _convert_token_to_id(self, token: str) -> int:
-        return self._ids.get(token, self.pieces.unk_id())
-
-    def _convert_id_to_token(self, index: int) -> str:
-        # A model's table may be padded beyond the vocabulary.
-        return self.pieces.id_to_piece(index if index < self.vocab_size else self.pieces.unk_id())
-
-    def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **_: Any) -> str:
-        # The base class would put spaces around each special token.
-        ids = [token_ids] if isinstance(token_ids, int) else token_ids
-        return self.convert_tokens_to_string(self.convert_ids_to_tokens(ids, skip_special_tokens))
-
-    def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        def spelled(token: str) -> bytes:
-            is_byte = self.pieces.is_byte(self._convert_token_to_id(token))
-            return bytes.fromhex(token[3:5]) if is_byte else token.encode()
-
-        return b"".join(map(spelled, tokens)).decode(errors="replace").translate(_FROM_SYMBOLS)
-
-    def build_inputs_with_special_tokens(self, first: list[int], second: list[int] | None = None) -> list[int]:
-        start, end = [self.bos_token_id] * self.add_bos_token, [self.eos_token_id] * self.add_eos_token
-        return [token for ids in (first, second) if ids is not None for token in (*start, *ids, *end)]
-
-    def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str]:
-        path = Path(save_directory) / "-".join(filter(None, [filename_prefix, VOCAB_FILE]))
-        path.write_bytes(self.pieces.serialized_model_proto())
-        return (str(path),)
+        return pangu_transformers.PanguAlphaTokenizer.from_pretrained(folder, **arguments)

@@ -1,4 +1,4 @@
-"""The `processor` section, which names the tokenizer for prompts, and Bloom's tokenizer."""
+"""Bloom's tokenizer, under the keys that MindFormers' recipes give it."""
 
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,6 @@ from mindtrain.errors import InputError, MissingInput
 from mindtrain.registry import register
 
 _BLOOM_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-
-
-@register("processor", "TextProcessor", "BloomProcessor", "LlamaProcessor", "PanguAlphaProcessor")
-class TextProcessor:
-    """Its tokenizer also serves a dataset of text that names none."""
-
-    def __init__(self, tokenizer: dict[str, Any] | None = None) -> None:
-        self.tokenizer_keys = tokenizer
 
 
 @register("tokenizer")
