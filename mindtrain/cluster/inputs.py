@@ -12,6 +12,7 @@ from mindtrain.checkpoint.mirror import upload_address
 from mindtrain.config.operations import checked_address, is_address
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
+from mindtrain.config.spellings import DATA_PATHS
 from mindtrain.errors import InputError
 from mindtrain.splits import is_for_the_other_use, split_named_by
 from mindtrain.storage.downloads import downloaded
@@ -25,7 +26,7 @@ _WRITTEN = re.compile(
 )
 _DATA_PATH = re.compile(
     r"(train|eval)_dataset\.(mix\.\d+\.)?data_loader\.(.+\.)?"
-    r"(dataset_dir|dataset_files|dataset_path|data_dir|data_files|data_path|annotation_file|image_dir)(\..+)?"
+    rf"({'|'.join(DATA_PATHS)}|data_dir|data_path|image_dir)(\..+)?"
 )
 _OTHER_PATH = re.compile(r"pretrained_model_dir|load_checkpoint|.*\.(checkpoint_name_or_path|vocab_file)")
 _UNFILLED = re.compile(r"|/?path/.*")

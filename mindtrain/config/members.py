@@ -7,9 +7,8 @@ from pydantic import ConfigDict, Field
 
 from mindtrain.config.files import merge
 from mindtrain.config.schema import Component, Number, Section
+from mindtrain.config.spellings import DATA_PATHS
 
-DATA_PATHS = ("dataset_dir", "data_files", "annotation_file", "dataset_files", "dataset_path")
-"""The keys of a loader that say where its data is."""
 _OF_EVERY_LOADER = ("shuffle", "num_samples")
 
 

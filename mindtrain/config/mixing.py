@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from mindtrain.config.files import merge
-from mindtrain.config.members import DATA_PATHS, Member
+from mindtrain.config.members import Member
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import Dataset, Recipe
+from mindtrain.config.spellings import DATA_PATHS
 from mindtrain.errors import Problems, suggestion
 
 _OF_MIXING = ("mix", "rows_per_epoch", "max_passes", "validation_split")

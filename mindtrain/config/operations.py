@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mindtrain.config.schema import Count, Index, Integer, Positive, Section
+from mindtrain.config.spellings import TOP_LEVEL_SPELLINGS
 
 
 def is_address(text: object) -> bool:
@@ -29,7 +30,7 @@ class TensorBoard(Section):
 
 
 class OperationKeys(Section):
-    spellings: ClassVar[dict[str, str]] = {"profiler_level": "profile_level"}
+    spellings: ClassVar[dict[str, str]] = TOP_LEVEL_SPELLINGS
 
     profile: bool = False
     profile_start_step: Integer = 1

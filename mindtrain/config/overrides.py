@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from mindtrain.config.spellings import translated_override
 from mindtrain.config.yaml_text import PATH_ENDINGS, parse_yaml
 from mindtrain.errors import InputError
 
@@ -85,7 +86,7 @@ def _value(key: str, text: str) -> Any:
 
 def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
     """Set one dotted key, creating missing sections. An index one past a list's end appends."""
-    parts = key.replace("_dataset_task.dataset_config", "_dataset").split(".")
+    parts = translated_override(key).split(".")
     node: Any = recipe
     for depth, part in enumerate(parts):
         parent = ".".join(parts[:depth])

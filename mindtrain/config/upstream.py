@@ -7,12 +7,17 @@ A key is written as its path in the recipe, or as `Class.key` for a key of a reg
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mindtrain.config.upstream_data import DATA_KEYS_WITHOUT_EFFECT
-from mindtrain.config.upstream_vision import VISION_KEYS_WITHOUT_EFFECT
 from mindtrain.errors import Problems
 
 _SCHEDULE_WINS = "`lr_schedule` sets the rate, as in MindFormers."
 _FIXED_COLUMNS = "The dataset class decides which columns the model gets."
+_NO_INDEX_FILES = "Rows are found by arithmetic, so no index is built or cached."
+_AS_POSITIONS = "Sample boundaries always travel as positions."
+_UNUSED_UPSTREAM = "Left over from transformers' config; it has no effect in MindFormers either."
+_OF_THE_WHOLE = (
+    "compute_dtype", "layernorm_compute_type", "softmax_compute_type", "param_init_type", "use_flash_attention",
+    "initializer_range",
+)  # fmt: skip
 
 WITHOUT_EFFECT = {
     "use_legacy": "There is one model stack.",
@@ -37,16 +42,33 @@ WITHOUT_EFFECT = {
     "dataset.construct_args_key": _FIXED_COLUMNS,
     "dataset.output_columns": _FIXED_COLUMNS,
     "AlpacaInstructDataHandler.padding": "Rows are padded as they are batched, so samples can always be packed.",
-    "HFDataLoader.create_attention_mask": "Sample boundaries always travel as positions.",
-    "HFDataLoader.create_compressed_eod_mask": "Sample boundaries always travel as positions.",
+    "HFDataLoader.create_attention_mask": _AS_POSITIONS,
+    "HFDataLoader.create_compressed_eod_mask": _AS_POSITIONS,
     "model_config.qkv_concat": "Weights are converted to the model's own layout as they load.",
     "model_config.input_sliced_sig": "Whether rows are already shifted is read from the data.",
     "model_config.moe_grouped_gemm": "Experts are always stacked, and use the grouped kernel wherever it exists.",
     "model_config.max_position_embeddings": "Rotary angles are computed from positions, with no table.",
     "model_config.bos_token_id": "Special tokens come from the tokenizer.",
     "model_config.pad_token_id": "Masks come from lengths, never from comparing ids with the pad id.",
-    **DATA_KEYS_WITHOUT_EFFECT,
-    **VISION_KEYS_WITHOUT_EFFECT,
+    "HFDataLoader.compressed_eod_mask_length": _AS_POSITIONS,
+    "HFDataLoader.use_broadcast_data": "Every rank reads its own rows.",
+    "BlendedMegatronDatasetDataLoader.column_names": _FIXED_COLUMNS,
+    "BlendedMegatronDatasetDataLoader.config.create_attention_mask": _AS_POSITIONS,
+    "BlendedMegatronDatasetDataLoader.config.eod_pad_length": _AS_POSITIONS,
+    "BlendedMegatronDatasetDataLoader.config.compressed_eod_mask_length": _AS_POSITIONS,
+    "BlendedMegatronDatasetDataLoader.config.num_dataset_builder_threads": _NO_INDEX_FILES,
+    "BlendedMegatronDatasetDataLoader.config.path_to_cache": _NO_INDEX_FILES,
+    "MllamaVisionConfig.length_penalty": _UNUSED_UPSTREAM,
+    "MllamaVisionConfig.max_length": _UNUSED_UPSTREAM,
+    "MllamaVisionConfig.min_length": _UNUSED_UPSTREAM,
+    **{f"MllamaVisionConfig.{key}": "The whole model's setting wins, as in MindFormers." for key in _OF_THE_WHOLE},
+    "MllamaTextConfig.output_attentions": _UNUSED_UPSTREAM,
+    "MllamaTextConfig.output_hidden_states": _UNUSED_UPSTREAM,
+    "MllamaTextConfig.image_token_index": "The image token comes from the tokenizer.",
+    "MllamaTextConfig.use_past_shard": "The KV cache is always split as the heads are.",
+    "MllamaProcessor.add_special_tokens": "A conversation always has one begin-of-text token.",
+    "MllamaProcessor.ignore_token_id": "Labels go straight to the model, so their marker is never seen.",
+    "MllamaProcessor.output_columns": _FIXED_COLUMNS,
 }
 
 

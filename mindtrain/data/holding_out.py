@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mindtrain.config.members import DATA_PATHS
 from mindtrain.config.sections import Dataset
+from mindtrain.config.spellings import DATA_PATHS
 from mindtrain.data.corpus.blending import shares
 from mindtrain.data.corpus.megatron import BlendedMegatronDatasetDataLoader
 from mindtrain.data.members import is_sampled, refuse_size, whole_length

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from mindtrain.compat.indexed import IndexedTokens
 from mindtrain.config.schema import Count, Index, Integer, NonNegative, Section, parse
+from mindtrain.config.spellings import MEGATRON_LOADER_SPELLINGS
 from mindtrain.config.upstream import set_aside
 from mindtrain.data.corpus.blending import Windows, locate, shares
 from mindtrain.data.digests import digest_of_values
@@ -33,7 +34,7 @@ Split = Annotated[
 
 
 class MegatronKeys(Section):
-    spellings: ClassVar[dict[str, str]] = {"random_seed": "seed"}
+    spellings: ClassVar[dict[str, str]] = MEGATRON_LOADER_SPELLINGS
 
     data_path: Paths = []
     train_data_path: Paths = []
