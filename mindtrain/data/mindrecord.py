@@ -99,7 +99,13 @@ class MindDataset(Loader):
         dataset_files: str | list[str] = "",
         shuffle: bool = True,
         num_samples: Count | None = None,
+        encoding: str | None = None,
+        columns: dict[str, str] | None = None,
+        sheet: str | None = None,
     ) -> None:
+        given = {"encoding": encoding, "columns": columns, "sheet": sheet}
+        self.text_keys = {name: value for name, value in given.items() if value is not None}
+        """A reward recipe may point this loader at pairs of text, and these keys say how those files are written."""
         self.source, self.shuffle, self.num_samples = source, shuffle, num_samples
         paths = dataset_dir or dataset_files
         self.paths = [paths] if isinstance(paths, str) else paths
@@ -109,6 +115,9 @@ class MindDataset(Loader):
         self._tokenizer = None
 
     def load(self) -> _MindRecords:
+        if self.text_keys:
+            key = f"{self.source.key}.data_loader.{min(self.text_keys)}"
+            raise InputError(f"{key}: it is for pairs of text, not MindRecord files.")
         files = [file for path in self.paths for file in self._files(path)]
         descriptions = self._read_descriptions(files)
         # Given one file by name, MindSpore reads every shard that was written with it.

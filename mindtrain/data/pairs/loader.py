@@ -17,7 +17,6 @@ from mindtrain.errors import InputError, MissingInput
 from mindtrain.splits import files_for
 
 DEFAULT_SEQ_LENGTH = 1024
-_KEYS_OF_TEXT_FILES = {"encoding", "columns", "sheet"}
 _TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 
 
@@ -38,11 +37,7 @@ class PairLoader(Loader):
 
     def __init__(self, source: DataSource) -> None:
         self.source, key = source, f"{source.key}.data_loader"
-        component, self._text_keys = source.section.data_loader, {}
-        if component.type == MindDataset.__name__:
-            self._text_keys = component.model_dump(include=_KEYS_OF_TEXT_FILES)
-            component = Component(**component.model_dump(exclude=_KEYS_OF_TEXT_FILES))
-        self.inner = registry.build("loader", component, key, source=source)
+        self.inner = registry.build("loader", source.section.data_loader, key, source=source)
         self.shuffle, self.seq_length = self.inner.shuffle, self.inner.seq_length or source.seq_length
         handlers = getattr(self.inner, "handlers", [])
         if any(getattr(handler, "packs", False) for handler in handlers):
@@ -59,11 +54,9 @@ class PairLoader(Loader):
         loader, key = self.inner, f"{self.source.key}.data_loader"
         if isinstance(loader, MindDataset):
             if not (files := self._text_files()):
-                if self._text_keys:
-                    raise InputError(f"{key}.{min(self._text_keys)}: it is for pairs of text, not MindRecord files.")
                 return self._whole(loader.load())
             keys = {"path": "json", "data_files": list(map(str, files)), "num_samples": loader.num_samples}
-            component = Component(type=HFDataLoader.__name__, **keys, **self._text_keys)
+            component = Component(type=HFDataLoader.__name__, **keys, **loader.text_keys)
             loader = registry.build("loader", component, key, source=self.source)
         if self._names_handler:
             return loader.load()
