@@ -36,7 +36,7 @@ from mindtrain.data.files.file_options import FileOptions
 from mindtrain.data.mindrecord_layout import token_blocks
 from mindtrain.data.mindrecord_writing import write_mindrecords
 from mindtrain.data.summary import Summary
-from mindtrain.data.tokenizers import pangu
+from mindtrain.data.tokenizers import pangu, pangu_transformers
 from mindtrain.data.tokenizers.classes import ByteTokenizer
 from mindtrain.errors import InputError
 
@@ -66,7 +66,7 @@ def test_the_pangu_tokenizer_is_jieba_then_sentencepiece_and_reads_no_shared_cac
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "jieba.cache").write_bytes(marshal.dumps(({"今": 1}, 1)))
     pangu._segmenter.cache_clear()
-    tokenizer = pangu.PanguAlphaTokenizer(str(VOCAB))
+    tokenizer = pangu_transformers.PanguAlphaTokenizer(str(VOCAB))
     assert tokenizer(text)["input_ids"] == expected
     assert (tokenizer.pad_token_id, tokenizer.eos_token_id, len(tokenizer)) == (6, 8, 640)
     assert tokenizer.decode([*expected, 8, *expected]) == f"{text}<eod>{text}"
