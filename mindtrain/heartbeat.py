@@ -1,7 +1,7 @@
-"""A line that names the phase, whenever a process has been silent for a while.
+"""The heartbeat: a log line that says what a process is doing, whenever it has been silent for a while.
 
-A child process keeps the time and prints, because a thread gets no turn while a library holds Python's lock.
-That child runs this file as a script, so it imports only the standard library.
+A child process keeps the time and prints the line, because a thread cannot run while a library holds the GIL. That
+child runs this file as a script, so the file imports only the standard library.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ def note_output() -> None:
 
 
 class NotedStream:
-    """For text that is printed rather than logged, so that no line breaks into it."""
+    """Wraps a stream so that text printed to it counts as output, and no heartbeat line interrupts that text."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -58,13 +58,13 @@ class _NotingOutput(logging.Handler):
 
 @contextlib.contextmanager
 def beating(speaker: str, patience: float = 1.0) -> Iterator[None]:
-    """Keep watch for `patience` times the usual interval. Inside another such block, this does nothing."""
+    """Run the heartbeat during this block, at `patience` times the usual interval. A nested call does nothing."""
     global _child
     if _child:
         yield
         return
     command = [sys.executable, "-I", "-S", __file__, speaker, str(patience * interval())]
-    # In a session of its own, Ctrl+C does not reach it. It ends with its parent.
+    # The child has its own process session, so Ctrl+C does not reach it. It exits when its parent does.
     _child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     logger, handler = logging.getLogger("mindtrain"), _NotingOutput()
     logger.addHandler(handler)
@@ -79,7 +79,7 @@ def beating(speaker: str, patience: float = 1.0) -> Iterator[None]:
 
 @contextlib.contextmanager
 def phase(doing: str) -> Iterator[None]:
-    """`doing` completes the sentence "Rank 0 is still ..."."""
+    """Name what the process is doing during this block. `doing` completes the sentence "Rank 0 is still ..."."""
     global _current
     outer, _current = _current, doing
     _tell(doing)
@@ -93,7 +93,8 @@ def phase(doing: str) -> Iterator[None]:
 def _keep_time(speaker: str, seconds: float) -> None:
     parent, doing, unread = os.getppid(), _current, b""
     began = spoke = time.monotonic()
-    while os.getppid() == parent:  # a process that the parent forked may hold the pipe open
+    # The pipe may not close when the parent dies, because a process that it forked may hold it open.
+    while os.getppid() == parent:
         if select.select([0], [], [], min(0.5, seconds / 4))[0]:
             if not (received := os.read(0, 1 << 16)):
                 return

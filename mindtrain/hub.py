@@ -1,4 +1,4 @@
-"""`pretrained_model_dir` is a folder or a hub name; either way, callers get a folder."""
+"""Finding a model's files. `pretrained_model_dir` is a folder or a hub name, and callers get a folder for either."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from mindtrain.errors import MissingInput
 
 ADAPTER_FILE = "adapter_config.json"
-# Never *.bin or *.pt, which are pickles. Code comes only when the recipe trusts it.
+# *.bin and *.pt files are pickles, so they are never downloaded. Code is downloaded only if the recipe trusts it.
 CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_FILE)
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_FILE)

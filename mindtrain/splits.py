@@ -15,14 +15,17 @@ _SPLIT_OF_WORD = {
 
 
 def split_named_by(path: PurePath) -> str | None:
-    """The word nearest the end of the path decides, as in `train/data.jsonl` and `wiki.test.raw`."""
+    """Return the split that a path names, if any.
+
+    The last such word decides, as in `train/data.jsonl` and `wiki.test.raw`.
+    """
     words = re.findall("[a-z]+", str(path).lower())
     named = (_SPLIT_OF_WORD.get(re.sub("(set|data)$", "", word)) for word in reversed(words))
     return next(filter(None, named), None)
 
 
 def is_for_the_other_use(path: PurePath, key: str) -> bool:
-    """Whether a recipe key that trains has met a held-out file, or one that evaluates has met a training file."""
+    """Whether a key for training has been given a held-out file, or a key for evaluation a training file."""
     split = split_named_by(path)
     return split is not None and (split == TRAINING) == key.startswith("eval")
 
@@ -35,9 +38,9 @@ def by_split(folder: Path, files: Sequence[Path]) -> dict[str | None, list[Path]
 
 
 def files_for(key: str, folder: Path, files: list[Path], trusts_one_split: bool = False) -> list[Path]:
-    """Return those of a folder's files that the recipe's `key` means, or refuse if that is in doubt.
+    """Return the files of a folder that belong to the recipe's `key`, or raise an error if that is unclear.
 
-    With `trusts_one_split`, a folder whose files are all named alike is taken whole, whatever for.
+    With `trusts_one_split`, a folder whose files all name the same split is read whole, whichever split that is.
     """
     groups, trains = by_split(folder, files), not key.startswith("eval")
     if set(groups) <= ({None, TRAINING} if trains else {None}) or (trusts_one_split and len(groups) == 1):

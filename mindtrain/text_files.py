@@ -1,4 +1,4 @@
-"""Text as editors save it: Unicode or an encoding that the user names, gzipped or not, with any line ending."""
+"""Opening text files as editors save them: in Unicode or a named encoding, gzipped or not, with any line ending."""
 
 import codecs
 import gzip
@@ -35,7 +35,7 @@ class TextOptions(Protocol):
 
 
 class TextFile:
-    """Reads with every line ending as a newline, and names the line of a byte that is not text."""
+    """An open text file. Every line ending is read as a newline, and a byte that is not text is refused by its line."""
 
     def __init__(self, path: Path, file: IO[str], complaint: str) -> None:
         self.path, self._file, self._complaint = path, file, complaint
@@ -58,7 +58,7 @@ class TextFile:
 
 
 def _is_text(text: str) -> bool:
-    """Encoding finds an undecoded byte several times faster than a search does."""
+    """Whether the text has no NUL and no undecoded byte. Encoding it shows that several times faster than a search."""
     try:
         return b"\0" not in text.encode()
     except UnicodeEncodeError:
@@ -89,7 +89,10 @@ def open_text(path: Path, options: TextOptions | None = None) -> Iterator[TextFi
 
 
 def _encoding(path: Path, stream: IO[bytes], detected: str, options: TextOptions | None) -> tuple[str, str]:
-    """Return the codec, and what to say of bytes that it cannot read. A byte-order mark outranks the key."""
+    """Return the codec to read with, and the error message for bytes that it cannot decode.
+
+    `detected` is the result of `json.detect_encoding`. A byte-order mark wins over the recipe's `encoding` key.
+    """
     if options is None or detected in _FROM_A_MARK:
         if detected == "utf-8":
             return detected, "it is not UTF-8 or UTF-16 text. Save the file as UTF-8"
@@ -112,7 +115,10 @@ def _encoding(path: Path, stream: IO[bytes], detected: str, options: TextOptions
 
 
 def _is_utf8_beyond_ascii(stream: IO[bytes]) -> bool:
-    """GBK and the Western code pages decode most UTF-8 without complaint, but their own text is rarely valid UTF-8."""
+    """Whether the stream is valid UTF-8 and not just ASCII, which shows that another named encoding is a mistake.
+
+    GBK and the Western code pages decode most UTF-8 without an error, but their own text is rarely valid UTF-8.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         return any(not decoder.decode(block).isascii() for block in iter(lambda: stream.read(_BYTES_A_READ), b""))

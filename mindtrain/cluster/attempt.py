@@ -1,4 +1,4 @@
-"""One start of msrun on this node: its processes, its logs, and the truth about how it ended."""
+"""One start of msrun on this node: its processes, its logs, and how it really ended, which msrun does not report."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ _TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 18, 20, 120
 
 
 def excerpt(log: Path | None) -> str:
-    """Return the traceback, or else our own error, or else the last lines."""
+    """Return the part of a log to show: from its traceback or our own error message on, or else its last lines."""
     if log is None or not log.exists():
         return ""
     with log.open("rb") as file:
@@ -32,7 +32,11 @@ def excerpt(log: Path | None) -> str:
 
 
 def _new_folder(plan: Plan) -> Path:
-    """Named by the time, so that an attempt on an empty disk does not overwrite an earlier one's logs in a bucket."""
+    """Make the attempt's log folder.
+
+    It is named by the time, because a count would restart on an empty disk, and overwrite an earlier attempt's logs in
+    the bucket.
+    """
     name = f"attempt_{time.strftime('%Y%m%d_%H%M%S')}" + f"_node_{plan.node}" * (plan.nodes > 1)
     folders = (plan.log_dir.absolute() / f"{name}{'_' * count}" for count in itertools.count())
     folder = next(folder for folder in folders if not folder.exists())
@@ -65,7 +69,8 @@ class Attempt:
             "cluster_time_out": int(plan.cluster_time_out) if plan.cluster_time_out < float("inf") else -1,
             "log_dir": self.folder,
             "join": True,
-            "tail_worker_log": plan.workers,  # no rank: msrun's `tail` loses the first and last lines
+            # This is no rank's number, so msrun shows no log. Its `tail` would lose the first and last lines.
+            "tail_worker_log": plan.workers,
         }
         python = "python3" if shutil.which("python3", path=path) else "python"
         watched = [python, supervisor.__file__, str(self.folder), str(os.getpid()), str(plan.node), *plan.command]
@@ -76,7 +81,7 @@ class Attempt:
                 stdout=log,
                 stderr=log,
                 env=os.environ | environment | {"PATH": path, "PYTHONUNBUFFERED": "1"},
-                start_new_session=True,  # Ctrl+C would make msrun kill the workers and exit with 0
+                start_new_session=True,  # Otherwise Ctrl+C would make msrun kill the workers and exit with 0.
             )
 
     def _recorded(self, name: str, kind: str) -> list[str]:
@@ -91,14 +96,17 @@ class Attempt:
                     self._processes[name].extend(psutil.Process(int(pid)) for pid in pids)
                 pattern = "scheduler.log" if name == supervisor.SCHEDULER else f"*_{name}.log"
                 self._logs[name] = log = next(self.folder.glob(pattern))
-                link = self.plan.log_dir / log.name  # where msrun alone would have put it
+                link = self.plan.log_dir / log.name  # This is where a bare msrun would put the log.
                 with contextlib.suppress(OSError):
                     if link.is_symlink():
                         link.unlink()
                     link.symlink_to(log.relative_to(self.folder.parent))
 
     def _show_logs(self, to_the_end: bool = False) -> None:
-        """Echo the chosen ranks' lines. Of the other ranks, echo what they say they are still doing, once."""
+        """Print the new lines of the chosen ranks.
+
+        From other ranks, print only heartbeat lines, without repeating one.
+        """
         for name, log in self._logs.items():
             with log.open("rb") as file:
                 file.seek(self._shown_bytes.get(name, 0))
@@ -138,7 +146,8 @@ class Attempt:
         if not (ended := self._recorded(name, "ended")):
             if is_watched:
                 return None
-            ended = [str(-signal.SIGKILL), str(time.time())]  # nothing else ends a supervisor unrecorded
+            # Only SIGKILL ends a supervisor before it has recorded the exit code.
+            ended = [str(-signal.SIGKILL), str(time.time())]
         if (code := int(ended[0])) == 0:
             return Ending(0)
         who, log = "The scheduler" if name == supervisor.SCHEDULER else f"Rank {name}", self._logs[name]
@@ -157,11 +166,15 @@ class Attempt:
         return self._processes.keys() >= set(map(str, self.plan.local_ranks))
 
     def close(self) -> None:
-        """End msrun and all that it started. Each worker leads a group of its own, which its orphans stay in."""
+        """Kill msrun and all that it started.
+
+        Each worker has its own process group, so its orphans are killed with the group.
+        """
         family: list[psutil.Process] = []
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._msrun.poll() is None:
-                (msrun := psutil.Process(self._msrun.pid)).suspend()  # so that it starts no more
+                # It is suspended so that it starts no more workers.
+                (msrun := psutil.Process(self._msrun.pid)).suspend()
                 family += msrun.children(recursive=True)
         self._find_new_processes()
         for process in itertools.chain(*self._processes.values()):
@@ -175,7 +188,7 @@ class Attempt:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self._msrun.wait()
-        deadline = time.monotonic() + 60  # a worker takes a while to give its card back
+        deadline = time.monotonic() + 60  # A killed worker takes a while to release its card.
         while any(map(_is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
         self._show_logs(to_the_end=True)
@@ -189,6 +202,6 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def say(line: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal is no reason to end the job
+    with contextlib.suppress(OSError):  # A closed terminal is no reason to end the job.
         print(line, flush=True)
     heartbeat.note_output()

@@ -1,4 +1,4 @@
-"""From a recipe that has `data_url`, `train_url` or obs:// paths to one that names only local files."""
+"""Rewriting a recipe that has `data_url`, `train_url` or obs:// paths, so that it names only local files."""
 
 import glob
 import itertools
@@ -30,11 +30,11 @@ _DATA_PATH = re.compile(
 )
 _OTHER_PATH = re.compile(r"pretrained_model_dir|load_checkpoint|.*\.(checkpoint_name_or_path|vocab_file)")
 _UNFILLED = re.compile(r"|/?path/.*")
-"""No path at all, or what MindFormers' recipes write in place of one."""
+"""Matches an empty path, and the placeholders that MindFormers' recipes have in place of one."""
 
 
 class _Match(NamedTuple):
-    """A path of the recipe, parted into the ending that the folder has and what stood before that."""
+    """A path from the recipe, split into the ending that exists in the `data_url` folder and the part before that."""
 
     start: PurePath
     ending: str
@@ -42,7 +42,10 @@ class _Match(NamedTuple):
 
 
 def with_local_inputs(recipe: Recipe, downloads: bool = True) -> Recipe:
-    """Without `downloads`, addresses stay as they are, and so count as missing files."""
+    """Return the recipe with local paths.
+
+    Without `downloads`, addresses are left as they are, and count as missing files.
+    """
     texts = dict(_texts(recipe.model_dump(by_alias=True)))
     changes: dict[str, Any] = {}
     if recipe.train_url and not is_address(recipe.train_url):
@@ -80,7 +83,11 @@ def _check_readable(key: str, address: str) -> None:
 
 
 def _is_own_output(address: str, recipe: Recipe) -> bool:
-    """A run that resumes looks in its own bucket anyway, and fetches only the checkpoint that it needs."""
+    """Whether `load_checkpoint` names the address that this run uploads to.
+
+    That address is not downloaded whole, because a resumed run looks there anyway, and fetches only the checkpoint that
+    it needs.
+    """
     own = upload_address(recipe)
     places = (own[1].rstrip("/"), own[1].rstrip("/") + "/checkpoint") if own else ()
     return bool(recipe.resume_training) and recipe.trains and address.rstrip("/") in places
@@ -106,7 +113,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _found_in(folder: Path, texts: dict[str, str], recipe: Recipe) -> dict[str, str]:
-    """Return the recipe's paths that `folder` has a counterpart of."""
+    """Return the new value of each key whose path is found in `folder`."""
     found, matches = {}, {}
     for key, text in texts.items():
         is_sought = _DATA_PATH.fullmatch(key) or (_OTHER_PATH.fullmatch(key) and not Path(text).exists())
@@ -132,7 +139,7 @@ def _longest_ending(folder: Path, text: str) -> _Match | None:
     for start, part in enumerate(parts):
         if part != "/" and ".." not in parts[start:]:
             ending = "/".join(parts[start:])
-            # The prefix of an indexed corpus names two files, and a name that exists is not a pattern.
+            # The prefix of a Megatron corpus stands for two files. A name that exists is never read as a pattern.
             files = {name for name in (ending, f"{ending}.idx") if (folder / name).exists()}
             if files := files or set(glob.glob(ending, root_dir=folder, recursive=True)):
                 return _Match(PurePath(*parts[:start]), ending, files)
@@ -140,7 +147,7 @@ def _longest_ending(folder: Path, text: str) -> _Match | None:
 
 
 def _refuse_mix_ups(folder: Path, matches: dict[str, _Match], texts: dict[str, str]) -> None:
-    """Dropping the start of a path can drop all that told it from another."""
+    """Refuse paths that would become the same file, or another split's, once their leading folders are dropped."""
     advice = f"Put the files in folders of the recipe's names, or write each path from {_PLACEHOLDER}."
     for (key, match), (other_key, other) in itertools.combinations(matches.items(), 2):
         if match.start != other.start and (shared := match.files & other.files):
@@ -156,7 +163,10 @@ def _refuse_mix_ups(folder: Path, matches: dict[str, _Match], texts: dict[str, s
 
 
 def _as_the_data(folder: Path, loader: dict[str, str], taken: dict[str, str], is_mix: bool) -> dict[str, str]:
-    """The folder has nothing under the recipe's names. It may be the folder that is named, but no file is another."""
+    """Decide whether the folder itself, or its only file, is the data, when none of the recipe's paths is found in it.
+
+    The folder may stand for a folder that the recipe names. A file never stands for a file of another name.
+    """
     paths = {key: text for key, text in loader.items() if _DATA_PATH.fullmatch(key)}
     if not loader or any(map(is_address, paths.values())):
         return {}
@@ -167,7 +177,7 @@ def _as_the_data(folder: Path, loader: dict[str, str], taken: dict[str, str], is
     # Nothing says which member of a mix the folder would be for.
     usable = [] if is_mix else [file for file in files if not is_for_the_other_use(file, key)]
     if key.endswith(("dataset_dir", "data_dir")) and not (taken or is_mix):
-        # The loaders part a folder's splits by their names. Data that lies deeper is in a folder of another name.
+        # The loaders tell a folder's splits apart by name. Data only in subfolders belongs to a folder of another name.
         has_own_split = len(usable) == len(files) or any(map(split_named_by, usable))
         has_data_on_top = any(len(file.parts) == 1 and file.stem.upper() != "README" for file in usable)
         if has_own_split and (is_unfilled or (has_data_on_top and not suffix)):

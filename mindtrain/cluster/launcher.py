@@ -22,19 +22,22 @@ _POLL_SECONDS = 0.1
 
 @contextlib.contextmanager
 def _noting_signals() -> Iterator[list[str]]:
-    """Yield the names of the requests to stop that have come."""
+    """Yield a list, to which the name of each stop signal is added as it arrives."""
     received: list[str] = []
     with handling_stop_signals(lambda number: received.append(number.name)):
         yield received
 
 
 def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], None]) -> int:
-    """`check` is a command that must succeed first. `after_attempt` is given each attempt's folder of logs."""
+    """Run the job, and restart it as the plan allows.
+
+    `check` is a command that must succeed first. `after_attempt` is called with each attempt's folder of logs.
+    """
     with _noting_signals() as signals:
         if check and (code := _run_check(check, signals)):
             return code
         resuming = {RESUME_VARIABLE: os.environ.get(RESUME_VARIABLE, str(time.time()))}
-        # A little more patient than the workers, whose lines say more.
+        # The launcher's heartbeat is a little slower than the workers', whose lines are more informative.
         with beating("The launcher", patience=1.15):
             for restarts in range(plan.max_restarts + 1):
                 with (
@@ -58,7 +61,7 @@ def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], 
 
 
 def _run_check(command: list[str], signals: list[str]) -> int:
-    """In a process of its own, so that the launcher holds neither the data's memory nor a card."""
+    """Run the check in its own process, so that the launcher holds neither the data's memory nor a card."""
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as check:
         while check.poll() is None and not signals:
             time.sleep(_POLL_SECONDS)

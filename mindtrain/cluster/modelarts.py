@@ -1,4 +1,4 @@
-"""What ModelArts' environment says about this process. docs/modelarts.md says how sure each fact is."""
+"""Reading this process's role and its job's size from ModelArts' variables. docs/modelarts.md says what is assumed."""
 
 import enum
 import os
@@ -51,12 +51,12 @@ def launch_options(environment: Mapping[str, str]) -> dict[str, int | str]:
 
 
 def places(environment: Mapping[str, str]) -> dict[str, str]:
-    """The job's author chooses whether inputs and outputs arrive as options or as variables."""
+    """Return `data_url` and `train_url` from the environment. A job may be set up to pass them there, or as options."""
     given = {name: environment.get(name) or environment.get(name.upper()) for name in ("data_url", "train_url")}
     return {name: place for name, place in given.items() if place}
 
 
 def forget_rank_table() -> None:
-    """The preset engine's own numbering would contradict msrun's."""
+    """Remove the rank variables that a preset engine sets, because they would contradict msrun's."""
     for name in ("RANK_TABLE_FILE", "RANK_ID", "RANK_SIZE", "ASCEND_DEVICE_ID", "DEVICE_ID"):
         os.environ.pop(name, None)

@@ -1,7 +1,7 @@
-"""The launchers of one job's nodes: they start each attempt together, and end it with one verdict.
+"""Coordinating the launchers of a job's nodes, so that they start each attempt together and agree on its result.
 
-They meet on the master port before MindSpore's scheduler takes it, and keep those connections.
-A message is a line of JSON, and is only ever printed.
+They connect on the master port before MindSpore's scheduler takes it, and keep those connections open. Each message is
+a line of JSON, and its text is only ever printed.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from mindtrain.heartbeat import phase
 
 _TICK_SECONDS = 0.2
 _HEARING_SECONDS = 1.0
-"""How long node 0 waits, after the first failure that it hears of, for news of an earlier one."""
+"""How long node 0 waits, after the first report of a failure, in case another node reports an earlier one."""
 _MAX_MESSAGE_BYTES = 1 << 20
 
 
@@ -27,7 +27,7 @@ class _Line:
         self.connection, self.unread, self.is_open = connection, b"", True
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 9)):
-            if hasattr(socket, name):  # a node that loses power closes nothing
+            if hasattr(socket, name):  # Keep-alive finds a node that lost power, which closes no connection.
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def send(self, **message: Any) -> None:
@@ -36,7 +36,7 @@ class _Line:
             self.connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> dict[str, Any]:
-        """Return what has arrived, as one mapping."""
+        """Return all the messages that have arrived, merged into one mapping."""
         message: dict[str, Any] = {}
         try:
             self.connection.setblocking(False)
@@ -94,11 +94,14 @@ class Peers:
         raise MindtrainError(f"--cluster_time_out: gave up waiting for {waiting_for()}.")
 
     def _resolve(self) -> tuple[socket.AddressFamily, str]:
-        """A new node's name takes a while to appear, and msrun would try only once."""
+        """Look up the master's address, with retries.
+
+        A new node's name takes a while to appear, and msrun would try only once.
+        """
         name = self.plan.master_addr.strip("[]")
         for _ in self._ticks(lambda: f"the name {name} to resolve"):
             with contextlib.suppress(socket.gaierror):
-                family, *_, place = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))  # IPv4 first
+                family, *_, place = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))  # This prefers IPv4.
                 break
         return family, str(place[0])
 
@@ -122,7 +125,10 @@ class Peers:
                 return
 
     def _call(self, address: str) -> None:
-        """Node 0 speaks first, so nothing is ever sent to a scheduler that still holds the port."""
+        """Connect to node 0, and wait for the start.
+
+        Node 0 sends first, so nothing is sent to a scheduler that still holds the port.
+        """
         plan, line = self.plan, None
         for _ in self._ticks(lambda: f"node 0, at {plan.master_addr}:{plan.master_port}, and the others"):
             if line is None or not line.is_open:
@@ -148,7 +154,10 @@ class Peers:
                 line.send(stop=True)
 
     def verdict(self, own: Ending | None) -> Ending | None:
-        """Given how this node's workers have ended, if they have, return how the job has, once that is known."""
+        """Return how the whole job ended, or None if that is not yet known.
+
+        `own` is how this node's workers ended, if they have.
+        """
         node = self.plan.node
         if own and node not in self._endings:
             self._endings[node] = own
@@ -161,7 +170,8 @@ class Peers:
             if "ending" in message:
                 self._endings[other] = Ending(**message["ending"])
             elif not line.is_open:
-                # Its workers' deaths reach this node's workers a moment before they reach here.
+                # The time is set back, because this node's workers notice the loss, and fail, a moment before the
+                # launcher does.
                 lost = Ending(1, f"Node {other} is gone: its launcher no longer answers.", time.time() - 1)
                 self._endings.setdefault(other, lost)
         if node > 0:

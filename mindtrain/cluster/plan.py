@@ -1,4 +1,4 @@
-"""What a launch is asked to do, and how an attempt at it ends."""
+"""The settings of a launch, and the result of one attempt at it."""
 
 import time
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Plan:
     node: int
     master_addr: str
     master_port: int
-    """0 for any that is free."""
+    """0 stands for any free port."""
     log_dir: Path
     cluster_time_out: float
     stop_time_out: float
@@ -37,4 +37,4 @@ class Ending:
     """0 if all went well, 2 if the recipe or an input is wrong, and otherwise 1."""
     account: str = ""
     at: float = field(default_factory=time.time)
-    """One failure brings on others, so the earliest is the one to show."""
+    """When it happened. One failure causes others, so the earliest is the one that is shown."""

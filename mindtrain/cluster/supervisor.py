@@ -1,8 +1,10 @@
-"""What msrun starts in place of each worker and of the scheduler: `supervisor.py FOLDER LAUNCHER_PID NODE COMMAND...`.
+"""The script that msrun starts in place of each worker and of the scheduler.
 
-msrun says neither which worker failed first nor how, and leaves them all running if it is killed. A supervisor runs
-the real command, records its process id and its end in FOLDER, and ends it if the launcher disappears.
-It is run as a script by whichever `python` msrun finds, so it imports only the standard library.
+Its command line is `supervisor.py FOLDER LAUNCHER_PID NODE COMMAND...`.
+
+msrun does not say which worker failed first, or how, and it leaves them all running if it is killed. A supervisor runs
+the real command, records its process id and exit code in FOLDER, and kills it if the launcher disappears. It is run by
+whichever `python` msrun finds, so it imports only the standard library.
 """
 
 import os
@@ -34,13 +36,13 @@ def _is_running(pid: int) -> bool:
 def _end_with(launcher: int) -> None:
     while _is_running(launcher):
         time.sleep(0.25)
-    os.killpg(0, signal.SIGKILL)  # this group: a worker and its helpers, or the scheduler and msrun
+    os.killpg(0, signal.SIGKILL)  # This process group is a worker and its helpers, or the scheduler and msrun.
 
 
 def main(folder: str, launcher: str, node: str, *command: str) -> int:
     name = SCHEDULER if os.environ.get("MS_ROLE") == "MS_SCHED" else os.environ["RANK_ID"]
     if name == SCHEDULER and int(node) > 0:
-        return 0  # msrun starts one on every node that has the master's address, as nodes on one host all do
+        return 0  # msrun starts a scheduler on every node that has the master's address, as all nodes on one host do.
     child = subprocess.Popen(command)
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     _record(Path(folder, f".{name}.started"), f"{os.getpid()} {child.pid}")

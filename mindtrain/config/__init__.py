@@ -1,1 +1,1 @@
-"""Recipes: from YAML and command-line overrides to typed sections."""
+"""Loading a recipe: YAML files and command-line overrides are merged, translated and validated into typed sections."""

@@ -1,4 +1,4 @@
-"""The `conversations` section. It holds for training, evaluation and prediction alike, so that they cannot differ."""
+"""The `conversations` section. Training, evaluation and prediction share it, so that they format a prompt alike."""
 
 import datetime
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from pydantic import field_validator
 
 from mindtrain.config.schema import Section
 
-# transformers reads these itself, so as a template's option they would replace the template or the conversation.
+# These are arguments of `apply_chat_template` itself, so as options they would replace the template or the messages.
 _NOT_OPTIONS = {
     "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "conversations", "max_length",
     "messages", "padding", "return_assistant_tokens_mask", "return_dict", "return_tensors", "self", "strftime_now",
@@ -27,7 +27,10 @@ class ConversationKeys(Section):
     special_tokens_in_text: Literal["refuse", "token", "text"] = "refuse"
     chat_template_kwargs: dict[str, Any] = {}
     template_date: datetime.date = datetime.date(2024, 7, 26)
-    """Today, to a template that asks. The real date would change the rows between ranks, and after a resume."""
+    """The date that a chat template gets as today's.
+
+    The real date would make the rows differ between ranks, and after a resume.
+    """
 
     @field_validator("ignore_fields", mode="before")
     @classmethod
@@ -37,7 +40,7 @@ class ConversationKeys(Section):
     @field_validator("chat_template_kwargs")
     @classmethod
     def _as_json_would_hold(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """YAML reads `date_string: 2025-01-02` as a date."""
+        """Turn dates back into text, because YAML may read `date_string: 2025-01-02` as a date."""
         return {
             name: str(value) if isinstance(value, datetime.date) else value
             for name, value in checked_options(options).items()

@@ -1,4 +1,4 @@
-"""Reading a recipe's files: shipped names, anchors, and `base_config`."""
+"""Reading a recipe's YAML files: finding shipped recipes by name, expanding anchors, and merging `base_config`."""
 
 import re
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ def find_recipe(name: str, relative_to: Path = Path()) -> Path:
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
-    """Return a recipe's values laid over those of its `base_config` files, later files winning."""
+    """Return a recipe's values, merged over those of its `base_config` files. A later file wins over an earlier one."""
     places.forget_all()
     return _with_bases(path.resolve(), (), [])
 
@@ -104,7 +104,7 @@ def _parse(path: Path) -> tuple[Any, yaml.Node | None]:
         raise InputError(f"{path}, line {line}: it has the control character U+{error.character:04X}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        # The parser notices these only on the next line.
+        # The parser reports a mistyped colon only on the line after it, so that earlier line is searched too.
         for number, nearby in list(enumerate(text.split("\n")))[max(line - 1, 0) : line + 1]:
             if mistyped := _MISTYPED_COLON.match(nearby):
                 what = (
@@ -128,7 +128,7 @@ def merge(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_fallback_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Lay `model_config` over `model.fallback_config`, which stands in for the config.json of a pretrained model."""
+    """Merge `model_config` over `model.fallback_config`, which replaces config.json if no model is pretrained."""
     model = values.get("model")
     if not isinstance(model, dict) or "fallback_config" not in model:
         return values

@@ -1,4 +1,7 @@
-"""The entries of a dataset's `mix`. Each is laid over the section that lists it, and so becomes a section itself."""
+"""The entries of a dataset's `mix`.
+
+Each is merged over the section that lists it, which gives a whole dataset section.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -13,7 +16,7 @@ _OF_EVERY_LOADER = ("shuffle", "num_samples")
 
 
 class Member(Section):
-    """Any further keys are the dataset section's, and are checked once they are laid over it."""
+    """One entry of `mix`. Its other keys are those of a dataset section, and are validated after the merge."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -37,7 +40,10 @@ class Member(Section):
 
 
 def _paths_in(loader: Mapping[str, Any]) -> Iterator[str]:
-    """`path` may be a hub dataset's name, and Megatron's paths are one level down."""
+    """Yield the loader's keys that name data.
+
+    `path` may be a hub dataset's name, and Megatron's paths are under `config`.
+    """
     yield from (name for name in loader if name in (*DATA_PATHS, "path", "data_dir"))
     if isinstance(config := loader.get("config"), Mapping):
         yield from (name for name in config if str(name).endswith("data_path"))

@@ -1,4 +1,4 @@
-"""The sections that a `mix` stands for, and what can be wrong with the keys of mixing and of `validation_split`."""
+"""Expanding a `mix` into one section for each member, and checking the keys of mixing and `validation_split`."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ MEMBER_KEYS = tuple(name for name in Dataset.model_fields if name not in _OF_THE
 
 
 def member_sections(section: Dataset, key: str) -> dict[str, Dataset]:
-    """Return each member's whole section, by its place in the recipe. Without a `mix`, the one member is `key`."""
+    """Return each member's merged section, by its dotted key. A section without a `mix` is its own only member."""
     shared = section.model_dump(exclude=set(_OF_MIXING))
     if not section.mix:
         return {key: parse(Dataset, shared, key)}

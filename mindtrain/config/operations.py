@@ -1,4 +1,4 @@
-"""The top-level keys that watch a run and move its files, and leave its maths alone."""
+"""The top-level keys for profiling, TensorBoard and OBS. None of them changes what a run computes."""
 
 import re
 from typing import Annotated, Any, ClassVar
@@ -10,7 +10,7 @@ from mindtrain.config.spellings import TOP_LEVEL_SPELLINGS
 
 
 def is_address(text: object) -> bool:
-    """Whether a value names a place in a bucket."""
+    """Whether a value is the address of an object or a folder in a bucket."""
     return isinstance(text, str) and text.lower().startswith(("obs://", "s3://"))
 
 
@@ -66,7 +66,7 @@ class OperationKeys(Section):
     @field_validator("remote_save_url")
     @classmethod
     def _address_or_placeholder(cls, text: str) -> str:
-        """MindFormers' recipes hold a sentence here, which asks for nothing."""
+        """MindFormers' recipes have a placeholder sentence here, which is read as no address."""
         return checked_address(text) if ":/" in text or (text and " " not in text) else ""
 
     @model_validator(mode="after")

@@ -11,7 +11,7 @@ from mindtrain.config.spellings import translated_override
 from mindtrain.config.yaml_text import PATH_ENDINGS, parse_yaml
 from mindtrain.errors import InputError
 
-# Flags that stand for a nested key. Any top-level key is a flag under its own name.
+# These flags are short for a nested key. Every top-level key is also a flag, under its own name.
 FLAGS = {
     "mode": "context.mode",
     "device_id": "context.device_id",
@@ -59,7 +59,10 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _prompts(typed: str | list[str]) -> list[Any]:
-    """Prompts stay as typed. One that only starts with a bracket, such as `[INST] Hello`, is not a list."""
+    """Keep prompts as they were typed, unless they are a YAML list.
+
+    `[INST] Hello` only starts like one, and is a prompt.
+    """
     texts = [typed] if isinstance(typed, str) else typed
     if len(texts) == 1 and texts[0].startswith("["):
         with contextlib.suppress(yaml.YAMLError, RecursionError):

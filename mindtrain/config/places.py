@@ -1,7 +1,7 @@
 """The file and line of each value that this process has read from a recipe, for error messages.
 
-Components are checked long after their file is read. A place is given only while the key still has the value
-written there, so an overridden key has none.
+They are kept here because a registered class's keys are validated long after the file is read. A location is reported
+only while the key still has the value that was written there, so an overridden key has none.
 """
 
 from typing import Any

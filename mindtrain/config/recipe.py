@@ -1,4 +1,4 @@
-"""From a recipe's name and its overrides to a checked `Recipe`, and back to YAML."""
+"""Loading a recipe and its overrides as a validated `Recipe`, and writing one back as YAML."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The base of every typed section, and validation errors turned into sentences that name the key."""
+"""The base class of every recipe section, and the rewording of pydantic's errors as sentences that name the key."""
 
 import re
 import typing
@@ -21,7 +21,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    """Read a quoted `1e4`, as a bare one is read."""
+    """Accept a quoted `1e4` as a whole number, just as an unquoted one is accepted."""
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", value):
         return float(value)
     return _not_boolean(value)
@@ -43,12 +43,15 @@ Dtype = Annotated[Literal["float32", "float16", "bfloat16"], BeforeValidator(_dt
 
 
 def _is_nothing(value: Any) -> bool:
-    """To MindFormers, `None` and `'None'` are the same."""
+    """Whether a value counts as absent. MindFormers treats the text `'None'` as `None`."""
     return value is None or (isinstance(value, str) and value == "None")
 
 
 def _as_choice(value: Any, field: FieldInfo | None) -> Any:
-    """Where a key has a fixed list of choices, pydantic reads neither a quoted number nor another letter case."""
+    """Match a text to one of a key's fixed choices.
+
+    pydantic alone would refuse a quoted number, or another letter case.
+    """
     if isinstance(value, str) and field and typing.get_origin(field.annotation) is Literal:
         choices = typing.get_args(field.annotation)
         by_text = {str(choice).lower(): choice for choice in choices}
@@ -62,7 +65,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True)
 
     spellings: ClassVar[dict[str, str]] = {}
-    """Other names of this section's keys."""
+    """Maps each other name that a key may be written under to the key's own name."""
 
     @classmethod
     def respell(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +89,7 @@ class Section(BaseModel):
 
 
 class Component(Section):
-    """A `type` and the keys that its class takes; the registry checks those."""
+    """A section that names a registered class as its `type`. The registry checks its other keys against that class."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -1,7 +1,7 @@
-"""MindFormers keys that are accepted without effect, and those whose feature this release lacks.
+"""MindFormers' keys that are accepted but have no effect, and those that ask for a feature that this release lacks.
 
-A key is written as its path in the recipe, or as `Class.key` for a key of a registered class.
-`model_config.key` stands for any model's config, and `dataset.key` for either dataset section.
+A key is written as its path in the recipe, or as `Class.key` for a key of a registered class. `model_config.key` stands
+for any model's config, and `dataset.key` for either dataset section.
 """
 
 from collections.abc import Callable, Mapping
@@ -76,7 +76,7 @@ def _is_set(value: Any) -> bool:
     return bool(value) and str(value).lower() not in ("false", "none")
 
 
-# Key -> (whether a value asks for the feature, the feature). Other values are accepted.
+# Each key has a test of whether a value asks for the feature, and the feature's name. Any other value is accepted.
 PENDING: dict[str, tuple[Callable[[Any], bool], str]] = {
     "adapter_id": (_is_set, "loading an adapter"),
     "layer_scale": (_is_set, "a learning rate for each layer"),
@@ -86,9 +86,9 @@ PENDING: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def set_aside(values: Mapping[str, Any], key: str, owner: str, problems: Problems) -> dict[str, Any]:
-    """Return a section without its inert keys; report those that ask for a missing feature.
+    """Return a section without the keys in the tables above, and report any that asks for a missing feature.
 
-    `key` is where the section stands in the recipe, and `owner` is what the tables above call it.
+    `key` is where the section stands in the recipe, and `owner` is what the tables call it.
     """
     kept = {}
     for name, value in values.items():

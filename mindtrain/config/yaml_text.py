@@ -1,6 +1,7 @@
-"""Safe YAML, read as its writers mean it, and within the limits on nesting and aliases.
+"""A safe YAML loader that reads numbers as people expect, and enforces the limits on nesting and aliases.
 
-PyYAML follows YAML 1.1, in which `1e-6` and `None` are text, `010` is 8 and `1:30` is 90.
+PyYAML follows YAML 1.1, in which `1e-6` and `None` are text, `010` is 8 and `1:30` is 90. Here `1e-6` is a number,
+`None` is null, and the other two are text.
 """
 
 import re
@@ -11,7 +12,7 @@ import yaml
 from mindtrain.limits import RECIPE_BYTES, RECIPE_DEPTH, RECIPE_VALUES
 
 PATH_ENDINGS = ("_dir", "_path", "_file", "_files", "load_checkpoint", "prefix")
-"""A key that ends so holds a name, even one that looks like a number."""
+"""The value of a key with one of these endings is a name, even if it looks like a number."""
 _TAG = "tag:yaml.org,2002:"
 _ONLY_A_NUMBER_IN_YAML = re.compile(r"[-+]?(0[\d_]+|[\d_]+:.*)")
 _EXPANDED_CHARACTERS = 16 * RECIPE_BYTES
@@ -29,7 +30,7 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[int, tuple[int, int, int]] = {}
 
     def scan_to_next_token(self) -> None:
-        """A tab is ambiguous only as indentation."""
+        """Allow a tab anywhere but in indentation, which is the only place where its meaning is unclear."""
         super().scan_to_next_token()
         while self.peek() == "\t":
             indents = not self.buffer[self.pointer - self.column : self.pointer].strip() and not self.flow_level
@@ -39,7 +40,7 @@ class _Loader(yaml.SafeLoader):
             super().scan_to_next_token()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Count as if aliases were expanded, before anything expands them."""
+        """Enforce the limits while parsing. An alias counts at its expanded size, before anything has expanded it."""
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
         if self._depth >= RECIPE_DEPTH:
             raise _refusal(f"it is nested more than {RECIPE_DEPTH} deep", mark)
@@ -110,10 +111,11 @@ def _check_keys(mapping: yaml.MappingNode) -> None:
 
 
 def parse_with_nodes(text: str) -> tuple[Any, yaml.Node | None]:
-    """Return the values, and the tree that knows their lines."""
+    """Return the parsed values, and PyYAML's tree of nodes, which records the line of each."""
     loader, nodes = _Loader(text), []
     while loader.check_node():
-        if (node := loader.get_node()) and node.tag != f"{_TAG}null":  # a closing `---` starts an empty document
+        # A closing `---` starts an empty document, which is ignored.
+        if (node := loader.get_node()) and node.tag != f"{_TAG}null":
             nodes.append(node)
         if len(nodes) > 1:
             raise _refusal("a second YAML document starts here. Remove the `---` above it", nodes[1].start_mark)

@@ -1,4 +1,8 @@
-"""From files to batches: loaders read records, handlers transform them, and a dataset makes rows of them."""
+"""The data pipeline, from files to batches.
+
+A loader reads records, such as the lines of a JSON file. Handlers transform them, for example into tokenised samples. A
+dataset then makes rows of `seq_length` tokens from the samples, and batches from the rows.
+"""
 
 from mindtrain.data import corpus, pairs, vision
 from mindtrain.data.causal import CausalLanguageModelDataset

@@ -17,7 +17,7 @@ _BYTES_A_READ = 2**20
 
 
 class Digest:
-    """A running hash of arrays of integers, which also tells where each array ends."""
+    """A running hash of arrays of integers. It covers each array's length too, so moving a boundary changes it."""
 
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
@@ -41,7 +41,10 @@ class Digest:
 
 
 def digest_of_values(*values: Any) -> str:
-    """The values are Python's own numbers, strings and lists, whose printed form never changes."""
+    """Hash the values' printed form.
+
+    They must be Python's own numbers, strings and lists, for which that form never changes.
+    """
     return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
@@ -56,12 +59,15 @@ def digest_of_files(files: Sequence[Path], workers: int = 1) -> str:
 
 
 def quick_digest_of_files(files: Sequence[Path]) -> str | None:
-    """Return None rather than read large files."""
+    """Return the files' hash, or None if they are large and it is not in the cache."""
     return known_answer(files, "digest") if is_large(files) else digest_of_files(files)
 
 
 def digest_of_records(records: Records) -> str:
-    """Records that are stored in files hash those in bulk. Any others, such as a user's own, are walked."""
+    """Hash the records.
+
+    Those stored in files hash the files in bulk, and any others, such as a user's own, are read one by one.
+    """
     if hasattr(records, "digest"):
         return records.digest()
     digest = Digest()

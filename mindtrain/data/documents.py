@@ -1,4 +1,4 @@
-"""Where documents end inside rows of running text, and what changes there."""
+"""Document boundaries in pretraining rows: resetting positions and masking the loss at each end-of-document token."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,9 @@ from mindtrain.rows import IGNORED
 class Boundaries:
     eod_id: int
     resets: bool
-    """After each separator, positions restart, which also hides all that came before."""
+    """Whether positions restart after each separator, which also keeps attention from crossing it."""
     masks_loss: bool
-    """A separator is not taught to predict the next document's first token."""
+    """Whether a separator has no loss, so that it is not trained to predict the next document's first token."""
 
     def apply(self, sample: Sample) -> Sample:
         ids, targets, positions = sample
@@ -31,7 +31,10 @@ class Boundaries:
 
 
 def boundary_switches(source: DataSource, loader: Loader) -> tuple[bool, bool]:
-    """Return `resets` and `masks_loss`. The dataset, its loader and the model may each ask."""
+    """Return `resets` and `masks_loss`.
+
+    The dataset section or its loader may turn on either, and the model's config the first.
+    """
     section = source.section
     resets, masks_loss = source.eod_reset or loader.eod_reset, loader.eod_mask_loss
     for key, own, asked in (
@@ -45,7 +48,10 @@ def boundary_switches(source: DataSource, loader: Loader) -> tuple[bool, bool]:
 
 
 def find_boundaries(source: DataSource, loader: Loader) -> Boundaries | None:
-    """Call once the loader has loaded, since it may learn the separator from its files."""
+    """Return how documents are separated, if that is asked for.
+
+    Call it after `load`, because a loader may read the separator's id from its files.
+    """
     resets, masks_loss = boundary_switches(source, loader)
     if not resets and not masks_loss:
         return None

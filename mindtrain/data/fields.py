@@ -19,9 +19,9 @@ IMAGES = ("images", "image")
 OTHER_MEDIA = ("videos", "video", "audios", "audio")
 
 MAYBE_FALSE = ("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable", "否")
-"""A label that is one of these may mark a bad answer, or name a class."""
+"""A label with one of these values is ambiguous: it may mark a bad answer, or name a class."""
 STRUCTURED = (*MESSAGES, *TOOLS, "history", "documents", "chat_template_kwargs", "rejected_messages")
-"""These hold a list or an object, which a table's cell writes as JSON."""
+"""These fields hold a list or an object, which is written as JSON in a table's cell."""
 TEXT_OR_MESSAGES = ("prompt", "completion", "chosen", "rejected", "rejected_response")
 KNOWN = frozenset(
     (*SYSTEM, *QUESTION, *CONTEXT, *ANSWER, *CHOSEN, *REJECTED, *LABEL, *IMAGES, *STRUCTURED, "text", "reasoning")
@@ -29,11 +29,14 @@ KNOWN = frozenset(
 
 
 class BadRecord(ValueError):
-    """The caller adds which record it is."""
+    """A record cannot be used. The message says why, and the caller adds which record it is."""
 
 
 class Dropped(BadRecord):
-    """A sound record that cannot be taught as it is meant. The text completes "they were dropped, because ..."."""
+    """A record is valid, but cannot be trained on as it was meant.
+
+    The message completes "they were dropped, because ...".
+    """
 
 
 def text_of(value: Any, field: str) -> str:

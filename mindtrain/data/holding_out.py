@@ -1,6 +1,6 @@
-"""`validation_split`: which rows of each member are kept from training.
+"""`validation_split`: choosing which rows of each dataset are held out of training.
 
-The choice depends on the number of rows alone. Neither the seed nor the layout moves a row to the other side.
+The choice depends only on the number of rows, so neither the seed nor the layout moves a row to the other side.
 """
 
 import os
@@ -29,9 +29,9 @@ class Part:
     dataset: Any
     size: int
     chosen: np.ndarray | None = None
-    """The rows of the held-out side."""
+    """On the held-out side, these are the indices of its rows."""
     gaps: np.ndarray | None = None
-    """For the training side: how many of its rows come before each held-out one."""
+    """On the training side, this is the number of its rows that come before each held-out row."""
 
     def row(self, place: int) -> int:
         if self.chosen is not None:
@@ -55,7 +55,7 @@ def split(datasets: Mapping[str, Any], validation_split: float) -> tuple[list[Pa
 
 
 def _held_out_counts(sizes: list[int], asked: float, is_estimated: bool) -> list[int]:
-    """Every member keeps a row to train on."""
+    """Return how many rows to hold out of each member. Every member keeps at least one row to train on."""
     if not asked:
         return [0] * len(sizes)
     spare = [size - 1 for size in sizes]
@@ -73,7 +73,10 @@ def _held_out_counts(sizes: list[int], asked: float, is_estimated: bool) -> list
 
 
 def _one_from_each_stretch(size: int, count: int) -> np.ndarray:
-    """A file that is sorted by topic is covered evenly, and the cost does not grow with a corpus."""
+    """Choose one row from each of `count` equal ranges.
+
+    This covers a file that is sorted by topic evenly, and the cost depends only on `count`.
+    """
     marks = np.array([number * size // max(count, 1) for number in range(count + 1)], np.int64)
     # RandomState's stream is frozen across NumPy releases, which a later evaluation depends on.
     within = np.random.RandomState(_FIXED_SEED).random_sample(count)
@@ -81,7 +84,7 @@ def _one_from_each_stretch(size: int, count: int) -> np.ndarray:
 
 
 def require_rows_apart(datasets: Mapping[str, Any], sections: Mapping[str, Dataset]) -> None:
-    """Refuse members in which a held-out row could come again as another row."""
+    """Refuse members in which a held-out row could also appear among the training rows."""
     readers: dict[str, str] = {}
     for key, dataset in datasets.items():
         if isinstance(dataset.loader, BlendedMegatronDatasetDataLoader):
@@ -98,7 +101,7 @@ def require_rows_apart(datasets: Mapping[str, Any], sections: Mapping[str, Datas
 
 
 def _files_of(section: Dataset) -> list[str]:
-    """Two splits or subsets of one dataset count as different data."""
+    """Return a name for each file that a section reads. Two splits or subsets of one dataset get different names."""
     keys = section.data_loader.options
     named = next((keys[name] for name in DATA_PATHS if keys.get(name)), keys.get("path") or [])
     if isinstance(named, dict):

@@ -25,7 +25,10 @@ Files = str | list[str]
 
 
 class _Method(Component):
-    """The library does not read a quoted number or boolean."""
+    """The arguments of a `datasets` method.
+
+    They are typed here, because the library would not accept a quoted number or boolean.
+    """
 
     n: Index | None = None
     num_shards: Count | None = None
@@ -145,7 +148,10 @@ class HFDataLoader(Loader):
         return table
 
     def _reads_itself(self, files: list[Path]) -> bool:
-        """The library's readers turn some text into dates and numbers, and cannot name a bad line."""
+        """Whether our own readers take these files.
+
+        The library's turn some text into dates and numbers, and cannot name a bad line.
+        """
         if self.path in _WORKBOOKS:
             return True
         if self.path == "parquet":

@@ -45,7 +45,7 @@ class AlpacaInstructDataHandler:
 
     @property
     def tokenizer(self) -> Any:
-        """Checkpoints and exports carry this, so it says how the model was prompted."""
+        """The tokenizer that checkpoints and exports save. It records the template that the model was trained with."""
         template, forms = self.template, self.source.summary.forms
         if isinstance(template, AlpacaTemplate):
             of_messages = sum(forms[form] for form in (*FORMS_OF_MESSAGES, *PAIRS_OF_MESSAGES))

@@ -1,15 +1,15 @@
-"""Texts far longer than a row. A tokenizer needs hundreds of bytes for each character, so it is given only their start.
+"""Tokenising only the start of a text that is far longer than a row.
 
-What is kept always reaches well past the row's end. The row is therefore what the whole text would have given,
-and is still counted as cut.
+A tokenizer needs hundreds of bytes of memory for each character. The part that is kept always reaches well past the end
+of the row, so the row is the same as from the whole text, and is still counted as cut.
 """
 
 from collections.abc import Callable
 
 SHORT_CHARACTERS = 2**16
-"""Anything up to this is tokenised whole."""
+"""A text of up to this many characters is tokenised whole."""
 SPARE_TOKENS = 256
-"""Cutting a text can change its last few tokens."""
+"""This many more tokens are kept, because cutting a text can change its last few."""
 
 
 def enough_of_text(text: str, count_tokens: Callable[[str], int], tokens: int | None) -> str:

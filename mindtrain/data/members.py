@@ -1,4 +1,7 @@
-"""The datasets of one section. They are loaded once, however many mixtures draw on them, and must agree."""
+"""The member datasets of one dataset section. They are loaded once, and must agree on row length and tokenizer.
+
+The training and held-out sides of a `validation_split` share them.
+"""
 
 import logging
 import threading
@@ -15,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def summary_of(dataset: Any) -> Summary | None:
-    """A dataset class of the user's own need not keep its source."""
+    """Return a dataset's summary, or None for a user's dataset class that does not keep its source."""
     return getattr(getattr(dataset, "source", None), "summary", None)
 
 
@@ -31,26 +34,26 @@ def whole_length(dataset: Any) -> int:
 
 
 def refuse_size(problem: str, is_estimated: bool) -> None:
-    """A number of rows that was scaled up from a sample is no ground for an error."""
+    """Raise an error about a dataset's size, or only warn if that size was estimated from a sample."""
     if not is_estimated:
         raise InputError(problem)
     logger.warning(f"A run may be refused, to judge by a sample (--all_records settles it). {problem}")
 
 
 def widest(shapes: Iterable[RowShape]) -> RowShape:
-    """Return the first shape, with room for the documents and the images of any."""
+    """Return the first shape, enlarged to the most documents and images of any of the shapes."""
     first, *_ = shapes = list(shapes)
     most = {name: max(getattr(shape, name) for shape in shapes) for name in ("max_documents", "images")}
     return replace(first, **most)
 
 
 class Members:
-    """It stands in for a mixture's loader too, with `seq_length` and `tokenizer`."""
+    """The members of a mixture. With `seq_length` and `tokenizer`, this also serves as the mixture's loader."""
 
     def __init__(self, datasets: dict[str, Any]) -> None:
         self.datasets = datasets
         self.reading = threading.Lock()
-        """Evaluation reads the same files as training does, from another thread."""
+        """Reads take this lock, because evaluation reads the same files as training does, from another thread."""
         self._is_loaded = False
         stated = {key: each for key, each in datasets.items() if getattr(each.loader, "seq_length", None)}
         self.seq_length = _one_length(stated) if stated else None
@@ -79,7 +82,7 @@ class Members:
         self._is_loaded = True
 
     def tokenizer(self) -> Any | None:
-        """A checkpoint carries one: that of the largest member whose tokenizer remembers how it was taught."""
+        """Return the tokenizer for checkpoints: that of the largest member whose tokenizer records a template."""
         by_size = sorted(self.datasets.values(), key=whole_length, reverse=True)
         found = [each for dataset in by_size if (each := dataset.loader.tokenizer()) is not None]
         return next(filter(_template_of, found), next(iter(found), None))
@@ -103,7 +106,7 @@ def _unwrapped(tokenizer: Any) -> Any:
 
 def _template_of(tokenizer: Any) -> tuple[str | None, Any] | None:
     tokenizer = _unwrapped(tokenizer)
-    # Bare completions, like running text, leave the way of prompting to the other members.
+    # A member with no template, such as plain completions or a corpus, leaves the choice to the other members.
     if (name := taught_with(tokenizer).get("template")) in (None, "none"):
         return None
     return name, None if name == "alpaca" else tokenizer.chat_template
@@ -112,7 +115,7 @@ def _template_of(tokenizer: Any) -> tuple[str | None, Any] | None:
 def _require_alike(key: str, tokenizer: Any, earlier: dict[str, Any]) -> None:
     template = _template_of(tokenizer)
     for place, (other_key, other) in enumerate(earlier.items()):
-        # The earlier vocabularies are all the same, and a large one is slow to list.
+        # The earlier vocabularies are all equal, and a large one is slow to list, so only the first is compared.
         if not place and _unwrapped(tokenizer).get_vocab() != _unwrapped(other).get_vocab():
             raise InputError(
                 f"{key}: its tokenizer has another vocabulary than that of {other_key}, so one id would stand for "

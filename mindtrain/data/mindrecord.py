@@ -1,4 +1,4 @@
-"""MindRecord files, read by index."""
+"""`MindDataset`: the loader for MindRecord files, which it reads by index."""
 
 import logging
 import re
@@ -48,7 +48,7 @@ class _MindRecords:
         self._wanted = set(columns or self._columns)
         self._files = shards_of(files[0]) if with_siblings else files
         self.descriptions: dict[Path, Description] = {}
-        """By folder, for those that hold a prepared corpus."""
+        """The `corpus.json` of each folder that holds a prepared corpus."""
 
     def digest(self) -> str:
         return digest_of_files(self._files)
@@ -84,7 +84,7 @@ class _MindRecords:
 
 
 def _is_mindrecord(path: Path) -> bool:
-    """PanGu-alpha's tools give the files any name, so an index beside one counts too."""
+    """Some tools give MindRecord files arbitrary names, so any file with a `.db` index beside it counts too."""
     return path.is_file() and (bool(re.search(r"mindrecord\d*$", path.name)) or Path(f"{path}.db").is_file())
 
 
@@ -127,7 +127,7 @@ class MindDataset(Loader):
         return records
 
     def _read_descriptions(self, files: list[Path]) -> dict[Path, Description]:
-        """A prepared corpus says what its separator and tokenizer are, and which files it has."""
+        """Read each prepared corpus's `corpus.json`, which gives its separator, its tokenizer and its files."""
         folders = dict.fromkeys(file.parent for file in files)
         described = {folder: found for folder in folders if (found := read_description(folder))}
         for folder, description in described.items():
@@ -147,7 +147,10 @@ class MindDataset(Loader):
         return described
 
     def tokenizer(self) -> Any | None:
-        """Rows need none, but it lets `check` show text and checkpoints generate."""
+        """Return a tokenizer if one can be loaded.
+
+        The rows need none, but `check` shows text with it, and checkpoints save it.
+        """
         while self._tokenizer is None and self._tokenizers:
             try:
                 self._tokenizer = self._tokenizers.pop(0).load()

@@ -1,7 +1,7 @@
-"""What a MindRecord file holds, read from its own bytes where MindSpore's reader does not say, or is too slow.
+"""Reading a MindRecord file's bytes directly, for what MindSpore's reader does not expose or is too slow for.
 
-A file is a JSON header and then pages. In a page of arrays, a row is its size in bytes, its number of integers,
-two bits for the width of each integer, and then the integers, each in as few bytes as hold it.
+A file is a JSON header followed by pages. In a page of arrays, each row holds its size in bytes, its number of
+integers, two bits for the width of each integer, and then the integers, each in as few bytes as it needs.
 """
 
 import json

@@ -17,7 +17,7 @@ from mindtrain.errors import InputError, MindtrainError
 Row = dict[str, Any]
 BYTES_A_FILE = 2**30
 _BYTES_A_WRITE = 2**20
-_BYTES_A_ROW = 64  # what the writer keeps for a row, besides its values
+_BYTES_A_ROW = 64  # The writer stores this much for each row, besides its values.
 _INDEX_BYTES_A_ROW = 128
 _SMALLEST_PAGE = 2**15
 
@@ -96,7 +96,7 @@ def _write_file(path: Path, schema: dict[str, Any], first: list[Row], later: Ite
         given = len(chunk)
         _require_room(path, 3 * page)
         writer.write_raw_data(chunk)
-        if len(chunk) < given:  # the writer removes them from the list, and carries on
+        if len(chunk) < given:  # The writer removes invalid rows from the list, and raises no error.
             raise TypeError(f"{given - len(chunk)} row(s) do not match the schema {schema}.")
         count += given
     _require_room(path, page + _INDEX_BYTES_A_ROW * count)

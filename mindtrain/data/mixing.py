@@ -1,7 +1,8 @@
-"""Several datasets, or one side of a `validation_split`, as one dataset.
+"""Presenting several weighted datasets, or one side of a `validation_split`, as a single dataset.
 
-A mixture is an endless series of draws, and an epoch is the next `len` of them. A draw's number alone says which
-row of which member it is. So nothing is saved for a resume, and a member goes on in the next epoch where it stopped.
+A mixture is an endless numbered series of draws, and each epoch is the next `len` of them. The number of a draw alone
+decides which row of which member it gives. So a resumed run needs no saved state, and in each epoch a member continues
+from where it stopped in the last.
 """
 
 import functools
@@ -30,7 +31,7 @@ _ESTIMATE_MARGIN = 10
 
 
 class Mixture:
-    """It has the methods of a dataset. Where they take rows, it takes the numbers of draws."""
+    """A mixture has the methods of a dataset, but they take the numbers of draws in place of the indices of rows."""
 
     def __init__(self, source: DataSource, members: Members, shuffles: bool) -> None:
         self.source, self.loader, self.shuffles = source, members, shuffles
@@ -38,7 +39,7 @@ class Mixture:
         self.counts: list[int] = []
         """How many rows of an epoch each part gives."""
         self.held_out: list[Part] = []
-        # The feed asks whether a dataset has this method.
+        # `expect` is defined only if a member has it, because the training feed checks for the attribute.
         if any(hasattr(dataset, "expect") for dataset in members.datasets.values()):
             self.expect = self._expect
 
@@ -58,7 +59,7 @@ class Mixture:
         self.source.summary.restore(_in_all([each for dataset in datasets.values() if (each := summary_of(dataset))]))
         self.parts, self.held_out = split(datasets, section.validation_split)
         self.counts = self._counts_by_weight()
-        # A step may take the end of one pass over a member and the start of the next.
+        # Two orders are kept, because one step may span the end of one pass over a member and the start of the next.
         self._orders = [functools.lru_cache(2)(self._order_of_pass) for _ in self.parts]
         for part, count in zip(self.parts, self.counts) if section.mix else ():
             logger.info(f"{part.key}: {describe_member(part.size, count / len(self), count / part.size)}")
@@ -93,7 +94,10 @@ class Mixture:
         return sum(self.counts)
 
     def fingerprint(self) -> str:
-        """The counts stand for the weights, and a part's size says which of the member's rows are held out."""
+        """Hash the mixture.
+
+        The counts cover the weights, and a part's size decides which of the member's rows are held out.
+        """
         members = [(part.dataset.fingerprint(), part.size, self._is_shuffled(part)) for part in self.parts]
         return digest_of_values("mixture", members, self.counts)
 
@@ -131,12 +135,16 @@ class Mixture:
                 self.parts[index].dataset.expect(own.tolist())
 
     def batch(self, rows: Sequence[int], step_rows: np.ndarray, step: int | None = None) -> Any:
-        """Each member makes its own rows. Their weights are then scaled from the member's part of the step to all."""
+        """Return a batch.
+
+        Each member builds its own rows, with loss weights for its own part of the step, and those weights are then
+        rescaled to the whole step.
+        """
         of_step = self._rows_by_part(step_rows)
         with self.loader.reading:
             if not of_step:
                 return self._blank_batch(len(rows))
-            # A filler is the same from any member, so one that is in this step makes it.
+            # A padding row is the same from any member, so it is taken from one that is in this step.
             found = [(next(iter(of_step)), FILLER) if draw == FILLER else self.find(draw) for draw in rows]
             indices, own_rows = np.array(found).T
             slots = {index: np.flatnonzero(indices == index) for index in np.unique(indices).tolist()}
@@ -150,7 +158,7 @@ class Mixture:
         return batch if step is None else self._with_seeds(batch, rows, step)
 
     def _blank_batch(self, rows: int) -> Any:
-        """This works before `load`, as a rehearsal needs it to."""
+        """Return a batch of padding rows. This works before `load`, because a rehearsal loads no data."""
         dataset = next(iter(self.loader.datasets.values()))
         dataset.shape = self.shape
         return dataset.batch(np.full(rows, FILLER), np.zeros(0, int), None)
@@ -165,7 +173,10 @@ class Mixture:
             yield batch._replace(**{name: (old * scales[name]).astype(old.dtype) for name, old in columns.items()})
 
     def _with_seeds(self, batch: Any, draws: Sequence[int], step: int) -> Any:
-        """A member seeds dropout by the row, which would give a row that comes twice in a step the same mask twice."""
+        """Seed dropout by the draw.
+
+        A member seeds it by the row, so a row that comes twice in a step would get the same mask twice.
+        """
         if not hasattr(batch, "seeds"):
             return batch
         seeds = [0 if draw == FILLER else dropout_seed(self.source.seed, step, int(draw)) for draw in draws]
@@ -174,7 +185,7 @@ class Mixture:
 
 
 class HeldOut(Mixture):
-    """The rows that `rest` keeps from training: each once, whatever the weights."""
+    """The rows that are held out of the mixture `rest`. Each comes once, whatever the members' weights."""
 
     def __init__(self, rest: Mixture) -> None:
         super().__init__(rest.source, rest.loader, shuffles=False)

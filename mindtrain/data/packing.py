@@ -1,6 +1,7 @@
-"""`PackingHandler`: several samples to a row. Positions restart at each, which keeps them apart.
+"""`PackingHandler`: packing several samples into each row.
 
-A table's samples already lie end to end, so a strategy only says in which order they go and where each row ends.
+Positions restart at each sample, which keeps attention from crossing between them. A table already stores its samples
+end to end, so a strategy only chooses their order, and where each row ends.
 """
 
 import bisect
@@ -35,7 +36,10 @@ def in_order(lengths: np.ndarray, seq_length: int) -> tuple[np.ndarray, np.ndarr
 
 
 def best_fit(lengths: np.ndarray, seq_length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Like `in_order`. It packs a window of samples at a time, so that the data keeps its order in the large."""
+    """Return the same as `in_order`, by best-fit packing.
+
+    It packs one window of samples at a time, so the data stays roughly in order.
+    """
     order, sizes = np.zeros(len(lengths), np.int64), []
     placed = 0
     for row in _fitted_rows(lengths, seq_length):
@@ -83,7 +87,7 @@ def _tokens(row: _Row) -> int:
 
 
 def cut_to_fill(samples: Table, seq_length: int) -> Table:
-    """Fill every row. What is left of a sample cut in two counts its positions afresh."""
+    """Fill every row, by cutting samples at its end. The rest of a cut sample starts the next row, at position 0."""
     bounds = samples.starts["position_ids"]
 
     def recounted() -> Iterator[Block]:

@@ -1,6 +1,7 @@
-"""Passing records through handlers: from the cache where possible, and for `check` only a sample of large data.
+"""Running records through their handlers, with the result taken from the cache where possible.
 
-Handlers with a `cache_key` that follow one another are cached as one. Any other handler always runs.
+Consecutive handlers that have a `cache_key` are cached together, and any other handler always runs. For `check`, only a
+sample of large data is prepared.
 """
 
 import copy
@@ -24,11 +25,11 @@ logger = logging.getLogger(__name__)
 
 Handler = Callable[[Records], Records]
 _MOST_WORKERS = 32
-"""One process reads the records for all of them, and cannot keep more than these busy."""
+"""One process reads the records for all the workers, and cannot keep more than this many busy."""
 
 
 def with_all_cores(source: DataSource) -> DataSource:
-    """The other ranks wait while one prepares the data, so by default that one uses the whole machine."""
+    """Default to one worker process for each core, because the other ranks wait while one prepares the data."""
     if source.section.num_parallel_workers is not None:
         return source
     section = source.section.model_copy(update={"python_multiprocessing": True})
@@ -42,7 +43,7 @@ def prepared(records: Records, handlers: Sequence[Handler], source: DataSource) 
             last_run = list(run)
         else:
             records, last_run = _through(_cached(records, last_run, source), list(run)), []
-    # A user's handler may count or compare records, so only what follows the last one can do with a sample.
+    # A user's handler may count or compare records, so only the handlers after the last such one may be given a sample.
     can_sample = source.sample_size and all(map(has_key, handlers[-1:])) and not source.summary.records
     if can_sample and (sampled := _from_sample(records, last_run, source)) is not None:
         return sampled
@@ -96,12 +97,15 @@ def _cached(records: Records, handlers: Sequence[Handler], source: DataSource) -
 
 
 def _from_sample(records: Records, handlers: Sequence[Handler], source: DataSource) -> Records | None:
-    """Return None where all of the data must be prepared, because it is small or because a sample would mislead."""
+    """Prepare only a sample.
+
+    Return None if all the data must be prepared, because it is small or a sample would mislead.
+    """
     assert source.sample_size
     contents = key_of_records(records, source, quickly=True) if _is_worth_caching(handlers, source) else None
     if contents is not None and (table := row_cache.find(_key(contents, handlers, source), source)) is not None:
         return table
-    # Methods that choose among the records as they were read see them all, which takes no tokenising.
+    # Leading methods that select records, such as `skip`, run on all of the data, because that needs no tokenising.
     choosing = _leading_methods(handlers)
     while choosing and choosing[-1].keeps_every_record:
         choosing.pop()
@@ -117,11 +121,12 @@ def _from_sample(records: Records, handlers: Sequence[Handler], source: DataSour
     try:
         for handler in rest:
             if isinstance(handler, TableMethod) and (most := handler.most_kept):
-                # Of all the rows, `take` would leave no more than `most`.
+                # On the full data, `take` would keep at most `most` rows, so the sample is a larger share of what is
+                # left.
                 share = max(share, min(len(records) / most, 1))
             records = _through(records, [handler])
     except MethodFailed:
-        # A column that only other records have is no error.
+        # The method may need a column that only records outside the sample have, so this is not yet an error.
         source.summary.restore(before)
         return None
     source.summary.share_read = share

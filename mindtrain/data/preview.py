@@ -1,4 +1,4 @@
-"""A row as text, for people to check what the model is taught."""
+"""Showing a row as text, so that a user can check which tokens are supervised."""
 
 import itertools
 from typing import Any
@@ -38,5 +38,5 @@ def _show(sample: Sample, tokenizer: Any | None) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters in the data must not reach the terminal."""
+    """Escape control characters, so that those in the data do not reach the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,4 +1,8 @@
-"""Which rows a dataset's records make, and what each holds. Samples are all read once; a corpus is too large to be."""
+"""Mapping a dataset's records to rows, and counting the tokens and targets of each row.
+
+`SampleRows` reads every record once to do so. `CorpusRows` uses arithmetic, because a corpus is too large to read
+first.
+"""
 
 import functools
 import logging
@@ -28,7 +32,7 @@ def spread(total: int, most: int) -> list[int]:
 
 class RowSet:
     most_documents: int
-    """In any row."""
+    """The most documents in any row."""
 
     def __init__(self, records: Records, reader: SampleReader, loader: Loader, seq_length: int) -> None:
         self.source: DataSource = reader.source
@@ -39,7 +43,7 @@ class RowSet:
         raise NotImplementedError
 
     def place(self, row: int) -> tuple[int, int]:
-        """Return the record that a row comes from, and the token of it at which the row starts."""
+        """Return the index of the record that a row comes from, and the row's offset in that record."""
         raise NotImplementedError
 
     def count(self, rows: np.ndarray) -> tuple[int, int]:
@@ -50,7 +54,10 @@ class RowSet:
         raise NotImplementedError
 
     def totals(self) -> tuple[int, int]:
-        """Return `count` of all the rows, but with 0 targets where those would take a pass to count."""
+        """Return `count` for all the rows.
+
+        The number of targets is 0 if counting them would take a pass over the data.
+        """
         raise NotImplementedError
 
     def sample(self, row: int) -> Sample:
@@ -64,7 +71,10 @@ class RowSet:
         return self.boundaries.apply(sample) if self.boundaries else sample
 
     def _row_starts(self, sample: Sample) -> range:
-        """Running text goes on into further rows. Its last token is only a target, and so starts none."""
+        """Return the offsets at which a long record is cut into rows.
+
+        Its last token is only a target, so no row starts there.
+        """
         return range(0, max(len(sample.input_ids) - 1, 1), self.seq_length)
 
     def _nothing_to_learn(self) -> InputError:
@@ -80,21 +90,21 @@ class RowSet:
 
 class _Counts(NamedTuple):
     rows: np.ndarray
-    """For each row that has a target: its record, the token of it at which it starts, its targets and its tokens."""
+    """For each row that has a target: its record, its offset in that record, and its numbers of targets and tokens."""
     without_targets: np.ndarray
     beyond_the_row: np.ndarray
-    """The records that make no row: those that have no target at all, and those whose targets all come too late."""
+    """These two list the records that make no row: those with no target, and those with none within `seq_length`."""
     cut: int
 
 
 class SampleRows(RowSet):
-    """Records of any length, each read once to count what it holds."""
+    """Rows from records of any length. Every record is read once, to count its tokens and targets."""
 
     def __init__(self, records: Records, reader: SampleReader, loader: Loader, seq_length: int) -> None:
         super().__init__(records, reader, loader, seq_length)
         source = self.source
         self._digest, self.most_documents, self._has_separators = Digest(), 1, False
-        # Packing has accounted for each record, and what arrives here is rows.
+        # After packing, these records are whole rows, and the summary has already counted the original records.
         were_packed = loader.packs and source.summary.records > 0
         rows, without_targets, beyond_the_row, cut = zip(
             *map(self._count, sample_blocks(reader, f"Checking {source.key}"))
@@ -119,7 +129,7 @@ class SampleRows(RowSet):
             self._has_separators |= self.boundaries.eod_id in ids or self.boundaries.eod_id in targets
             if self.boundaries.resets:
                 positions = np.minimum(positions, places_within(lengths))
-        # An answer cannot go on in another row, since it would lose its prompt.
+        # A labelled record never continues in another row, because its answer would lose its prompt.
         goes_on = ~block.is_labelled & self.loader.same_length
         parts = np.where(goes_on, np.maximum(lengths - 2, 0) // seq_length + 1, 1)
         if parts.max() > 1:
@@ -159,7 +169,7 @@ class SampleRows(RowSet):
 
 
 class CorpusRows(RowSet):
-    """Running text in records of one width, so that a row is found by arithmetic."""
+    """Rows from pretraining records that all have one length, so that each row is located by arithmetic."""
 
     def __init__(self, records: Records, reader: SampleReader, loader: Loader, seq_length: int) -> None:
         super().__init__(records, reader, loader, seq_length)
@@ -171,7 +181,7 @@ class CorpusRows(RowSet):
         self._tokens = np.array([len(row.input_ids) for row in rows])
         varies = "loss_mask" in records[0] or (self.boundaries and self.boundaries.masks_loss)
         self._targets = None if varies else np.array([row.target_count for row in rows])
-        # The feed and the log both ask about each step, the feed some steps ahead.
+        # The counts are cached, because the feed asks for those of each step a few steps before the log does.
         self._targets_in = functools.lru_cache(64)(lambda rows: sum(self.sample(row).target_count for row in rows))
         if self._width != seq_length + 1:
             logger.info(

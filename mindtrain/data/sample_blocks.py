@@ -1,6 +1,6 @@
-"""Tokenised records as blocks of samples that lie end to end, so that packing and counting work on whole arrays.
+"""Grouping tokenised records into blocks of concatenated samples, so that packing and counting work on whole arrays.
 
-Our handlers' tables are already in that form. Any other record goes through `SampleReader`, one at a time.
+The tables that our handlers make are already in that form. Any other record is read by `SampleReader`, one at a time.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ class SampleBlock(NamedTuple):
     lengths: np.ndarray
     joined: Sample
     is_labelled: np.ndarray
-    """For each record, whether it says what its targets are."""
+    """For each record, whether it has `labels` or `targets` of its own."""
 
     def columns(self) -> Block:
         return {name: Ragged(self.lengths, values) for name, values in zip(SAMPLE_COLUMNS, self.joined)}
@@ -44,7 +44,10 @@ def holds_samples(records: Records) -> TypeGuard[Table]:
 
 
 def sample_blocks(reader: SampleReader, activity: str) -> Iterator[SampleBlock]:
-    """Yield all of the reader's records, checked. Fill in whatever the summary lacks of their number and lengths."""
+    """Yield all the reader's records, validated.
+
+    Their number and lengths are added to the summary, if it lacks them.
+    """
     records, summary = reader.records, reader.source.summary
     lengths: Counter[int] = Counter()
     for block in _in_bulk(records, reader) if holds_samples(records) else _one_by_one(reader, activity):
@@ -68,7 +71,7 @@ def _in_bulk(table: Table, reader: SampleReader) -> Iterator[SampleBlock]:
             or ((targets < 0) & (targets != IGNORED)).any()
             or positions[bounds_of(lengths)[:-1][lengths > 0]].any()
         ):
-            # The reader finds the record at fault, and words the error.
+            # Something in the block is invalid. Reading each record finds which, and raises the error.
             for index in range(first, stop):
                 reader.read(table[index], index)
         yield SampleBlock(first, lengths, Sample(ids, targets, positions), np.ones(len(lengths), bool))

@@ -1,4 +1,4 @@
-"""Which rows each step trains on: a function of the seed and the step alone, so a run can start anywhere."""
+"""Choosing the rows of each step. The choice depends only on the seed and the step, so a run can resume at any step."""
 
 import functools
 import math
@@ -27,7 +27,10 @@ class Sampler:
     start: Position = Position()
     """A resumed run goes on from its checkpoint's row, even if the global batch has changed."""
     counts_on: bool = False
-    """Whether each pass numbers its rows on from the last one's, for a dataset that puts them in order itself."""
+    """Whether the indices keep growing from one pass to the next.
+
+    That is for a dataset that orders its own rows, as a mixture does.
+    """
 
     def _steps_for(self, rows: int) -> int:
         return max(0, rows // self.global_batch if self.drop_remainder else math.ceil(rows / self.global_batch))

@@ -32,7 +32,7 @@ class Sample(NamedTuple):
     def cut(self, start: int, stop: int) -> "Sample":
         positions = self.positions[start:stop]
         if start:
-            # What is left of a sample cut in two counts its positions afresh.
+            # The second part of a sample that is cut in two starts again at position 0.
             positions = np.minimum(positions, np.arange(len(positions)))
         return Sample(self.input_ids[start:stop], self.targets[start:stop], positions)
 
@@ -57,10 +57,13 @@ class SampleReader:
 
     @classmethod
     def of(cls, records: Records, source: DataSource) -> "SampleReader":
-        """Most of the first records decide whether the labels are shifted, and `read` holds every record to that."""
+        """Decide whether the labels are already shifted, by a majority of the first records.
+
+        `read` refuses a record that disagrees.
+        """
         shown = []
         for record in itertools.islice(walk(records), _RECORDS_TO_INSPECT):
-            with contextlib.suppress(BadRecord):  # reading it will name it
+            with contextlib.suppress(BadRecord):  # `read` reports this record later.
                 shown.append(_shows_a_shift(record, source))
         if are_shifted := shown.count(True) > shown.count(False):
             logger.info(f"{source.key}: the labels are already shifted.")
@@ -93,7 +96,7 @@ class SampleReader:
         if not is_shifted:
             targets = shift(np.where(positions[:length] == 0, IGNORED, targets))
         if name == "labels" and record.get("attention_mask") is None:
-            # With no stated length, whatever follows the last target is padding: no target can see it.
+            # With no mask, whatever follows the last target counts as padding, because no target can attend to it.
             length = min(length, int(np.flatnonzero(targets != IGNORED).max(initial=-1)) + 2)
         for column, values in (("input_ids", ids[:length]), (name, targets[targets != IGNORED])):
             if len(outside := values[(values < 0) | (values >= source.vocab_size)]):
@@ -121,9 +124,10 @@ def _length_by_mask(record: Record, stored: int) -> int:
 
 
 def _positions_by_mask(mask: object, stored: int) -> np.ndarray:
-    """A token that sees itself but not the one before it starts a sample.
+    """Derive positions from an S x S mask.
 
-    Tools disagree on which value means "sees", but the first token always sees itself.
+    A sample starts at each token that attends to itself but not to the one before. Tools disagree on whether 1 or 0
+    means "attends", so that is read from the first token, which always attends to itself.
     """
     square, places = np.asarray(mask).reshape(stored, stored), np.arange(stored)
     starts = (square.diagonal()[1:] == square[0, 0]) & (square.diagonal(-1) != square[0, 0])
@@ -131,7 +135,7 @@ def _positions_by_mask(mask: object, stored: int) -> np.ndarray:
 
 
 def _shows_a_shift(record: Record, source: DataSource) -> bool | None:
-    """Return None for a record that would look the same either way."""
+    """Return whether a record's labels are already shifted, or None if it would look the same either way."""
     if record.get("labels") is None or record.get("targets") is not None:
         return None
     ids, labels = _column(record, "input_ids"), _labels(record, "labels", source)

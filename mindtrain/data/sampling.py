@@ -1,4 +1,4 @@
-"""A few thousand records of large data, and an estimate of their share of it, found without reading it all."""
+"""Sampling a few thousand records for `check`, and estimating their share of the data without reading it all."""
 
 import gzip
 import itertools
@@ -29,7 +29,7 @@ def sample_of(records: Records, source: DataSource, may_spread: bool) -> Sampled
     """Return None if there are no more than `source.sample_size` records."""
     size = source.sample_size
     assert size
-    # Any look into a workbook parses all of it, so it is counted once instead.
+    # Reading any part of a workbook parses all of it, so its records are simply counted.
     if isinstance(records, FileRecords) and is_streamed(records) and not any(map(is_workbook, records.files)):
         if next(itertools.islice(records, size, None), None) is None:
             return None
@@ -42,14 +42,17 @@ def sample_of(records: Records, source: DataSource, may_spread: bool) -> Sampled
 
 
 def _estimated_total(records: FileRecords, size: int) -> float:
-    """The files share the effort, so that many take no longer than one."""
+    """Estimate the number of records.
+
+    The reading budget is divided among the files, so that many take no longer than one.
+    """
     files = records.files
     parsed, scanned = max(size // len(files), _FEWEST_RECORDS), max(_BYTES_SCANNED // len(files), _BYTES_A_READ)
     return sum(_estimated_count(file, records.options, parsed, scanned) for file in files)
 
 
 def _estimated_count(file: Path, options: FileOptions | None, parsed: int, scanned: int) -> float:
-    """Learn how many line ends or braces a record takes from the first few, and count those marks in the file."""
+    """Estimate a file's records from its count of line ends or braces, and how many the first few records have."""
     walk = numbered_records(file, options)
     head = list(itertools.islice(walk, parsed + 1))
     if len(head) <= parsed:

@@ -1,4 +1,4 @@
-"""Counting the separators in all of a corpus, so that the step is compiled with room for its fullest row."""
+"""Counting the end-of-document tokens in a corpus, because the step is compiled for the most documents in any row."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from mindtrain.data.source import Records, each_record
 class Separators(NamedTuple):
     are_present: bool
     most_documents: int
-    """In any row, once the stored rows are cut to the model's length."""
+    """The most documents in any row, after the stored rows are cut to the model's length."""
 
 
 def count_separators(blocks: Iterable[np.ndarray], eod_id: int, seq_length: int) -> Separators:
@@ -35,7 +35,10 @@ def cached_separators(files: Sequence[Path], settings: object, count: Callable[[
 
 
 def separators_in(records: Records, eod_id: int, seq_length: int) -> Separators:
-    """Records that are stored in files count in bulk. Any others, such as a user's own, are walked."""
+    """Count the separators.
+
+    Records stored in files do so in bulk, and any others, such as a user's own, are read one by one.
+    """
     if hasattr(records, "separators"):
         return records.separators(eod_id, seq_length)
     return count_separators(one_by_one(records), eod_id, seq_length)

@@ -1,4 +1,4 @@
-"""What the classes of one dataset section are given, and what a loader gives back."""
+"""The data pipeline's interfaces: `DataSource`, which its classes are given, and `Loader`, which returns `Records`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class DataSource:
     section: Dataset
     vocab_size: int
     seq_length: int | None = None
-    """The model's, if the recipe gives one."""
+    """The model's `seq_length`, if the recipe gives one."""
     ignore_token_id: int = IGNORED
     pretrained_model_dir: str = ""
     trust_remote_code: bool = False
@@ -36,7 +36,10 @@ class DataSource:
     takes_pairs: bool = False
     """Whether each record is a better and a worse answer."""
     sample_size: int | None = None
-    """For `check`: a loader that has more records than this, and has not prepared them yet, may read only so many."""
+    """`check` sets this.
+
+    A loader with more records than this may prepare only this many, unless they are already cached.
+    """
     summary: Summary = field(default_factory=Summary)
 
 
@@ -47,7 +50,7 @@ class Records(Protocol):
 
 
 class Loader:
-    """The base of every loader. Building one reads nothing; `load` does."""
+    """The base class of every loader. Its constructor only checks keys, and `load` reads the data."""
 
     shuffle = True
     seq_length: int | None = None
@@ -56,15 +59,15 @@ class Loader:
     same_length = False
     """Whether every record is taken to be as long as the first, so that counting tokens needs no pass."""
     is_running_text = False
-    """Whether that holds even for records with a `loss_mask`, whose targets are then counted step by step."""
+    """Whether that is assumed even of records with a `loss_mask`. Their targets are then counted at each step."""
     eod_id: int | None = None
     """The id that ends each document, if the loader's keys or files say."""
     wrote_separators = False
-    """Whether mindtrain put that id there, so that it is right even if no row holds it."""
+    """Whether mindtrain itself wrote the separators. `eod_id` is then known to be right, even if no row holds it."""
     eod_reset = False
     eod_mask_loss = False
     vocab_size: int | None = None
-    """Of the tokenizer that made the records, if `load` learnt it."""
+    """The size of the vocabulary that the records were tokenised with, if `load` found it out."""
 
     def load(self) -> Records:
         raise NotImplementedError

@@ -1,4 +1,7 @@
-"""What became of a dataset's records. Each stage adds to it, and it is cached along with the prepared rows."""
+"""Statistics of a dataset's records, such as how many were dropped or cut.
+
+Each stage of the pipeline adds to them, and they are cached along with the prepared rows.
+"""
 
 import logging
 from collections import Counter
@@ -18,18 +21,18 @@ _FIELDS_NAMED = 40
 
 class Summary(BaseModel):
     records: int = 0
-    """How many were read. The first stage that walks them sets it."""
+    """The number of records that were read. The first stage that iterates over them sets it."""
     share_read: float = 1
-    """Below 1 where only a sample was prepared."""
+    """The share of the data that was read. It is below 1 if only a sample was prepared."""
     forms: Counter[str] = Field(default_factory=Counter)
     unused_fields: Counter[str] = Field(default_factory=Counter)
     dropped: Counter[str] = Field(default_factory=Counter)
-    """By a reason that completes "3 of 10 records were dropped, because ..."."""
+    """Counts by reason. Each reason completes "3 of 10 records were dropped, because ..."."""
     first_dropped: dict[str, str] = {}
     """For each reason, where the first such record is."""
     cut: int = 0
     notes: Counter[str] = Field(default_factory=Counter)
-    """By a clause that completes "in 3 records, ..."."""
+    """Counts by remark. Each remark completes "in 3 records, ..."."""
     lengths: Counter[int] = Field(default_factory=Counter)
     """How many samples have each number of tokens, before any cut."""
     description: str = ""

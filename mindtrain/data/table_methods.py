@@ -1,7 +1,8 @@
-"""Methods of the `datasets` library, such as `shuffle` and `rename_column`, as handlers.
+"""Methods of the `datasets` library, such as `shuffle` and `rename_column`, used as handlers.
 
-Our own records never pass through the library's tables, which would give each column one type and so change
-`1.50` or `4`. The method runs on their numbers or their column names instead, and the result is a view.
+Our own records are never put into the library's tables, which would give each column one type, and so could change
+`1.50` or `4`. The method runs on a table of their indices or column names instead, and the result is a view of the
+records.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +27,7 @@ class MethodFailed(InputError):
 
 
 class _View:
-    """Some records, with nothing copied. `columns` gives the stored name of each column that is kept."""
+    """A selection of records that copies none of them. `columns` maps each column that is kept to its stored name."""
 
     def __init__(
         self, records: Records, source: DataSource, indices: Sequence[int], columns: Mapping[str, str] | None = None
@@ -53,7 +54,7 @@ class TableMethod:
 
     @property
     def most_kept(self) -> int | None:
-        """For `take`, how many."""
+        """The number of records that `take` keeps. It is None for any other method."""
         return self.options["n"] if self.name == "take" and set(self.options) == {"n"} else None
 
     @property

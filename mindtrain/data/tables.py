@@ -44,7 +44,7 @@ def scratch_folder() -> Path:
 
 
 class ScratchFile:
-    """It has no name, so its space is freed with its last mapping, even if the process is killed."""
+    """A temporary file with no name. Its space is freed when its last mapping closes, even if the process is killed."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="mindtrain-data-")  # noqa: SIM115
@@ -74,7 +74,7 @@ def _no_room(error: OSError) -> MindtrainError:
 
 
 class Ragged(NamedTuple):
-    """Lists of integers, end to end."""
+    """Lists of integers of different lengths, concatenated into one array."""
 
     lengths: np.ndarray
     values: np.ndarray
@@ -90,18 +90,21 @@ Block = dict[str, Ragged]
 
 
 def bounds_of(lengths: np.ndarray) -> np.ndarray:
-    """Return where each of some lists starts when they lie end to end, and then where the last one ends."""
+    """Return the offset at which each of some concatenated lists starts, followed by the total length."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def places_within(lengths: np.ndarray) -> np.ndarray:
-    """Return each value's place in its own list."""
+    """Return the index of each value within its own list, for lists of these lengths."""
     bounds = bounds_of(lengths)
     return np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths)
 
 
 def spans(bounds: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Part some lists into runs of about a block's worth of values. Yield each run's first list, and its last + 1."""
+    """Split concatenated lists into runs of about `TOKENS_A_BLOCK` values.
+
+    Yield each run's first index, and one past its last.
+    """
     first, count = 0, len(bounds) - 1
     while first < count:
         stop = min(int(np.searchsorted(bounds, bounds[first] + TOKENS_A_BLOCK)), count)

@@ -9,7 +9,7 @@ _LARGEST = 2**31 - 1
 
 
 def integers(record: Record, name: str) -> np.ndarray:
-    """A cast alone would turn a weight of 0.5 into 0."""
+    """Return a column as integers. Its values are checked, because a plain cast would turn a weight of 0.5 into 0."""
     try:
         given = np.asarray(record[name]).reshape(-1)
         with np.errstate(invalid="ignore"):

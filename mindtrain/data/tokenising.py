@@ -1,4 +1,4 @@
-"""Records become blocks of tokenised samples or pairs, with an account of everything that was not used."""
+"""Tokenising records into blocks of samples or pairs, and counting whatever is dropped, cut or unused."""
 
 import array
 from collections import Counter
@@ -26,7 +26,10 @@ _RECORDS_A_TASK = 512
 
 @dataclass
 class Account:
-    """What became of some records, each known by its place among them."""
+    """The statistics of one group of records, which a worker sends back.
+
+    Each record is known by its index in the group.
+    """
 
     summary: Summary = field(default_factory=Summary)
     dropped: list[tuple[int, str]] = field(default_factory=list)
@@ -103,7 +106,10 @@ class Tokeniser:
         return [conversation], form, unused
 
     def _pairs(self, rendered: list[Rendered]) -> Block:
-        """The ends are kept apart from the ids, where they could be mistaken for padding or lost in a cut."""
+        """Store the pairs.
+
+        The lengths have their own column, because padding or a cut could hide an answer's end in the ids.
+        """
         chosen, rejected, most = rendered[::2], rendered[1::2], self.renderer.most_tokens
         ends = [(better.length, worse.length) for better, worse in zip(chosen, rejected)]
         sides = (Ragged.of(each.ids[:most] for each in side) for side in (chosen, rejected))
@@ -126,7 +132,7 @@ class Tokeniser:
 
 
 def block_of_samples(samples: Sequence[Rendered], most_tokens: int | None) -> Block:
-    """Shift the taught tokens into targets. A token past `most_tokens` is a target only."""
+    """Make next-token targets of the supervised tokens. The token just past `most_tokens` is kept only as a target."""
     lengths = np.array([len(sample.ids) for sample in samples], np.int64)
     starts = bounds_of(lengths)[:-1]
     joined = array.array("i")

@@ -53,7 +53,10 @@ def in_groups(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
 def map_in_order(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, processes: bool
 ) -> Iterator[Result]:
-    """`workers` is the most that are used. A few tasks are done right here, which is quicker than starting a pool."""
+    """Yield `work(task)` for each task, in order, from at most `workers` workers.
+
+    If there are only a few tasks, they run in this process, which is quicker than starting a pool.
+    """
     # A daemon, such as a worker of another pool, may have no children.
     processes = processes and not multiprocessing.current_process().daemon
     tasks, share = iter(tasks), _TASKS_A_PROCESS if processes else 1
@@ -79,7 +82,8 @@ def map_in_order(
             # The task is nested too deeply to be sent to another process.
             return work(task)
 
-    # The collector would otherwise keep walking all that has been imported, and each worker would copy it.
+    # Without this, the garbage collector would keep touching every imported object, and each forked worker would copy
+    # them.
     gc.freeze()
     try:
         for task in tasks:

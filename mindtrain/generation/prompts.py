@@ -1,4 +1,4 @@
-"""`predict_data`, read and tokenised. Each entry is a prompt, or a file of them."""
+"""Reading and tokenising `predict_data`, in which each entry is a prompt or a file of prompts."""
 
 import itertools
 import os
@@ -21,14 +21,14 @@ _TEXT_FILE_NAME = re.compile(r".*\.txt(\.gz)?", re.IGNORECASE)
 _LONGEST_PATH = 1000
 
 Encoded = Iterator[tuple[dict[str, Any], list[int]]]
-"""For each prompt in a record, what the output repeats of it, and its tokens."""
+"""For each prompt in a record, the fields that are copied to the output, and its token ids."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     origin: str
     shown: dict[str, Any]
-    """What the output repeats of it."""
+    """The fields of the prompt that are copied to the output, beside the answer."""
     input_ids: list[int]
 
 
@@ -85,7 +85,7 @@ def read_prompts(
     vocab_size: int,
     most_records: int | None = None,
 ) -> tuple[list[Prompt], int]:
-    """Return the prompts, and how many records beyond `most_records` were only counted."""
+    """Return the tokenised prompts, and a count of the records after the first `most_records`."""
     prompts, records = [], prompt_records(entries, options)
     for origin, record, folder in itertools.islice(records, most_records):
         try:

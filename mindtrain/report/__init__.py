@@ -1,1 +1,1 @@
-"""What a run leaves in `output_dir`, as tables and as one HTML page. Nothing here imports MindSpore."""
+"""Reading a run's `output_dir`, and showing it as one HTML page. Nothing here imports MindSpore."""

@@ -18,7 +18,7 @@ class Line:
     run: int
     path: str
     band: str
-    """Where one point stands for several steps, the outline of their least and greatest values."""
+    """Where each point stands for several steps, this polygon spans their minimum and maximum."""
     dots: list[tuple[float, float]]
     readings: list[tuple[float, str]]
     """Each point's x, and what to show when the pointer is there."""
@@ -54,7 +54,7 @@ def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
 
 
 def _condensed(points: Points) -> np.ndarray:
-    """Return rows of step, mean, least and greatest. A long run's spikes survive in the last two."""
+    """Reduce the points to rows of step, mean, minimum and maximum. The last two keep a long run's spikes visible."""
     count, rows = min(len(points.steps), _MAX_POINTS), []
     for steps, group in zip(np.array_split(points.steps, count), np.array_split(points.values, count)):
         values = group[np.isfinite(group)]

@@ -1,4 +1,4 @@
-"""One HTML page of one or more runs. It loads nothing from anywhere, and every text in it is escaped."""
+"""Rendering one or more runs as an HTML page. The page loads no other file, and every text in it is escaped."""
 
 import datetime
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from mindtrain.report.runs import Run
 from mindtrain.report.series import Points
 from mindtrain.training.operator_times import TOP
 
-# Section -> metric -> title. Any other metric is drawn under its own name.
+# These are the titles of each section's metrics. Any other metric is drawn under its own name.
 _SECTIONS = {
     "Training": {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm"},
     "Throughput": {
@@ -89,7 +89,7 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def _load_colour(load: float) -> str:
-    """White at a fair share, full blue at none, and full red from three shares on."""
+    """Colour an expert's load: white at the average, full blue at none, and full red from three times the average."""
     strength, full = (min((load - 1) / 2, 1), (190, 45, 35)) if load > 1 else (1 - load, (35, 100, 180))
     return "#" + "".join(f"{round(245 + (channel - 245) * strength):02x}" for channel in full)
 

@@ -1,4 +1,7 @@
-"""Reading what a run has left, whether it has finished, is still going, or was killed in the middle of a line."""
+"""Reading a run's output files.
+
+The run may have finished, be still going, or have been killed in the middle of a line.
+"""
 
 import json
 import math
@@ -23,9 +26,9 @@ class Run:
     name: str
     series: dict[str, Series] = field(default_factory=dict)
     expert_load: tuple[int, dict[str, list[float]]] | None = None
-    """The last step that has one, and each layer's experts' loads."""
+    """The last step that logged the experts' loads, and those loads for each layer."""
     evaluation: dict[str, float] = field(default_factory=dict)
-    """From `run_mode: eval`."""
+    """The results of `run_mode: eval`."""
     recipe: dict[str, str] = field(default_factory=dict)
     profiles: list[Profile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -111,7 +114,7 @@ def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _read_profiles(folder: Path, run: Run) -> None:
-    """A profile that an earlier run left in the same folder is not this run's."""
+    """Read the run's profiles, and skip any that an earlier run left in the same folder."""
     run_id = (folder / "run_id").read_text(errors="replace").strip() if (folder / "run_id").is_file() else ""
     root = Path(run.recipe.get("profile_output") or folder).expanduser()
     for path in root.glob(f"profile/rank_*/{SUMMARY}"):

@@ -1,4 +1,4 @@
-"""One metric over a run's steps, at about eight bytes a value."""
+"""The values of one metric over a run's steps, stored in about eight bytes each."""
 
 from array import array
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Points(NamedTuple):
-    """In the order of the steps. NaN stands for a value that was not finite."""
+    """A metric's values, sorted by step. NaN stands for a value that was not finite."""
 
     steps: np.ndarray
     values: np.ndarray

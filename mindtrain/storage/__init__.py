@@ -1,1 +1,1 @@
-"""Where files are kept, other than on this machine: OBS buckets, and local copies of what they hold."""
+"""Remote storage: OBS buckets, and the local copies of their files."""

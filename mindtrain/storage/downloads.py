@@ -1,4 +1,7 @@
-"""Local copies of obs:// inputs. One process on a node downloads; the others wait for it, and find nothing to do."""
+"""Local copies of obs:// inputs.
+
+One process on each node downloads them, while the others wait and then reuse the copy.
+"""
 
 import hashlib
 import json
@@ -52,7 +55,10 @@ def downloaded(address: str, key: str, recipe: Recipe, must_be_folder: bool = Fa
 
 
 def _bring_up_to_date(folder: Path, bucket: Bucket, files: dict[str, Stored]) -> None:
-    """A journal beside the folder has a line for each finished file, so that a download that was cut short goes on."""
+    """Download the files that are missing or have changed, and delete those that the bucket no longer has.
+
+    A journal beside the folder records each finished file, so that an interrupted download can continue.
+    """
     journal = folder.with_suffix(".journal")
     versions = {}
     for line in journal.read_text().splitlines() if journal.exists() else ():

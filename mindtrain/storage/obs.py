@@ -1,7 +1,7 @@
-"""A folder in an OBS bucket, through Huawei's SDK.
+"""A folder in an OBS bucket, reached through Huawei's SDK. This is the only module that calls the SDK.
 
-The SDK returns most failures rather than raising them, checks no certificate by default, and looks for keys
-in a metadata service if given a policy. This is the only file that calls it.
+The SDK needs care: it returns most failures instead of raising them, checks no certificate by default, and looks for
+keys in a metadata service if it is given a security policy.
 """
 
 import base64
@@ -70,9 +70,10 @@ def _connect(key: str) -> Any:
 
 
 class Bucket:
-    """Names are relative to `address`. `key` is the recipe key that gave it.
+    """The folder at `address`, to which all file names are relative. `key` is the recipe key that gave the address.
 
-    A failure that may pass is retried for `patience` seconds; a refusal is an InputError at once.
+    A transient failure is retried for `patience` seconds. A request that the server refuses raises an InputError at
+    once.
     """
 
     def __init__(self, address: str, key: str, patience: float) -> None:
@@ -97,12 +98,12 @@ class Bucket:
                 ) from None
             except FileNotFoundError:
                 raise
-            except Exception as error:  # the SDK raises bare Exceptions
+            except Exception as error:  # The SDK raises bare Exceptions.
                 reason = f"{type(error).__name__}: {error}"
             else:
                 if response.status < 300:
                     return response.body
-                # The server's own message can quote the signed request, token included.
+                # The server's message is left out, because it can quote the signed request, including the token.
                 reason = f"{response.status} {response.errorCode or response.reason}"
                 if (
                     response.status < 500
@@ -155,7 +156,7 @@ class Bucket:
         return body.buffer
 
     def download(self, name: str, stored: Stored, path: Path) -> None:
-        """`path` is either absent or whole, whenever this is cut short."""
+        """Download a file atomically, so that an interruption never leaves a part of it at `path`."""
         draft = path.with_name(f".{path.name}.draft")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -179,7 +180,7 @@ class Bucket:
         return self._read(name, stored, 0, stored.size) if stored.size else b""
 
     def upload(self, path: Path, name: str) -> None:
-        """A file that is growing, such as a log, is sent as far as it had got."""
+        """Upload a file. One that is still growing, such as a log, is sent as far as it had been written."""
         from obs import PutObjectHeader
 
         def send() -> Any:
@@ -212,7 +213,7 @@ class Bucket:
             parts = CompleteMultipartUploadRequest(in_parallel(send_part, range(0, size, part_bytes)))
             self._request(action, lambda: client.completeMultipartUpload(*place, upload, parts))
         except BaseException:
-            with contextlib.suppress(Exception):  # parts that are left behind are billed
+            with contextlib.suppress(Exception):  # The parts of an unfinished upload would be billed.
                 client.abortMultipartUpload(*place, upload)
             raise
 
@@ -225,5 +226,5 @@ class Bucket:
 
 
 def _md5(data: bytes) -> str:
-    """The server compares this with what arrives."""
+    """Return the checksum that the server compares with the data that it receives."""
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()

@@ -33,7 +33,10 @@ def make_output_dir(recipe: Recipe) -> Path:
 
 
 def output_dir_problems(recipe: Recipe) -> list[str]:
-    """Find out by trying, as permission bits do not tell of a read-only mount. Nothing is left behind."""
+    """Check that `output_dir` can be written, by making a temporary file.
+
+    Permission bits do not show a read-only mount.
+    """
     output = recipe.output_path.absolute()
     for folder in [output, output / store.FOLDER][: 1 + recipe.trains]:
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -52,7 +55,10 @@ def as_json(values: dict[str, Any]) -> str:
 
 
 class RunFolder:
-    """Any rank may read it; only rank 0 writes, apart from the run's id, which every disk gets."""
+    """A run's `output_dir`.
+
+    Any rank may read it. Only rank 0 writes to it, except that the run's id is written on every disk.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.path = recipe, recipe.output_path
@@ -61,7 +67,11 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self, only_looking: bool = False) -> Iterator[None]:
-        """Hold the folder. The system releases the lock however the process ends, so none is ever stale."""
+        """Lock the folder against other runs. The system releases the lock however the process ends.
+
+        With `only_looking`, the lock is shared, so that all ranks can check at once that no run holds the folder. This
+        calls flock itself, because filelock's FileLock has no shared mode.
+        """
         if problems := output_dir_problems(self.recipe):
             raise InputError(*problems)
         make_output_dir(self.recipe)
@@ -76,7 +86,10 @@ class RunFolder:
             yield
 
     def _claim(self) -> contextlib.AbstractContextManager[object]:
-        """On a file system with no locks, a file names its owner. Only that host can tell that the owner has died."""
+        """Lock the folder on a file system without flock, by creating a file that names this process and its host.
+
+        If the process dies, only a run on the same host can tell, and so take the lock over.
+        """
         claim = self.path / ".claim"
         try:
             return SoftFileLock(claim).acquire(timeout=1)
@@ -91,7 +104,11 @@ class RunFolder:
         return store.last_run(self.path)
 
     def begin(self, run: str, step: int) -> None:
-        """Leave the metrics of `run` up to `step` and no others. Another run's are kept under a number."""
+        """Prepare the folder for `run` to go on after `step`.
+
+        Metrics of later steps are removed. If the metrics are another run's, they and its recipe are renamed with a
+        number.
+        """
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if self.metrics.exists() else []
         if lines and self.last_run != run:
             number = next(n for n in itertools.count(1) if not self.metrics.with_suffix(f".{n}.jsonl").exists())

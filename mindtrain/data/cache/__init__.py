@@ -1,1 +1,1 @@
-"""What is kept in the user's cache folder, so that one process on a machine prepares each thing once."""
+"""Caches in the user's cache folder, so that only one process on a machine does each slow step of preparing data."""

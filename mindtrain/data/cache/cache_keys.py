@@ -1,4 +1,4 @@
-"""What prepared rows depend on: the records, the handlers' settings, and the code that does the work."""
+"""The keys of the row cache. A key covers the records, the handlers' settings, and the code that prepares the rows."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ def _digest_of_code(package: Path) -> str:
     return digest.hexdigest()
 
 
-# It is taken on import, because an upgrade changes the files under a process that goes on running the old code.
+# The code is hashed on import, because an upgrade can change the files while this process still runs the old code.
 _CODE = _digest_of_code(Path(__file__).parents[2])
 
 
@@ -54,7 +54,10 @@ def _is_ours(thing: object) -> bool:
 
 
 def has_key(handler: object) -> bool:
-    """A key that a user's class merely inherits says nothing of what that class changes."""
+    """Whether a handler can be cached.
+
+    A user's class must define `cache_key` itself, because an inherited one would not cover what the class changes.
+    """
     return hasattr(handler, "cache_key") and (_is_ours(type(handler)) or "cache_key" in vars(type(handler)))
 
 
@@ -63,7 +66,7 @@ def key_of_handler(handler: Any) -> object:
 
 
 def key_of_tokenizer(tokenizer: Any) -> str:
-    """What a tokenizer saves, and the code of its class, are all that decide its tokens."""
+    """Hash the files that a tokenizer saves and the code of its class, which together decide its output."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         saved = digest_of_files(sorted(filter(Path.is_file, Path(folder).rglob("*"))))
@@ -71,7 +74,7 @@ def key_of_tokenizer(tokenizer: Any) -> str:
 
 
 def _key_of_class(kind: type) -> object:
-    """A class that is not ours also counts with the files that define it and its bases."""
+    """Identify a class by its name, and by the source of each of its classes and bases that is not mindtrain's."""
     files = []
     for base in kind.__mro__:
         with contextlib.suppress(OSError, TypeError):
@@ -80,19 +83,25 @@ def _key_of_class(kind: type) -> object:
 
 
 def key_of_rows(source: DataSource, *inputs: object) -> str:
-    """An entry brings its whole summary back, so the key covers what the summary holds so far."""
+    """Return the key of an entry.
+
+    A hit replaces the whole summary, so the key also covers what the summary holds so far.
+    """
     of_source = source.key, source.vocab_size, source.ignore_token_id, source.takes_pairs, source.summary.model_dump()
     return digest_of_values(_CODE, _versions(), of_source, inputs)
 
 
 def key_of_files(files: Sequence[Path], quickly: bool = False) -> object | None:
-    """Their names count too, since a summary says where a record is."""
+    """Identify files by their contents and names. The names matter because a cached summary quotes them."""
     digest = quick_digest_of_files(files) if quickly else digest_of_files(files)
     return digest and (list(map(str, files)), digest)
 
 
 def key_of_records(records: Records, source: DataSource, quickly: bool = False) -> object | None:
-    """Return None for records that cannot be hashed; with `quickly`, also for large ones whose hash is not known."""
+    """Identify records by their contents.
+
+    Return None if they cannot be hashed; with `quickly`, also if they are large and their hash is not yet known.
+    """
     if type(records) is FileRecords:
         contents = key_of_files(records.files, quickly)
         if contents is None or stamps_of(records.files) != records.stamps:
@@ -108,7 +117,7 @@ def key_of_records(records: Records, source: DataSource, quickly: bool = False) 
 
 
 def _is_stored_by_library(records: Any) -> bool:
-    """A user's own transform or format would make the records differ from what is stored."""
+    """Whether the records are a `datasets` table that has no transform or format of the user's to change them."""
     if not is_library_table(records):
         return False
     transform = records.format["format_kwargs"].get("transform")
@@ -116,7 +125,7 @@ def _is_stored_by_library(records: Any) -> bool:
 
 
 def _key_of_library_table(table: Any, quickly: bool) -> object | None:
-    """The library's own fingerprint follows the files' names and times, and not what they hold."""
+    """Hash a `datasets` table's contents. The library's own fingerprint follows only the files' names and times."""
     import pyarrow
 
     if quickly and table.data.nbytes > _QUICK_BYTES:
@@ -131,7 +140,10 @@ def _key_of_library_table(table: Any, quickly: bool) -> object | None:
 
 
 def _key_of_any(records: Records, source: DataSource) -> str | None:
-    """Pickles tell `1.50` from `1.5`, and cover arrays. These are only hashed, and never read back."""
+    """Hash any other records through pickle, which tells `1.50` from `1.5` and covers arrays.
+
+    The pickles are never loaded.
+    """
     digest = xxhash.xxh3_128()
     pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=4)
     # Without the memo, equal values give equal bytes whether or not they are one object.

@@ -1,6 +1,6 @@
-"""Answers that take a pass over large files, kept in the user's cache so that one process on a machine makes the pass.
+"""A cache for small results that take a pass over large files, such as their hash, so that one process makes the pass.
 
-Nothing is written beside the data, which may be read-only. Without a usable cache, the pass is simply made again.
+Nothing is written beside the data, which may be read-only. If the cache cannot be used, the pass is made again.
 """
 
 import contextlib
@@ -19,7 +19,10 @@ from mindtrain.machine import cache_folder
 
 SMALLEST_CACHED_BYTES = 2**26
 SETTLING_SECONDS = 2
-"""Some file systems keep times this coarsely, so a file that is any younger could change again unnoticed."""
+"""A file that changed more recently than this is not cached.
+
+Some file systems keep times so coarsely that it could change again unnoticed.
+"""
 
 
 def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], str]) -> str:
@@ -42,13 +45,16 @@ def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], s
 
 
 def known_answer(files: Sequence[Path], question: str) -> str | None:
-    """Return what `cached_answer` has kept, with no pass and no wait."""
+    """Return the result that `cached_answer` has stored, if there is one. This neither reads the files nor waits."""
     key = _key(files, question)
     return None if key is None else _read(_entry(key))
 
 
 class Stamp(NamedTuple):
-    """A copy can be given a file's old size and modification time, but not its old change time."""
+    """What shows that a file has changed.
+
+    It includes the change time, which a copy cannot keep as it can the modification time.
+    """
 
     path: str
     inode: int

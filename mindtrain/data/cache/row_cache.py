@@ -1,7 +1,7 @@
-"""Prepared tables and their summaries, kept in the user's cache so that one process on a machine builds each.
+"""A cache of tokenised tables and their summaries, so that only one process on a machine builds each.
 
-An entry is one file: the columns' integers, a JSON index, the index's size, and a checksum of all that.
-Whoever writes or maps an entry holds a shared lock on the file itself, and only a file with no lock is evicted.
+An entry is one file, which holds the columns' integers, a JSON index, the index's size, and a checksum of all that. A
+process that writes or maps an entry holds a shared flock on that file, and only an unlocked file is evicted.
 """
 
 import contextlib
@@ -51,7 +51,11 @@ def find(key: str, source: DataSource) -> Table | None:
 def find_or_build(
     key: str, source: DataSource, build: Callable[[], Built], is_current: Callable[[], bool]
 ) -> Built | Table:
-    """Only a `Table` is kept, and only if `is_current` says that `key` still describes what it was built from."""
+    """Return the cached table, or else call `build` and cache its result.
+
+    The result is cached only if it is a `Table`, and if `is_current` says that its inputs did not change during the
+    build.
+    """
     if not _most_bytes():
         return build()
     if (table := find(key, source)) is not None:
@@ -62,7 +66,7 @@ def find_or_build(
         if (table := find(key, source)) is not None:
             return table
         with contextlib.suppress(OSError):
-            entry.unlink()  # It is damaged, if it is there at all.
+            entry.unlink()  # `find` refused this entry, so if it exists it is damaged.
         records = build()
         if not isinstance(records, Table) or not is_current():
             return records
@@ -74,7 +78,7 @@ def find_or_build(
                 f"prepares them again: {error.strerror or error}. XDG_CACHE_HOME names another place."
             )
             return records
-    # With the entry in place of the scratch table, all ranks share one copy in memory.
+    # Return the mapped entry and not the scratch table, so that all ranks share one copy in memory.
     return found[0] if (found := _read(entry)) else records
 
 
@@ -91,13 +95,19 @@ def _most_bytes() -> int:
 
 
 def _make_private(folder: Path) -> None:
-    """The entries hold the user's data. This fails for a folder that is someone else's."""
+    """Make the folder readable by its owner alone, because it holds the user's data.
+
+    This fails if someone else owns it.
+    """
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
 
 
 def _take_turn(entry: Path, source: DataSource, held: contextlib.ExitStack) -> None:
-    """Become the builder, or wait until the builder has ended. With no usable lock, every process builds."""
+    """Take the build lock, or wait until the process that has it is done.
+
+    Where locks do not work, every process builds.
+    """
     with contextlib.suppress(OSError, NotImplementedError):
         _make_private(entry.parent)
         lock = FileLock(entry.with_suffix(".lock"))
@@ -105,7 +115,8 @@ def _take_turn(entry: Path, source: DataSource, held: contextlib.ExitStack) -> N
             held.enter_context(lock.acquire(blocking=False))
         except Timeout:
             logger.info(f"{source.key}: waiting for another process, which is preparing the same data.")
-            # The lock is not kept: if the builder left no entry, those who waited should not now build in single file.
+            # The lock is released at once. If the builder left no entry, the processes that waited then build in
+            # parallel.
             with lock:
                 pass
 
@@ -175,7 +186,7 @@ def _write(entry: Path, table: Table, summary: Summary) -> None:
 
 
 def _evict(folder: Path, room: int) -> None:
-    """Remove what killed builders left, what has long been unused, and then the least recently used beyond `room`."""
+    """Delete partial files, long-unused entries, and then the least recently used until the rest fit in `room`."""
     for partial in folder.glob("*.partial"):
         _remove_unless_held(partial)
     statuses = {}

@@ -1,1 +1,1 @@
-"""The one reader: from a record, in any tool's form, to a typed conversation or a pair of them."""
+"""Reading a record, in the format of any common fine-tuning tool, as a typed conversation or a preference pair."""

@@ -1,4 +1,4 @@
-"""A conversation, whatever form its record had."""
+"""The typed form of a conversation, which is the same whatever format its record had."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "user", "assistant", "tool"]
 IMAGE = "<|image|>"
-"""Stands in a turn's text for each picture."""
+"""This marks the place of each image in a turn's text."""
 
 
 class ToolCall(NamedTuple):
@@ -20,7 +20,10 @@ class Turn:
     role: Role
     content: str = ""
     context: str | None = None
-    """What an instruction is about, which may be empty. It is None in a turn that is not an instruction."""
+    """An instruction's input, as in Alpaca's `input` field, which may be empty.
+
+    It is None if the turn is not an instruction.
+    """
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     is_taught: bool = False
@@ -50,7 +53,7 @@ class Conversation:
     turns: list[Turn]
     tools: list[dict[str, Any]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
-    """For the chat template, such as `enable_thinking`."""
+    """Options for the chat template, such as `enable_thinking`."""
     images: list[Any] = field(default_factory=list)
 
     def without_last_answer(self) -> "Conversation":
@@ -60,7 +63,7 @@ class Conversation:
         return replace(self, turns=turns)
 
     def with_each_text(self, change: Callable[[str], str]) -> "Conversation":
-        """Return a copy in which `change` has been applied to all that the record's author wrote."""
+        """Return a copy in which `change` has been applied to every text that came from the record."""
         turns = [
             replace(
                 turn,

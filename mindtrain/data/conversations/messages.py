@@ -1,4 +1,4 @@
-"""Lists of messages, as OpenAI, ShareGPT, LLaMA-Factory and ms-swift write them."""
+"""Reading lists of messages, in the formats of OpenAI, ShareGPT, LLaMA-Factory and ms-swift."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class MessageReader:
                 turns.append(plain)
                 continue
             turn, is_only_calls = self._turn(message, field)
-            # Where a call is a message of its own, it belongs to what the assistant has just said or called.
+            # A tool call that is a message of its own joins the assistant's turn just before it.
             last = turns[-1] if turns and is_only_calls and not turn.reasoning else None
             if last and last.role == "assistant" and last.is_taught == turn.is_taught:
                 last.calls += turn.calls
@@ -91,7 +91,10 @@ class MessageReader:
 
 
 def _plain_turn(message: dict[str, Any]) -> Turn | None:
-    """Nearly every message is only a role and a text, and is read quickly here."""
+    """This is the fast path for a message of only a role and a text, as nearly all are.
+
+    It returns None for any other.
+    """
     if len(message) == 2:
         for role_key, text_key in _PLAIN_KEYS:
             name, text = message.get(role_key), message.get(text_key)
@@ -101,7 +104,10 @@ def _plain_turn(message: dict[str, Any]) -> Turn | None:
 
 
 def _is_text(content: Any) -> bool:
-    """A tool's result may be any JSON, and a list is taken as content parts only if it plainly is."""
+    """Whether a tool's result is text or content parts.
+
+    It may be any JSON, so a list counts only if every item is a known part.
+    """
     if isinstance(content, list):
         kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
         return bool(kinds) and all(kind in (*_TEXT_PARTS, *_IMAGE_PARTS) for kind in kinds)

@@ -1,4 +1,4 @@
-"""A record as a better and a worse answer to one conversation, from TRL, LLaMA-Factory, ms-swift or HH-RLHF."""
+"""Reading a record as a preference pair, in the formats of TRL, LLaMA-Factory, ms-swift and HH-RLHF."""
 
 import os
 import re
@@ -17,7 +17,7 @@ PAIRS_OF_MESSAGES = (
     *(f"{form} {pairs}" for form in FORMS_OF_MESSAGES for pairs in ("pairs", "pairs of ms-swift")),
     *(_WHOLE, _HH_RLHF, _TEXTS),
 )
-"""In every other form of pair, the question is an instruction."""
+"""The forms of pair whose question is a list of messages. In every other form, it is an instruction."""
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _ANSWER_OPENS = "\n\nAssistant:"
 _WHOLE_WORDS = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -25,7 +25,7 @@ _WHOLE_WORDS = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 class PairReading(NamedTuple):
     sides: tuple[Conversation, Conversation]
-    """The chosen one, and the rejected one. Only the turns after they part are taught."""
+    """The chosen conversation and the rejected one. Only the turns from where they first differ are supervised."""
     form: str
     unused: list[str]
 
@@ -59,7 +59,7 @@ def read_pair(record: Record, reader: Reader) -> PairReading:
 
 
 def pair_to_teach(record: Record, reader: Reader) -> PairReading:
-    """Read a pair to train on. One with no weight is `Dropped`."""
+    """Read a pair to train on. Raise `Dropped` if its weight is 0."""
     reading = read_pair(record, reader)
     for field in names.WEIGHT:
         if field in reading.unused and switch_of(Fields(record, reader.ignored).left.get(field)) is False:
@@ -75,7 +75,10 @@ def _not_a_pair(record: Record) -> BadRecord:
 
 
 def _after(asked: list[Turn], side: list[Turn]) -> list[Turn]:
-    """A side is either an answer, or a whole conversation that repeats what was asked."""
+    """Return one side as a whole conversation.
+
+    A record gives either the answer alone, or a conversation that repeats the prompt.
+    """
     if side[0].role == "assistant":
         return asked + side
     said = [turn.text for turn in side]
@@ -94,10 +97,10 @@ def _shared_turns(chosen: list[Turn], rejected: list[Turn]) -> int:
 
 
 def _within_texts(chosen: str, rejected: str, parts: RecordParts) -> tuple[list[Turn], list[Turn], list[Turn], str]:
-    """With no prompt of its own, a pair's prompt is the start that its two texts share."""
+    """Split two texts into a prompt and two answers. The prompt is the start that the texts share."""
     shared = os.path.commonprefix([chosen, rejected])
     if _SPEAKER.match(shared) and _ANSWER_OPENS in shared:
-        # An answer may itself hold the word that opens one, so only the shared part is searched.
+        # An answer may itself contain "Assistant:", so only the shared part is searched for it.
         transcript = shared.rpartition(_ANSWER_OPENS)[0]
         _, *pieces = _SPEAKER.split(transcript)
         question = [

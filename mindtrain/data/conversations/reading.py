@@ -1,4 +1,4 @@
-"""A record as a conversation. Its parts may be in any tool's fields, and they mix freely."""
+"""Reading a record as a conversation. A record may use the field names of any common tool, and may mix them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from mindtrain.data.source import Record
 
 OPENAI, SHAREGPT, TRL_MESSAGES = "OpenAI messages", "ShareGPT", "prompt and completion as messages"
 FORMS_OF_MESSAGES = (OPENAI, SHAREGPT, TRL_MESSAGES)
-"""Every other form is an instruction."""
+"""The forms that hold a list of messages. Every other form holds an instruction."""
 TEXT = "text"
 _FORMS = {"instruction": "Alpaca", "input": "input and output", "prompt": "prompt and completion", "text": TEXT}
 _RENAME = "Name other columns in the loader's 'columns'"
@@ -36,7 +36,7 @@ class Reader:
         return cls(frozenset(name.strip().lower() for name in fields), sees_images)
 
     def lesson(self, record: Record) -> Reading:
-        """Read a record to train on. It must have an answer, and one that is marked as bad is `Dropped`."""
+        """Read a record to train on. It must have an answer, and `Dropped` is raised if that is marked as bad."""
         parts = RecordParts(record, self)
         reason = parts.why_not_taught()
         reading = _answered(record, parts)
@@ -51,7 +51,10 @@ class Reader:
         return _answered(record, RecordParts(record, self))
 
     def prompt(self, record: Record) -> Reading:
-        """Read a record to ask. Its last answer is left out, so that a held-out file can be asked as it is."""
+        """Read a record as a prompt.
+
+        Its last answer is left out, so that a held-out file can be used for prediction as it is.
+        """
         parts = RecordParts(record, self)
         turns = parts.question(takes_text=True)
         if not parts.form:
@@ -72,7 +75,7 @@ def _answered(record: Record, parts: "RecordParts") -> Reading:
     turns = parts.question()
     if turns and turns[-1].role != "assistant":
         turns += parts.answer()
-    # An answer in the history is no answer to the question.
+    # An instruction needs an answer of its own. The answers in its history do not count.
     last = turns if parts.form in FORMS_OF_MESSAGES else turns[-1:]
     if not parts.form or not any(turn.role == "assistant" for turn in last):
         raise BadRecord(_why_no_answer(record, parts))
@@ -100,7 +103,10 @@ def _why_no_answer(record: Record, parts: "RecordParts") -> str:
 
 
 class RecordParts:
-    """Takes a record apart. Each method takes the fields that it reads, and `finish` looks at what is left."""
+    """Parses one record.
+
+    Each method removes the fields that it reads, and `finish` checks and reports those that remain.
+    """
 
     def __init__(self, record: Record, reader: Reader) -> None:
         self.fields = Fields(record, reader.ignored)
@@ -152,7 +158,7 @@ class RecordParts:
         return [Turn("assistant", text_of(value, field), reasoning=reasoning, is_taught=True)]
 
     def why_not_taught(self) -> str | None:
-        """Say which field marks the answer as bad, as in KTO's data, or gives the record no weight, if one does."""
+        """Return why to drop the record, if a field marks its answer as bad, as in KTO's data, or its weight is 0."""
         left, reason = self.fields.left, None
         for field in [name for name in (*names.LABEL, *names.WEIGHT) if name in left]:
             spelling = str(left[field]).strip().lower()

@@ -1,4 +1,4 @@
-"""Taking fields out of a record or a message. Whatever is never taken is reported as unused."""
+"""Consuming the fields of a record or a message, so that those which are never read can be reported as unused."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,10 @@ _SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "
 
 
 class Fields:
-    """Letter case and stray spaces in a name do not matter, and a null counts as missing."""
+    """The fields that have not yet been read.
+
+    Letter case and stray spaces in a name are ignored, and a null counts as missing.
+    """
 
     def __init__(self, record: Mapping[str, Any], ignored: frozenset[str]) -> None:
         self.left: dict[str, Any] = {}
@@ -27,12 +30,18 @@ class Fields:
         return None
 
     def take(self, names: Sequence[str]) -> tuple[str, Any]:
-        """Return the first of these fields that is there, with its value; or else the first name, and None."""
+        """Remove the first of these fields that exists, and return its name and value.
+
+        If none does, return the first name and None.
+        """
         name = self.first(names)
         return (name, self.left.pop(name)) if name else (names[0], None)
 
     def take_text(self, names: Sequence[str]) -> str:
-        """Return the one text that these fields hold, or an empty one."""
+        """Remove these fields and return their text, which is empty if they have none.
+
+        Two different texts are an error.
+        """
         found = ""
         for name in names:
             if name in self.left and (text := text_of(self.left.pop(name), name)):
@@ -44,7 +53,7 @@ class Fields:
         return found
 
     def unused(self) -> dict[str, Any]:
-        """An empty field holds nothing that could be lost."""
+        """Return the fields that were never read. Empty ones are left out, because nothing is lost with them."""
         return {name: value for name, value in self.left.items() if not is_empty(value)}
 
 

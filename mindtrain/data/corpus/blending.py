@@ -1,4 +1,7 @@
-"""Rows drawn from several token streams by weight. Each is found by arithmetic, so nothing is built for each row."""
+"""Blending several token streams by weight.
+
+Each row is located by arithmetic, so no sample index is built as in Megatron.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +27,7 @@ class Sequences(Protocol):
 
 
 class Windows:
-    """Some sequences in a shuffled order, end to end, as rows of S + 1 tokens that overlap by one."""
+    """A range of sequences, shuffled and concatenated, and then cut into rows of S + 1 tokens that overlap by one."""
 
     def __init__(self, sequences: Sequences, chosen: range, seq_length: int, seed: int) -> None:
         self._sequences, self._length, self._seed = sequences, seq_length, seed
@@ -39,7 +42,7 @@ class Windows:
         return digest_of_values(digest_of_files(self._sequences.files), *self._settings)
 
     def common_ending(self) -> int | None:
-        """Return the token that ends each of a random few of the file's sequences, if there is one."""
+        """Return the last token of a random sample of the sequences, if they all end with the same one."""
         lengths = self._sequences.lengths
         few = [(int(each), int(lengths[each])) for each in self._order[: 4 * _ENDINGS_COMPARED]]
         endings = [int(self._sequences.read(each, length - 1, length)[0]) for each, length in few if length]
@@ -52,7 +55,10 @@ class Windows:
         return self._separators[eod_id]
 
     def _count(self, eod_id: int) -> Separators:
-        """The file is read in its own order, and each separator is counted in the row that the shuffle moves it to."""
+        """Count the documents in each row.
+
+        The file is read in its stored order, and each separator is counted in the row that the shuffle moves it to.
+        """
         lengths = self._sequences.lengths
         ends_in_file = np.cumsum(lengths, dtype=np.int64)
         ends_here = np.full(len(lengths), -1, np.int64)
@@ -63,12 +69,15 @@ class Windows:
             sequences = np.searchsorted(ends_in_file, places, "right")
             moved = (places - ends_in_file[sequences] + ends_here[sequences])[ends_here[sequences] >= 0]
             rows, columns = np.divmod(moved, self._length)
-            # After a row's last input, the next document starts in the next row.
+            # A separator that is a row's last input starts a document in the next row, and not in this one.
             np.add.at(documents, rows[columns < self._length - 1], 1)
         return Separators(are_present, int(documents[: self.count].max()))
 
     def draw(self, number: int) -> np.ndarray:
-        """Every row comes once in each `count` draws. Rows of one long document are kept far apart."""
+        """Return the row for this draw.
+
+        Each row comes once in every `count` draws, and neighbouring rows come far apart.
+        """
         passes, place = divmod(number, self.count)
         stride = int(self.count * _GOLDEN_SECTION) + passes
         while math.gcd(stride, self.count) != 1:

@@ -65,7 +65,7 @@ class _Blend:
     def __getitem__(self, index: int) -> Record:
         stream, number = locate(index, self._counts)
         ids = self._streams[stream].draw(number)
-        # These files keep no lengths for padded sequences, so only the id can tell.
+        # These files do not record how much of a sequence is padding, so the pad id is the only way to find it.
         return {"input_ids": ids} if self._pad_id is None else {"input_ids": ids, "loss_mask": ids != self._pad_id}
 
     def digest(self) -> str:
@@ -120,7 +120,7 @@ class BlendedMegatronDatasetDataLoader(Loader):
             (0.0, 1.0) if own_paths else (sum(split[:number]) / sum(split), sum(split[: number + 1]) / sum(split))
         )
         self.prefixes, self.weights = _weighted(own_paths or keys.data_path or [""], self.key)
-        if dataset_dir:  # what --train_dataset_dir sets
+        if dataset_dir:  # --train_dataset_dir sets this key.
             self.key, folder = f"{source.key}.data_loader.dataset_dir", Path(dataset_dir).expanduser()
             found = files_for(self.key, folder, sorted(folder.rglob("*.idx")), trusts_one_split=True)
             self.prefixes, self.weights = [*map(str, found)] or [dataset_dir], None

@@ -1,4 +1,4 @@
-"""A prepared corpus: MindRecord files of one `input_ids` column, the tokenizer, and `corpus.json`."""
+"""A prepared corpus, which is MindRecord files of one `input_ids` column, the tokenizer, and `corpus.json`."""
 
 import json
 from collections.abc import Iterable
@@ -21,7 +21,10 @@ _SCHEMA = {"input_ids": {"type": "int32", "shape": [-1]}}
 
 
 class Description(Section):
-    """A later release may add keys to a version, but never changes the meaning of one."""
+    """The contents of `corpus.json`.
+
+    A later release may add keys to a version, but never changes the meaning of one.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
@@ -34,7 +37,7 @@ class Description(Section):
     documents: Count
     files: list[str]
     most_documents: Count | None = None
-    """In any row. Where it is absent, the rows are read to find it."""
+    """The most documents in any row. If it is absent, the rows are read to find it."""
 
 
 def write_corpus(target: Path, pieces: Iterable[Piece], maker: RowMaker, workers: int) -> None:
@@ -60,7 +63,7 @@ def read_description(folder: Path) -> Description | None:
         return None
     try:
         with path.open("rb") as file:
-            start = file.read(2**20)  # a user's raw corpus may have this name, and any size
+            start = file.read(2**20)  # A user's raw corpus may have this name, and be of any size.
         if _FORMAT.encode() not in start[:256]:
             return None
         values: Any = json.loads(start)

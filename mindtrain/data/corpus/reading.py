@@ -1,4 +1,4 @@
-"""A corpus as a stream of short pieces of text, however long its documents and lines are."""
+"""Reading a corpus as a stream of short pieces of text, so that a very long document or line takes little memory."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -26,11 +26,14 @@ class Piece(NamedTuple):
 def read_pieces(
     files: list[Path], unit: Unit | None, text_field: str, file_format: Format, options: FileOptions, summary: Summary
 ) -> Iterator[Piece]:
-    """A record is one document; in plain text, `unit` says what is. `summary` counts records, and null ones."""
+    """Yield the files' text. Each record is one document, and in plain text `unit` says what a document is.
+
+    The records, and those that are dropped for being null, are counted in `summary`.
+    """
     holds_records = {
         path: has_record_format(path, options) if file_format == "auto" else file_format == "records" for path in files
     }
-    # Every file is judged before any is tokenised, which may take hours.
+    # Every file is checked first, because tokenising them may take hours.
     for path in files:
         if unit is None and not holds_records[path]:
             _require_paragraphs(path, options)
@@ -42,7 +45,7 @@ def read_pieces(
 
 
 def _require_paragraphs(path: Path, options: FileOptions) -> None:
-    """Several lines with no blank one between them may be one document, or one each."""
+    """Refuse a file of several lines with no blank one between them. It could be one document, or one on each line."""
     lines, starts_line, follows_blank = 0, True, False
     for part in _lines(path, "paragraph", options):
         if part is None:
@@ -87,7 +90,10 @@ def _lines(path: Path, unit: Unit, options: FileOptions) -> Iterator[str | None]
 
 
 def _pieces(parts: Iterable[str | None]) -> Iterator[Piece]:
-    """None ends a document. The newlines around one are not part of it."""
+    """Join and cut the parts into pieces of bounded size.
+
+    A None ends a document, and the newlines around one are removed.
+    """
     held: list[str] = []
     size, is_first = 0, True
     for part in itertools.chain(parts, [None]):

@@ -28,7 +28,7 @@ from mindtrain.registry import register
 _ROWS_A_BLOCK = 256
 _CHARACTERS_SAMPLED = 2**21
 _CHARACTERS_A_TOKEN_SAMPLED = 64
-"""However long a row is, a sample must fill several."""
+"""The sample grows with the row's length, so that it always fills several rows."""
 
 
 class _Rows:

@@ -1,4 +1,4 @@
-"""From pieces of text to rows of S + 1 tokens, with a separator after each document."""
+"""Tokenising pieces of text into rows of S + 1 tokens, with a separator token after each document."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,7 +16,7 @@ _CHARACTERS_A_PIECE_COSTS = 32
 
 
 class RowMaker:
-    """Documents run on from one row into the next, and the short tail is dropped, as in PanGu-alpha's tools."""
+    """Concatenates documents and cuts them into rows. The tokens left over after the last full row are dropped."""
 
     def __init__(
         self, tokenizer: Any, seq_length: int, eod_id: int | None, eod_key: str, spells_out_tokens: bool = False
@@ -62,7 +62,7 @@ class RowMaker:
         )
 
     def _tasks(self, pieces: Iterable[Piece]) -> Iterator[list[tuple[Piece, bool]]]:
-        """Group the pieces, each with whether it ends its document."""
+        """Group the pieces into tasks for the workers, and pair each piece with whether it ends its document."""
         task: list[tuple[Piece, bool]] = []
         remaining, size = iter(pieces), 0
         following = next(remaining, None)
@@ -82,7 +82,7 @@ class RowMaker:
         )
         ids: list[int] = []
         for (piece, ends_document), tokens in zip(task, encoded["input_ids"]):
-            # Text that was written out with its special tokens has these already.
+            # A text that was saved with its special tokens already has BOS and the separator.
             needs_start = piece.starts_document and tokens[:1] != self._start
             needs_end = ends_document and tokens[-1:] != [self.eod_id]
             ids += self._start * needs_start + tokens + [self.eod_id] * needs_end

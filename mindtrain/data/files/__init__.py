@@ -1,1 +1,1 @@
-"""From files, as people save them, to records."""
+"""Reading records from JSON, CSV, Excel and Parquet files, as people's tools really save them."""

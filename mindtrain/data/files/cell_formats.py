@@ -1,6 +1,6 @@
-"""A workbook's numbers as its cells show them. A date, a percentage and `007` are all stored as plain numbers.
+"""Formatting a workbook's numbers as Excel shows them. A date, a percentage and `007` are all stored as plain numbers.
 
-Only the everyday formats are known here. Any other is refused, since the stored number is not what the user saw.
+Only the common formats are supported. Any other is refused, because the stored number is not what the user saw.
 """
 
 import datetime

@@ -1,4 +1,4 @@
-"""From the names that a file gives its columns to the names of our fields."""
+"""Applying the `columns` key, which maps a file's column names to the names of the fields that we read."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it. Cells stay text, so `007` and `1.50` reach the model as they were typed."""
+"""Reading CSV as spreadsheets save it. Cells stay text, so `007` and `1.50` reach the model as they were typed."""
 
 import csv
 import itertools
@@ -12,7 +12,7 @@ from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import TextFile
 
 _DELIMITERS = ",\t;|"
-_STATES_DELIMITER = re.compile(r"sep=.\n", re.IGNORECASE)  # how Excel is told
+_STATES_DELIMITER = re.compile(r"sep=.\n", re.IGNORECASE)  # Such a line tells Excel the delimiter.
 _CHARACTERS_BEFORE_HEADER = 2048
 
 
@@ -23,7 +23,10 @@ def csv_records(file: TextFile, options: FileOptions) -> Numbered:
 
 
 def _rough_cells(line: str, delimiters: str) -> list[str]:
-    """Part one line, before the file's delimiter is known. Quotes keep a title or a name with a comma in one piece."""
+    """Split one line roughly, before the file's delimiter is known.
+
+    Quoted text is kept in one piece, even if it has a comma.
+    """
     cells = re.findall(f'(?: *"[^"]*"|[^{re.escape(delimiters)}])+', line[:_CHARACTERS_BEFORE_HEADER])
     return [cell.strip(' "\n') for cell in cells]
 
@@ -52,7 +55,8 @@ class _Rows:
         reader = csv.reader(
             itertools.chain(start[first - 1 :], iter(self._read_line, "")),
             delimiter=delimiter,
-            # Only a file that spaces its header spaces its cells. In any other, a leading space is text.
+            # A space after a delimiter is skipped only if the header has one after each. Otherwise it is part of the
+            # cell.
             skipinitialspace=header.count(f"{delimiter} ") == header.count(delimiter) > 0,
             strict=True,
         )

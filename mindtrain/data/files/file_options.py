@@ -1,4 +1,4 @@
-"""What a recipe or a command says about how its files of records are written."""
+"""The options that say how files of records are written: their encoding, their column names and their sheet."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ _SYNONYMS = (
 
 
 def folded(name: str) -> str:
-    """Return a column's name without the differences that do not matter."""
+    """Normalise a column's name, so that letter case, extra spaces and a byte-order mark do not matter."""
     return " ".join(name.replace("\ufeff", "").split()).lower()
 
 
@@ -27,16 +27,19 @@ def read_before(name: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class FileOptions:
-    """Building one checks all that can be checked without a file."""
+    """The options are validated on construction, as far as that is possible without a file."""
 
     prefix: str = ""
     """What stands before these keys' names in a message: `train_dataset.data_loader.`, `predict_` or `--`."""
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
-    """For a field that we know, the name of the column that holds it."""
+    """Maps a field that we read to the name of the column that holds it."""
     sheet: str | None = None
     wanted: tuple[str, ...] = ()
-    """Columns that the caller looks up. A row that holds one of these names is a header, even with no other."""
+    """Further columns that the caller reads.
+
+    A row that holds one of these names counts as the header, even if it has no other.
+    """
 
     def __post_init__(self) -> None:
         problems = [f"{self.prefix}columns: {problem}" for problem in self._column_problems()]

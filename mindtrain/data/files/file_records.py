@@ -1,4 +1,4 @@
-"""The records of some files, as a sequence."""
+"""The records of a list of files, as a sequence that can be streamed or indexed."""
 
 import array
 import bisect
@@ -19,15 +19,15 @@ from mindtrain.errors import InputError
 
 
 class FileRecords:
-    """Walking them reads the files. Asking for their number, or for one by its index, first copies them to scratch.
+    """Iterating streams the files. The first use of `len` or an index copies all the records to a scratch file.
 
-    The copy is private to this process. It is pickled, because JSON's encoder would respell the numbers.
+    The copy is private to this process. It is pickled, because JSON's encoder would rewrite `1.50` as `1.5`.
     """
 
     def __init__(self, files: list[Path], options: FileOptions | None = None, limit: int | None = None) -> None:
         self.files, self.options, self.limit = files, options, limit
         self.stamps = stamps_of(files)
-        """From before anything was read, so that a later change shows."""
+        """These are taken before anything is read, so that a later change to a file can be detected."""
         self._lines = array.array("q")
         self._first_of_file: list[int] = []
 
@@ -59,7 +59,7 @@ class FileRecords:
         return place(self.files[which], self._lines[index], index - self._first_of_file[which] + 1)
 
     def _read(self) -> Iterator[dict[str, Any]]:
-        """Whichever walk reaches a record first notes where it is."""
+        """Stream the records. The first iteration to reach a record notes its file and line, for `origin`."""
         index = 0
         for which, file in enumerate(self.files):
             if which == len(self._first_of_file):

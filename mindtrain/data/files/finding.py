@@ -1,4 +1,4 @@
-"""From names of files, folders and patterns to the files that they stand for."""
+"""Expanding the names of files, folders and glob patterns into a list of files."""
 
 import glob
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""JSON objects, one at a time, from an array or from one after another. A file is never held whole."""
+"""Streaming JSON objects from an array or from JSON lines, so that a file is never held in memory whole."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import TextFile
 
 _CHARACTERS_A_READ = 2**16
-# Files joined with `cat` keep their byte-order marks, and a spare comma between records is not ambiguous.
+# Files that were joined with `cat` keep their byte-order marks. Those are skipped, and so are spare commas.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _LONGEST_LITERAL = 16
 
@@ -99,9 +99,9 @@ class _Window:
                 return self.text[self.at : self.at + 1]
 
     def whole_objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield the sound objects that follow within the window. Anything else is left for `decode` to explain.
+        """Yield the valid objects that lie wholly in the buffer. Anything else is left for `decode`.
 
-        Nearly every record passes through this loop, so it keeps to local names and calls little.
+        Nearly every record passes through this loop, so it uses local names and few calls, for speed.
         """
         text, at, line = self.text, self.at, self.line
         decode, count, start = _DECODER.raw_decode, text.count, at

@@ -1,4 +1,4 @@
-"""What the `datasets` library reads, with its values brought into line with those of our own readers."""
+"""Adjusting the tables that the `datasets` library reads, so that their values match those of our own readers."""
 
 import functools
 from typing import Any
@@ -17,9 +17,9 @@ def with_field_names(table: Any, options: FileOptions, where: str) -> Any:
 
 
 def with_faithful_values(table: Any) -> Any:
-    """NaN becomes null, and a number that the library parsed from JSON or CSV is marked as having lost its spelling.
+    """Turn NaN into null, and mark each number that the library parsed from JSON or CSV as having lost its spelling.
 
-    Nested objects lose the keys that Arrow added to them.
+    Nested objects also lose the null keys that Arrow added to them.
     """
     if not any(map(_may_be_unfaithful, table.data.schema.types)):
         return table
@@ -27,7 +27,10 @@ def with_faithful_values(table: Any) -> Any:
 
 
 def without_filled_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column every key that any has, so a tool would gain the arguments of all others."""
+    """Remove the null keys of nested objects.
+
+    Arrow gives each object in a column the keys of all, so a tool would otherwise gain every other tool's arguments.
+    """
     if isinstance(value, dict):
         return {name: without_filled_nulls(item) for name, item in value.items() if item is not None}
     if isinstance(value, list) and isinstance(next((item for item in value if item is not None), None), dict | list):
@@ -36,7 +39,10 @@ def without_filled_nulls(value: Any) -> Any:
 
 
 def _may_be_unfaithful(kind: Any) -> bool:
-    """Lists of tokens are left alone, since they are long and are never text."""
+    """Whether a column of this type may need adjusting.
+
+    Lists of tokens are skipped, because they are long and are never text.
+    """
     from pyarrow import types
 
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):

@@ -1,4 +1,7 @@
-"""Files of records as people save them: JSON, JSON lines, CSV, workbooks and Parquet. Values stay as written."""
+"""Detecting a file's format, and reading its records: JSON, JSON lines, CSV, a workbook or Parquet.
+
+Values keep the form in which they were written, so `1.50` does not become `1.5`.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -103,7 +106,10 @@ def _json_objects(path: Path, options: FileOptions) -> Numbered:
 
 
 def _by_field(read: Callable[[], Numbered], path: Path, options: FileOptions) -> Numbered:
-    """A mistyped column is looked for first, or the first record would be blamed for lacking its field."""
+    """Apply `columns`.
+
+    A mistyped column name is refused first, or the error would blame the first record for lacking a field.
+    """
     require_columns((record for _, record in read()), options, path)
     return each_renamed(read(), options) if options.columns else read()
 

@@ -1,6 +1,6 @@
-"""A sample of JSON lines from evenly spaced stretches of the files, the first of which is their very start.
+"""Sampling JSON lines from evenly spaced byte ranges of the files. The first range begins at their very start.
 
-A line belongs to the stretch in which it starts, so long lines are no likelier to be taken than short ones.
+A line belongs to the range in which it starts, so a long line is no likelier to be sampled than a short one.
 """
 
 import codecs
@@ -38,7 +38,10 @@ class SpreadRecords:
         return self._records[index]
 
     def origin(self, index: int) -> str:
-        """The lines before a record are counted only when someone asks."""
+        """Say where a record is, for an error message.
+
+        Its line number is counted only now, because that takes a pass.
+        """
         (path, offset), line, number = self._places[index], 1, 1
         with path.open("rb") as file:
             for text in _texts(file):
@@ -72,7 +75,7 @@ def spread_sample(records: FileRecords, size: int) -> tuple[SpreadRecords, float
 
 
 def _parsed(lines: list[_Line], records: FileRecords) -> list[Record] | None:
-    """The lines go through the reader of whole files, so that they are read in just the same way."""
+    """Parse the lines with the reader of whole files, so that a sample is read exactly as the full data would be."""
     if not all(map(_is_an_object, lines)):
         return None
     copy = scratch_folder() / "sample.jsonl"

@@ -1,4 +1,4 @@
-"""From rows of text cells to records. CSV files and workbooks share it, so that they are read alike."""
+"""Turning rows of text cells into records. CSV files and workbooks both use this, so that they are read alike."""
 
 import ast
 import json
@@ -25,7 +25,7 @@ _LOWERED = frozenset((
     "instruction", "input", "output", "system", "history", "messages", "conversations", "prompt", "text",
     *fields.CHOSEN, "neg_resp", "rejected", *TOKEN_COLUMNS,
 ))  # fmt: skip
-"""Spreadsheets capitalise headers, and a handler of the user's own looks these names up exactly."""
+"""These are put in lower case, because spreadsheets capitalise headers and a user's handler looks them up exactly."""
 _MESSAGE_KEY = r"""["'](role|content|from|value|tool_calls)["']\s*:"""
 _STARTS_AS_MESSAGES = re.compile(rf"\s*\[\s*\{{\s*{_MESSAGE_KEY}")
 _NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE)
@@ -49,7 +49,10 @@ class Table:
         return InputError(f"{self.where}, {self.unit} {number}: {problem}.")
 
     def find_header(self, rows: Mapping[int, Cells]) -> int:
-        """Return the header's number among the first rows. It is the first, unless a later one plainly is it."""
+        """Return the number of the header row.
+
+        It is the first row, unless a later one clearly holds the fields' names.
+        """
         named = {number: self._known & set(map(folded, cells)) for number, cells in rows.items()}
         first, widest = next(iter(rows)), 0
         # One of our names, alone in the first row, may be a title or the only column.
@@ -64,7 +67,10 @@ class Table:
         return first
 
     def check_titles(self, titles: Mapping[int, Cells], header: Cells, header_number: int) -> None:
-        """A row with a cell for every column may be a record, or the real header, so it is not passed over."""
+        """Check the rows above the header.
+
+        One that fills every column is refused, because it may be a record or the real header.
+        """
         for number, cells in titles.items():
             if filled(cells) >= filled(header) > 1:
                 problem = f"it fills every column, but {self.unit} {header_number} looks like the header"
@@ -73,7 +79,10 @@ class Table:
             logger.info(f"{self.where}: the header is on {self.unit} {header_number}, under a title.")
 
     def records(self, rows: Iterator[tuple[int, Cells]]) -> Numbered:
-        """The first row is the header, and none is wider than it. An empty cell is None."""
+        """Yield the records.
+
+        The first of `rows` is the header, and no row is wider than it. An empty cell becomes None.
+        """
         header_number, header = next(rows, (1, ()))
         header = [cell.replace("\ufeff", "").strip() for cell in header]
         counts = Counter(folded(name) if folded(name) in FIELD_NAMES else name for name in header if name)
@@ -130,7 +139,7 @@ def _text_or_messages(name: str, cell: str) -> Any:
     try:
         value = _structure(name, cell)
     except BadRecord:
-        # Damaged messages would otherwise be taught as text, brackets and all.
+        # Malformed messages are an error, or the model would be trained on them as text, brackets included.
         if _STARTS_AS_MESSAGES.match(cell):
             raise
         return cell

@@ -1,7 +1,8 @@
-"""An .xlsx file's cells as text, through openpyxl.
+"""Reading an .xlsx file's cells as text, through openpyxl.
 
-Its public readers cannot tell a formula that was never calculated from an empty cell, take the date formats of Chinese
-Excel for plain numbers, and undo only half of the escapes in text. So this module, alone, extends two of its classes.
+openpyxl's public readers cannot tell a formula that was never calculated from an empty cell. They also read the date
+formats of Chinese Excel as plain numbers, and undo only some of the escapes in text. So this module, and no other,
+subclasses two of its internal classes.
 """
 
 import re
@@ -52,7 +53,7 @@ class Sheet:
 
     rows: dict[int, dict[int, str]] = field(default_factory=dict)
     problems: dict[tuple[int, int], str] = field(default_factory=dict)
-    """Why a cell cannot be read, by row and column. That does not matter in a title."""
+    """Why each unreadable cell is so, by row and column. These are errors only outside the title rows."""
     hidden_rows: list[int] = field(default_factory=list)
     merged: list[tuple[int, int, int, int]] = field(default_factory=list)
     """The left, top, right and bottom of each merged range."""
@@ -88,7 +89,10 @@ class Workbook:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """openpyxl has no error of its own, and warns of parts that hold no data, such as a missing style."""
+        """Turn any failure into an InputError, because openpyxl has no exception class of its own.
+
+        Its warnings are hidden. They are about parts that hold no data, such as a missing style.
+        """
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -100,7 +104,10 @@ class Workbook:
             raise InputError(f"{self.path} is a damaged or incomplete workbook or zip archive: {reason}") from None
 
     def _check_archive(self, file: IO[bytes]) -> None:
-        """zipfile never unpacks more than a member's stated size, so the sizes can be trusted."""
+        """Refuse a zip bomb, or an archive that is no workbook.
+
+        The stated sizes can be trusted, because zipfile never unpacks more.
+        """
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
         if not any(re.fullmatch(r"xl/workbook\d*\.xml", member.filename) for member in members):

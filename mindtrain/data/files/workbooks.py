@@ -65,7 +65,10 @@ def _from_header(sheet: Sheet, table: Table) -> Iterator[tuple[int, Cells]]:
 
 
 def _fill_merged(sheet: Sheet, rows: dict[int, dict[int, str]], table: Table) -> None:
-    """A cell that is merged down a column belongs to each of its records. Across columns, its meaning is in doubt."""
+    """Copy a cell that is merged down a column into each of its records.
+
+    One that is merged across columns is refused as unclear.
+    """
     numbers = list(rows)
     for left, top, right, bottom in sheet.merged:
         covered = numbers[bisect.bisect_left(numbers, top) : bisect.bisect_right(numbers, bottom)]

@@ -1,4 +1,4 @@
-"""Numbers that may be wanted as text, where `1.50` is not `1.5`."""
+"""Numbers that keep their written form, for fields that are used as text, in which `1.50` differs from `1.5`."""
 
 
 class WrittenNumber(float):
@@ -19,7 +19,10 @@ def as_written(text: str) -> float:
 
 
 class SpellingLost:
-    """Marks a number that another reader parsed from text. It can be sorted by, but not trained on."""
+    """Marks a number whose written form another reader has lost.
+
+    Records can be sorted by it, but it cannot be used as text.
+    """
 
 
 class ParsedFloat(SpellingLost, float):

@@ -1,4 +1,4 @@
-"""Pairs of a better and a worse answer, for reward models."""
+"""Preference pairs, each of a chosen and a rejected answer, for reward models."""
 
 from mindtrain.data.pairs.dataset import RewardModelDataset
 

@@ -1,4 +1,4 @@
-"""Pairs from whichever loader the recipe names, tokenised if they are text."""
+"""Loading preference pairs through whichever loader the recipe names, and tokenising them if they are text."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ _TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECA
 
 
 def _pairs_written(path: Path) -> int:
-    """Return how many pairs a prepared folder's facts promise. A user's own file of that name promises none."""
+    """Return the number of pairs that a prepared `pairs.json` records, or 0 for a user's own file of that name."""
     facts = next(json_records(path), {})
     if facts.get("format") != FORMAT:
         return 0
@@ -33,7 +33,10 @@ def _pairs_written(path: Path) -> int:
 
 
 class PairLoader(Loader):
-    """Text that no handler words gets the reward template. `MindDataset` may also be pointed at files of text."""
+    """Wraps the recipe's loader.
+
+    Text gets the reward template unless a handler is named, and `MindDataset` may be pointed at files of text.
+    """
 
     def __init__(self, source: DataSource) -> None:
         self.source, key = source, f"{source.key}.data_loader"
@@ -94,7 +97,7 @@ class PairLoader(Loader):
         ]
 
     def tokenizer(self) -> Any | None:
-        """Also where the rows are stored tokenised, so that checkpoints and exports carry it."""
+        """Return the tokenizer even if the rows are already tokenised, so that checkpoints and exports save it."""
         is_our_wording = bool(self.source.summary.forms or self._written)
         try:
             return self._handler.tokenizer if is_our_wording else self._handler.template.tokenizer

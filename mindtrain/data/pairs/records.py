@@ -1,4 +1,4 @@
-"""A tokenised record, of ours or in MindRLHF's columns, as a pair of rows."""
+"""Reading a tokenised preference record, in our columns or in MindRLHF's, as a pair of rows."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,10 @@ class Pair(NamedTuple):
     """[2, S]: chosen, then rejected."""
     lengths: np.ndarray
     compared: np.ndarray
-    """bool [S]: from where the answers part to the end of the longer. All False if they never do."""
+    """bool [S]: True from the first token at which the answers differ to the end of the longer.
+
+    It is all False if they are equal.
+    """
     was_cut: bool
 
     def columns(self) -> dict[str, Any]:
@@ -36,7 +39,7 @@ def is_tokenised(record: Record) -> bool:
 
 
 def pair_from_columns(record: Record, seq_length: int, pad_id: int) -> Pair:
-    """An answer ends where its mask does. Only one with no mask is measured by its padding."""
+    """Read a pair. An answer's length comes from its mask, and from its padding only if it has no mask."""
     rows, lengths = [integers(record, f"{side}_input_ids") for side in SIDES], []
     if record.get("answer_ends") is not None:
         return _pair(rows, integers(record, "answer_ends").tolist(), seq_length, pad_id)

@@ -1,1 +1,1 @@
-"""The one renderer: from a conversation to tokens, and to the spans of them that are taught."""
+"""Rendering a conversation as tokens through a template, and finding the spans of tokens that are supervised."""

@@ -24,7 +24,7 @@ _WITHOUT_INPUT = (
     "### Instruction:\n{instruction}\n\n### Response:"
 )
 _FORMS = {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}"}
-# It has no generation prompt, because the model is taught to write "ASSISTANT: " itself.
+# This template has no generation prompt, because the model is trained to write "ASSISTANT: " itself.
 _ALPACA_IN_JINJA = string.Template("""\
 {%- set last = namespace(question=-1) %}
 {%- for message in messages %}
@@ -66,7 +66,10 @@ class AlpacaTemplate(Template):
                 yield Piece(self.end_tokens[0], turn.is_taught)
 
     def remember(self, words_questions: bool = True, keeps_chat_template: bool = False) -> None:
-        """`words_questions` says whether a bare question is to be worded as an instruction."""
+        """Record the template on the tokenizer.
+
+        `words_questions` says whether a plain question gets Alpaca's instruction prompt.
+        """
         super().remember()
         self.tokenizer.init_kwargs[TAUGHT_WITH]["words_questions"] = words_questions
         if not keeps_chat_template:
@@ -85,7 +88,7 @@ class AlpacaTemplate(Template):
 
 
 def with_last_question(conversation: Conversation, is_worded: bool) -> Conversation:
-    """Make it an instruction or a bare message, as the template that `remember` saves does."""
+    """Make the last question an instruction or a plain message, as the saved chat template does."""
     turns = list(conversation.turns)
     for index in [index for index, turn in enumerate(turns) if turn.role == "user"][-1:]:
         asked = turns[index]

@@ -1,4 +1,7 @@
-"""What every template is: a way to write a conversation as pieces of text, with the parts that are taught."""
+"""The base class of templates, which write a conversation as pieces of text and mark what is supervised in each.
+
+In this package, a turn or a token that is "taught" is one that the loss is computed on.
+"""
 
 import json
 import re
@@ -11,18 +14,18 @@ from mindtrain.data.fields import Dropped
 from mindtrain.errors import InputError
 
 TAUGHT_WITH = "taught_with"
-"""The key in tokenizer_config.json by which a checkpoint or an export remembers its template."""
+"""The key of tokenizer_config.json under which a checkpoint or an export records its template."""
 
 Span = tuple[int, int]
 
 
 class Piece(NamedTuple):
-    """Each piece is tokenised apart from the others."""
+    """A part of a rendered conversation. Each piece is tokenised separately."""
 
     content: str | int
     """A text, or one token."""
     taught: bool | list[Span] = False
-    """All of it, none of it, or these spans of its characters."""
+    """Whether all of it is supervised, or else the spans of its characters that are."""
 
 
 class Written(NamedTuple):
@@ -35,15 +38,18 @@ class Written(NamedTuple):
 class Template:
     name: ClassVar[str]
     own_tokens: ClassVar[tuple[str, ...]] = ()
-    """Special tokens that a text is meant to hold."""
+    """The special tokens that a record's text may contain under this template."""
 
     def __init__(self, tokenizer: Any, key: str) -> None:
         self.tokenizer, self.key = tokenizer, key
         self.end_tokens: list[int] = []
-        """Those that end a taught turn, at which generation must stop."""
+        """The tokens that end a supervised turn. Generation must stop at them."""
 
     def write(self, conversation: Conversation, prompts: bool = False) -> Written:
-        """With `prompts`, it ends ready for the assistant's turn. Raises `Dropped` rather than leave anything out."""
+        """Write a conversation as pieces. With `prompts`, it ends with the generation prompt.
+
+        If the template would leave out any part of the conversation, `Dropped` is raised.
+        """
         turns = conversation.turns
         if conversation.tools or any(turn.calls or turn.role == "tool" for turn in turns):
             raise Dropped(f"the {self.name} template has no place for tools; use template: chat")
@@ -56,14 +62,17 @@ class Template:
         return Written(list(self.pieces(conversation, prompts)), unused)
 
     def write_plain(self, conversations: Sequence[Conversation]) -> list[Written | None]:
-        """Write many conversations of text alone, if that is quicker. Each one that gets None needs `write`."""
+        """Write many text-only conversations at once, if the template has a faster way.
+
+        Those that get None need `write`.
+        """
         return [None] * len(conversations)
 
     def pieces(self, conversation: Conversation, prompts: bool) -> Iterator[Piece]:
         raise NotImplementedError
 
     def remember(self) -> None:
-        """Leave on the tokenizer all that prediction and an export need, to prompt the model as it was taught."""
+        """Record on the tokenizer all that prediction and an export need to prompt the model as it was trained."""
         self.tokenizer.init_kwargs[TAUGHT_WITH] = {"template": self.name, "end_token_ids": self.end_tokens}
 
     def _required_eos(self) -> int:

@@ -1,6 +1,6 @@
 """The tokenizer's own chat template, applied to the whole conversation.
 
-An answer is taught from the end of its generation prompt to the token that ends its turn.
+An answer is supervised from the end of its generation prompt to the token that ends its turn.
 """
 
 import contextlib
@@ -80,7 +80,10 @@ class ChatTemplate(Template):
     def _judge_left_out(
         self, turns: list[Turn], parts: list[Part], places: dict[Part, int], prompts: bool
     ) -> tuple[str, ...]:
-        """A template may drop the reasoning of earlier answers, since the model will not be shown that again."""
+        """Raise `Dropped` for a part that the template left out.
+
+        The reasoning of earlier answers is the exception, because the model does not see that at inference either.
+        """
         for part in (part for part in parts if part not in places):
             turn = turns[part.turn]
             if part.kind == "call":

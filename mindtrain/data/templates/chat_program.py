@@ -1,6 +1,7 @@
-"""A tokenizer's chat template as a program to run. transformers runs it, in Jinja's sandbox.
+"""Running a tokenizer's chat template, which transformers does in Jinja's sandbox.
 
-Its habits are learnt by running it on short made-up conversations, in which `HERE` and `THERE` mark places.
+A template's behaviour is found by probing: it is run on short made-up conversations, in which the markers `HERE` and
+`THERE` show where each text ends up.
 """
 
 import contextlib
@@ -42,13 +43,13 @@ class ChatProgram:
         self._today = datetime.datetime.combine(keys.template_date, datetime.time()).strftime
         source = " ".join(self._sources.values())
         self.words = set(re.findall(r"\w+", source))
-        """An option, or a message's key, that is not among these is never read."""
+        """Every word in the template's source. An option or a message's key that is not among them is never read."""
         keys_read = set(re.findall(r"""[.'"](\w+)""", source))
         self.reasoning_key = next((name for name in REASONING if name in keys_read), REASONING[0])
         for name, value in keys.chat_template_kwargs.items():
             if name not in self.words:
                 raise InputError(f"conversations.chat_template_kwargs.{name}: the chat template has no such option.")
-            # Written into the template, a default also holds wherever an export is used.
+            # The default is written into the template, so that it also holds wherever an export is used.
             self.put_first(f"{{% set {name} = {name} | default({value!r}) %}}\n")
         # DeepSeek's templates join a call's arguments to other text, and so fail on an object.
         self._arguments_are_text = False
@@ -88,7 +89,10 @@ class ChatProgram:
             raise BadRecord(f"the chat template refused it: {str(error).rstrip('.')}") from None
 
     def probe(self, turns: list[Turn], like: Conversation | None = None, prompts: bool = False) -> str | None:
-        """Return what follows `HERE`; or None, if the template refuses these turns or leaves that out."""
+        """Render these turns, and return the text after `HERE`.
+
+        Return None if the template refuses them, or leaves `HERE` out.
+        """
         # A few templates insist on a system turn.
         for start in ([], [Turn("system", "Help.")]):
             with contextlib.suppress(BadRecord):

@@ -1,4 +1,4 @@
-"""The templates by name."""
+"""Building a template from its name in the recipe."""
 
 from typing import Any, Literal
 
@@ -15,7 +15,10 @@ NAMES = (*_OF_OUR_OWN, ChatTemplate.name)
 
 
 def template_named(name: str, tokenizer: Any, key: str, keys: ConversationKeys, ends_answers: bool = True) -> Template:
-    """`ends_answers` is for a model that is being taught to stop."""
+    """Build a template.
+
+    With `ends_answers`, every answer must end with a stop token, so that the model learns to stop.
+    """
     if name == ChatTemplate.name:
         return ChatTemplate(tokenizer, key, keys, ends_answers)
     return _OF_OUR_OWN[name](tokenizer, key)

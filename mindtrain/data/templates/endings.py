@@ -1,4 +1,4 @@
-"""Which tokens end an answer under a chat template. A base model's EOS is often not among them."""
+"""Finding the tokens that end an answer under a chat template. A base model's EOS is often not one of them."""
 
 import re
 from typing import NamedTuple
@@ -12,7 +12,7 @@ ENDS_EACH_ANSWER = (
     "[dict(turn, content=turn.content ~ eos_token) if turn.role == 'assistant' else turn] %}{% endfor %}"
     "{% set messages = ended.turns %}\n"
 )
-"""Put before a template that ends no answer, this gives each one the EOS token."""
+"""When it is put before a template that ends no answer, this Jinja appends the EOS token to each."""
 
 
 class Endings(NamedTuple):
@@ -42,7 +42,7 @@ def endings_of(program: ChatProgram) -> Endings:
         return Endings(stops, any_of(stops), (earlier[0], of_call[0]) if earlier else None)
     after_call = specials.findall(between(calling(HERE)))
     of_call = [] if {*last, *earlier} & set(after_call) else after_call[-1:]
-    # A token that also parts an answer's reasoning from its text must not stop generation.
+    # A token that also separates an answer's reasoning from its text must not stop generation.
     inside = between(Turn("assistant", THERE, reasoning=HERE))
     stops = [*last, *of_call, *(token for token in earlier if token not in last and token not in inside)]
     return Endings(stops, any_of([*stops, *earlier]))

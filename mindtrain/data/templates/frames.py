@@ -1,7 +1,7 @@
-"""A short cut to where a chat template puts each turn, for the plain conversations that most data consists of.
+"""A fast way to find where a chat template puts each turn, for the text-only conversations that most data consists of.
 
-A frame is what the template writes around the texts of turns with given roles. Where the template's output for a
-conversation is that frame filled with its texts, the places are known without a second run.
+A frame is the text that the template writes around the turns, for a given sequence of roles. If a conversation renders
+as that frame with its texts filled in, their offsets are known without rendering it again with markers.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Finding where a chat template puts each part of a conversation.
 
-A template is a program: it may rewrite earlier turns, move the system turn, or leave things out. So it is run a second
-time, with a numbered marker at the end of every text. Where that output is the real one plus the markers, they give
-the places, and a marker that is absent shows a text that was left out.
+A template is a program, which may rewrite earlier turns, move the system turn, or leave things out. So it is run a
+second time, with a numbered marker at the end of every text. If that output is the real one plus the markers, they give
+the offsets, and a missing marker shows that a text was left out.
 """
 
 import re
@@ -68,7 +68,7 @@ def with_markers(turns: list[Turn], parts: Sequence[Part]) -> list[Turn]:
 
 
 def _before_last_spaces(text: str, mark: str) -> str:
-    """Many templates trim a text, and the marker must not keep them from it."""
+    """Insert the marker before any trailing white space, so that a template which trims the text still does."""
     core = text.rstrip()
     return core + mark + text[len(core) :]
 
@@ -91,7 +91,7 @@ def find_parts(
     unmarked, places = places_in(marked_text)
     if unmarked == text:
         return {part: places[number] for number, part in enumerate(parts) if number in places}
-    # Some marker changed the output, as where a template asks how a text ends. Halving finds which.
+    # A marker changed the output, as happens when a template tests how a text ends. Bisection finds which one.
     if len(parts) > 1:
         halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         first, second = (find_parts(text, render_marked(half), half, render_marked) for half in halves)

@@ -1,4 +1,7 @@
-"""Where an answer starts under a chat template: after the generation prompt, which the model is given."""
+"""Finding where an answer starts under a chat template.
+
+It starts after the generation prompt, which is not supervised.
+"""
 
 import json
 import os
@@ -13,14 +16,17 @@ _MOST_REMEMBERED = 1000
 
 
 class Openings:
-    """An opening is all that stands between the end of the previous turn's text and the answer."""
+    """Measures openings. An opening is all the text between the end of the previous turn's content and an answer."""
 
     def __init__(self, program: ChatProgram) -> None:
         self._program = program
         self._usual: dict[tuple[str, str, bool], list[str]] = {}
 
     def length(self, conversation: Conversation, index: int, window: str, asked: Callable[[], list[Turn]]) -> int:
-        """`window` starts with the opening of turn `index`. `asked` gives the turns before, ending in `HERE`."""
+        """Return the length of the opening of turn `index`, with which `window` starts.
+
+        `asked` returns the turns before it, with `HERE` at the end of the last.
+        """
         for opening in self._usual_after(conversation.turns[index - 1].role if index else "", conversation):
             if window.startswith(opening):
                 return len(opening)
@@ -35,7 +41,11 @@ class Openings:
         return whole[0] if whole else max(len(os.path.commonprefix([window, opening])) for opening in openings)
 
     def _usual_after(self, role: str, like: Conversation) -> list[str]:
-        """An opening seldom depends on more than this, so a long conversation is not run again for each answer."""
+        """Return the usual openings after a turn of this role.
+
+        They seldom depend on more than the options and tools, so they are cached, and a long conversation is not
+        rendered again for each answer.
+        """
         key = (role, json.dumps(like.options, default=str) if like.options else "", bool(like.tools))
         if (openings := self._usual.get(key)) is None:
             openings = self._after(_ENDING_IN[role], like) if role in _ENDING_IN else []
@@ -44,7 +54,7 @@ class Openings:
         return openings
 
     def _after(self, asked: list[Turn], like: Conversation) -> list[str]:
-        """Return the generation prompt; and then the header of an earlier answer, which may lack that one's end."""
+        """Return the generation prompt, and then the header of an answer that is not the last, which may be shorter."""
         prompt = self._program.probe(asked, like, prompts=True)
         later = self._program.probe([*asked, Turn("assistant", THERE), QUESTION, ANSWER], like) or ""
         return [*([] if prompt is None else [prompt]), *later.split(THERE)[:-1][:1]]

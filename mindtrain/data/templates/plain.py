@@ -1,4 +1,4 @@
-"""No template at all: a prompt as it was written, and then its completion and EOS."""
+"""`template: none`, which writes the prompt unchanged, followed by its completion and EOS."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,7 @@
-"""From conversations to tokens. Training, pairs, pictures and prediction all come through here."""
+"""Turning conversations into tokens.
+
+Fine-tuning, preference pairs, vision data and prediction all use this renderer.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,13 +20,16 @@ from mindtrain.errors import InputError
 class Rendered(NamedTuple):
     ids: list[int]
     taught: list[Span]
-    """Spans of `ids`. Where a long text was tokenised only in part, one may reach past their end."""
+    """The supervised spans of `ids`.
+
+    If a long text was only partly tokenised, a span may reach past the end of `ids`.
+    """
     length: int
-    """Of the whole conversation, which is an estimate for such a text."""
+    """The number of tokens in the whole conversation. It is an estimate if a text was only partly tokenised."""
 
 
 class Renderer:
-    """`most_tokens` is how many tokens the caller can use. Of a very long text, little more than that is tokenised."""
+    """`most_tokens` is how many tokens the caller can use. A very long text is tokenised only a little beyond that."""
 
     def __init__(self, template: Template, special_tokens_in_text: str, most_tokens: int | None) -> None:
         self.template, self.tokenizer, self.most_tokens = template, template.tokenizer, most_tokens
@@ -43,7 +49,7 @@ class Renderer:
             raise BadRecord("it is nested too deeply") from None
         for piece in written.pieces:
             if isinstance(piece.content, str):
-                text_of(piece.content, "tools")  # the reader has checked every other text
+                text_of(piece.content, "tools")  # The reader has already checked every text but the tools'.
         return written
 
     def write_plain(self, conversations: Sequence[Conversation]) -> list[Written | None]:
@@ -53,7 +59,7 @@ class Renderer:
         return list(map(written.get, range(len(conversations))))
 
     def tokenise(self, batch: Sequence[Written], finds_taught: bool = True) -> list[Rendered]:
-        """Many at once are much faster than each alone."""
+        """Tokenise a batch, which is much faster than tokenising each conversation alone."""
         kept = [self._within_reach(written.pieces) for written in batch]
         pieces = [piece for own in kept for piece in own if isinstance(piece.content, str)]
         spans = [piece.taught if finds_taught and isinstance(piece.taught, list) else () for piece in pieces]
@@ -117,7 +123,10 @@ def _characters(pieces: list[Piece]) -> int:
 
 
 def _backend_of(tokenizer: Any, spells_out: bool) -> tokenizers.Tokenizer | None:
-    """Return the Rust tokenizer inside a fast one. transformers' wrapper would take as long as it does."""
+    """Return the Rust tokenizer inside a fast one.
+
+    It is called directly, because transformers' wrapper would double the time.
+    """
     if not getattr(tokenizer, "is_fast", False):
         return None
     backend = tokenizer.backend_tokenizer

@@ -1,4 +1,7 @@
-"""MindRLHF's wording of a question and its answer, with no BOS or EOS. Earlier rounds are worded in the same way."""
+"""MindRLHF's prompt for a question and its answer, which has no BOS or EOS.
+
+Earlier rounds are written in the same way.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,7 @@
-"""Text that spells a special token, such as `<|im_end|>`. It may mean the token or the letters, so the recipe says."""
+"""Handling text that contains a special token, such as `<|im_end|>`.
+
+The author may mean the token or its letters, so `conversations.special_tokens_in_text` says which.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +13,10 @@ from mindtrain.data.fields import BadRecord
 
 KEY = "conversations.special_tokens_in_text"
 BREAK = "QZXJBREAKJXZQ"
-"""Put inside a token's spelling, it hides that from the tokenizer, which drops it only after looking for tokens."""
+"""Inserted into a special token's text, this keeps the tokenizer from matching the token.
+
+The tokenizer's normaliser removes it afterwards.
+"""
 # Some tokenizers call these special, yet data is meant to hold them.
 _TAGS = re.compile(r"</?(think|tool_call|tool_response|tools)>")
 
@@ -41,7 +47,7 @@ class SpecialTokenGuard:
             return conversation
         if self.meaning == "text":
             return conversation.with_each_text(lambda text: self._tokens.sub(_broken, text))
-        # Whoever ends an answer with the end token means the one that the template writes anyway.
+        # An end token at the end of an answer is removed, because the template writes one there anyway.
         turns = [
             replace(turn, content=self._without_end(turn.content)) if turn.role == "assistant" else turn
             for turn in conversation.turns
@@ -50,7 +56,7 @@ class SpecialTokenGuard:
         return ended.with_each_text(self._refuse) if self.meaning == "refuse" else ended
 
     def is_plain(self, conversation: Conversation) -> bool:
-        """Whether it is turns of text and nothing more, with no special token among them."""
+        """Whether the conversation has only turns of text, and no special token in them."""
         if conversation.tools or conversation.options:
             return False
         search = self._tokens.search

@@ -1,4 +1,4 @@
-"""Encoding texts, and finding which tokens hold given characters. A token is in a span if any of it is."""
+"""Encoding texts, and converting spans of characters to spans of tokens. A token that overlaps a span belongs to it."""
 
 import bisect
 import functools
@@ -18,7 +18,7 @@ class Encoded(NamedTuple):
 
 
 class SpanEncoder:
-    """Tracking offsets takes a fifth of a tokenizer's time. For a byte-level one, the tokens' sizes give them."""
+    """Tracking offsets takes a fifth of a tokenizer's time, so a byte-level one's are computed from token sizes."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
@@ -33,7 +33,10 @@ class SpanEncoder:
 
     @functools.cached_property
     def _bytes_of_token(self) -> list[int] | None:
-        """It is None unless the tokenizer is byte-level, and adds nothing to a text."""
+        """The size of each token in bytes.
+
+        It is None unless the tokenizer is byte-level, and adds nothing to a text.
+        """
         backend = self._backend
         is_byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         if not is_byte_level or not isinstance(backend.normalizer, tokenizers.normalizers.NFC | None):

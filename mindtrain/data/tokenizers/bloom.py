@@ -14,7 +14,7 @@ _BLOOM_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", 
 
 @register("tokenizer")
 class BloomTokenizer(AutoTokenizer):
-    """From `vocab_file`, which is Bloom's tokenizer.json, or else from the pretrained folder."""
+    """Loads `vocab_file`, which is Bloom's tokenizer.json, or else the tokenizer in the pretrained folder."""
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""Tokenizers. Building one only checks its keys; `load` returns a transformers tokenizer."""
+"""The tokenizers that belong to no family, and the choice of a dataset's tokenizer.
+
+A tokenizer's constructor only checks its keys. Its `load` method returns a transformers tokenizer.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -52,7 +55,7 @@ class AutoTokenizer:
         self.changes = {
             name: value for name, value in (("chat_template", chat_template), ("eos_token", eos_token)) if value
         }
-        """What the recipe changes, as it is written there."""
+        """The settings that the recipe overrides, as they are written there."""
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -73,7 +76,7 @@ class AutoTokenizer:
             raise MissingInput(f"pretrained_model_dir: {folder} has no tokenizer files.")
         arguments = self.arguments()
         if self.special_tokens:
-            # Once it is loaded with a token, a tokenizer has that token.
+            # The tokens are checked against an unchanged tokenizer, because loading one with a new token adds it.
             require_tokens(self.special_tokens, self._from_folder(folder, {}).get_vocab())
         return self._from_folder(folder, arguments)
 

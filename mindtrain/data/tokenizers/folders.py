@@ -1,7 +1,8 @@
-"""Tokenizers that transformers 5 saved, restated so that transformers 4 loads them. Both read the result.
+"""Converting the settings of a tokenizer that transformers 5 saved, so that both versions 4 and 5 can load it.
 
 Version 5 leaves out of tokenizer_config.json what tokenizer.json already says, such as whether a text starts with BOS.
-A family's class in version 4 would put its own defaults there, so the generic class reads the file as it is.
+In version 4, a family's class would fill those gaps with its own defaults. So the converted settings name the generic
+class, which uses tokenizer.json as it is.
 """
 
 import json
@@ -26,7 +27,10 @@ def restate_in_place(folder: Path) -> None:
 
 @contextmanager
 def loadable(folder: Path) -> Iterator[Path]:
-    """Yield the folder; or, for transformers 5's, a temporary one of links to its files, with the settings restated."""
+    """Yield a folder that transformers 4 can load.
+
+    If version 5 saved `folder`, that is a temporary one, with converted settings and links to the other files.
+    """
     if not (settings := _restated(folder)):
         yield folder
         return

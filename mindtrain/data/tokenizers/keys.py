@@ -1,4 +1,4 @@
-"""The keys that change a tokenizer: its special tokens and its chat template. transformers takes any text for them."""
+"""Checking the keys that override a tokenizer's special tokens and chat template. transformers accepts any text."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,10 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 
 
 def nearest_marker(token: str, vocabulary: Mapping[str, int]) -> str:
-    """Offer a token in brackets. Comparing with a whole vocabulary is slow, and would offer ordinary words."""
+    """Suggest a similar token among those in brackets.
+
+    Searching the whole vocabulary is slow, and would suggest ordinary words.
+    """
     return suggestion(token, (name for name in vocabulary if len(name) > 2 and name[0] + name[-1] in ("<>", "[]")))
 
 

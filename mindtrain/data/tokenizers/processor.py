@@ -7,7 +7,7 @@ from mindtrain.registry import register
 
 @register("processor", "TextProcessor", "BloomProcessor", "LlamaProcessor", "PanguAlphaProcessor")
 class TextProcessor:
-    """Its tokenizer also serves a dataset of text that names none."""
+    """Names the tokenizer for prompts. A dataset of text that names no tokenizer uses this one too."""
 
     def __init__(self, tokenizer: dict[str, Any] | None = None) -> None:
         self.tokenizer_keys = tokenizer

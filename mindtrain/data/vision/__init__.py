@@ -1,4 +1,4 @@
-"""Conversations about images, as rows for Mllama."""
+"""Mllama's data: conversations about images, and the tokenizer and processor that make rows of them."""
 
 from mindtrain.data.vision.dataset import ModalToTextSFTDataset
 from mindtrain.data.vision.loader import BaseMultiModalDataLoader, BaseXModalToTextTransform

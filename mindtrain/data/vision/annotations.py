@@ -1,4 +1,4 @@
-"""Putting each picture of a conversation in its place, as one IMAGE mark, however its record marked it."""
+"""Marking the place of each image in a conversation with one `IMAGE` token, whichever convention its record used."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,11 @@ _INLINE_PATH = re.compile(f"{re.escape(_PATH_OPENS)}(.*?){re.escape(_PATH_CLOSES
 
 
 def with_images(conversation: Conversation) -> Conversation:
-    """Paths are either inside the turns or listed. Listed ones with no marks go before the first question."""
+    """Return the conversation with its images listed and marked.
+
+    A record gives the paths either inside its turns or in a list. Listed images with no marks go before the first
+    question.
+    """
     turns = [replace(turn, content=_text(turn), context=None) for turn in conversation.turns]
     inline = [path.strip() for turn in turns for path in _INLINE_PATH.findall(turn.content)]
     if inline and conversation.images:

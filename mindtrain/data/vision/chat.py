@@ -1,4 +1,4 @@
-"""Llama 3's way of writing a conversation, with pictures in it."""
+"""Llama 3's chat format, with images."""
 
 import json
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class VisionTemplate(Template):
         self.begin, self.image, self.end_tokens = ids[BEGIN], ids[IMAGE], [ids[END_OF_TURN]]
 
     def pieces(self, conversation: Conversation, prompts: bool) -> Iterator[Piece]:
-        """Of an answer, all but the header and any picture is taught."""
+        """Yield the pieces. All of an answer is supervised, apart from its header and its image tokens."""
         yield Piece(self.begin)
         for turn in conversation.turns:
             yield Piece(f"{HEADER_OPENS}{turn.role}{HEADER_CLOSES}")

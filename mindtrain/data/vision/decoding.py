@@ -19,7 +19,10 @@ def _read_all(tiling: Tiling, images: RecordImages) -> list[Tiles]:
 
 
 class Decoder:
-    """Threads are enough as a rule, because Pillow decodes and resizes outside the interpreter's lock."""
+    """Decodes images in a pool.
+
+    Threads are usually enough, because Pillow releases the GIL while it decodes and resizes.
+    """
 
     def __init__(self, tiling: Tiling, images_of: Callable[[int], RecordImages], workers: int, processes: bool) -> None:
         self._tiling, self._images_of = tiling, images_of

@@ -1,4 +1,4 @@
-"""Image files as a viewer shows them: upright, in RGB, and on white where they are transparent."""
+"""Reading image files as a viewer shows them: upright, in RGB, and on white where they are transparent."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,11 +11,12 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from mindtrain.data.fields import BadRecord
 from mindtrain.limits import IMAGE_BYTES, IMAGE_PIXELS, IMAGE_SIDE
 
-# Pillow knows more, some of which it hands to outside programs.
+# Pillow reads more formats than these, but it hands some of them to external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _END_OF_JPEG = b"\xff\xd9"
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # IMAGE_PIXELS is the lower limit
+# Our own limit, IMAGE_PIXELS, is lower than Pillow's.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise BadRecord(f"'{path}' has too many pixels: {advice}") from None
     except UnidentifiedImageError:
         raise BadRecord(f"'{path}' is damaged, or is not one of {', '.join(FORMATS)}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
+    except Exception as error:  # Pillow's decoders raise many kinds of exception.
         raise BadRecord(f"'{path}' cannot be read: {error}") from None
 
 
@@ -64,7 +65,7 @@ def read_image(path: Path) -> Image.Image:
     """Return the image, or an animation's first frame."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+        if image.mode.startswith("I"):  # These are 16-bit grey pixels, which Pillow would clip to white.
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,4 +1,4 @@
-"""An annotation file as tokenised records. Every image is checked here, and none is kept."""
+"""Loading an annotation file as tokenised records. Every image is checked here, but none is kept in memory."""
 
 import filecmp
 import itertools
@@ -35,7 +35,7 @@ _PROBLEMS_SHOWN = 10
 
 def require_vision_model(source: DataSource, key: str) -> None:
     if source.model is None:
-        raise InputError()  # the model's own problems are reported, and nothing here can be judged without it
+        raise InputError()  # The model's config failed and has its own errors. Nothing here can be checked without it.
     if not hasattr(source.model, "vision"):
         raise InputError(f"{key}: a model of {type(source.model).__name__} takes no images.")
 
@@ -100,7 +100,7 @@ class BaseMultiModalDataLoader(Loader):
         self._tokenizer_maker = tokenizer_from(None, f"{source.key}.tokenizer", source, "MllamaTokenizer")
         self.most_images, self.is_text_only = 0, text_only
         self.has_image_reader = False
-        """Set by the dataset that will ask for the images. Any other would train on the words alone."""
+        """The dataset class that reads the images sets this. Any other class would silently train on the text alone."""
 
     def tokenizer(self) -> ChatTokenizer:
         return self._tokenizer

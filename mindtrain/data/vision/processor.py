@@ -19,7 +19,10 @@ _RELEASED = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.
 
 
 class ImageColumns(NamedTuple):
-    """For B rows of S tokens, each with I slots for an image of up to T tiles. They are transformers' too."""
+    """The image columns of a batch, as transformers' processor also makes them.
+
+    The batch has B rows of S tokens. Each row has I slots for images, and each image has up to T tiles.
+    """
 
     pixel_values: np.ndarray
     """float32 [B, I, T, 3, side, side]; 0 in unused tiles."""
@@ -33,7 +36,10 @@ class ImageColumns(NamedTuple):
 
 @registry.register("template")
 class MllamaProcessor:
-    """`model` is an MllamaConfig, whose vision tower sets the tiles' size and grids. `found_at` is for messages."""
+    """`model` is an MllamaConfig, whose vision tower sets the tiles' size and grids.
+
+    `found_at` is this section's key, for errors.
+    """
 
     def __init__(
         self,
@@ -57,7 +63,10 @@ class MllamaProcessor:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """What transformers needs to prepare images alike. The recipe's statistics win over the folder's."""
+        """The settings with which transformers prepares images in the same way.
+
+        The recipe's mean and std win over the folder's.
+        """
         published = self._published() if self.folder and len(self._written) < len(_RELEASED) else {}
         return (
             _RELEASED

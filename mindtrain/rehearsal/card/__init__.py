@@ -1,4 +1,5 @@
-"""Virtual Ascend cards: CANN's C interface served with NumPy, so that MindSpore's real runtime runs with no NPU.
+"""Virtual Ascend cards: CANN's C interface, implemented with NumPy, so that MindSpore's real runtime runs with no NPU.
 
-Nothing in this package imports MindSpore or the portable kernels. It is the independent side of every comparison.
+Nothing in this package imports MindSpore or the portable kernels, so it is an independent reference to test them
+against.
 """

@@ -169,7 +169,10 @@ def run_aclop(
 
 
 def describe_aclnn(device: Device, words: Sequence[Any], floats: str) -> str:
-    """Floats are left out, since only the kernel knows how many there are, and how wide."""
+    """Describe a launch for a message or the trace.
+
+    Floats are left out, because only the kernel knows their number and width.
+    """
     return f"({', '.join(_shown_handle(described) if described else str(word) for word, described in words)})"
 
 

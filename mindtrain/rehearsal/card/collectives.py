@@ -1,4 +1,7 @@
-"""HCCL. One process sees every card's memory, so a collective is a function of its members' buffers."""
+"""HCCL's collectives.
+
+One process sees every card's memory, so a collective is just a function of its members' buffers.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -50,7 +53,10 @@ class _Group:
         return [self.buffer(rank, side, *shape) for rank in self.ranks]
 
     def reduced(self, parts: Sequence[Array], receivers: Sequence[Device]) -> Array:
-        """Combine in the order of the ranks. A card holds each partial result in the collective's own dtype."""
+        """Reduce the members' values in rank order.
+
+        As on a real card, each partial result is rounded to the collective's dtype.
+        """
         name = dtype_name(self.dtype)
         require(name in _REDUCIBLE, f"a reduction is of signed integers, or of floats up to 32 bits, not {name}")
         require(self.operation in _OPERATIONS, f"the operation is one of HCCL's, not {self.operation}")
@@ -136,7 +142,11 @@ _COLLECTIVES: dict[str, Callable[[_Group], None]] = {
 
 
 def run_collective(kind: str, members: Sequence[Member]) -> None:
-    """`members` holds each one's card and call, by rank in the group; for Send, the sender and then the receiver."""
+    """Run a collective.
+
+    `members` holds each member's card and call, by rank in the group. For Send, it holds the sender and then the
+    receiver.
+    """
     if kind == "Barrier":
         return
     if kind not in _COLLECTIVES:
@@ -145,7 +155,7 @@ def run_collective(kind: str, members: Sequence[Member]) -> None:
 
 
 def describe_collective(call: dict[str, Any]) -> str:
-    """The count is that of one member's part."""
+    """Describe a collective for a message or the trace. The count is the size of one member's part."""
     dtype = dict(enumerate(_TYPE_NAMES)).get(call.get("type", -1))
     data = f"{dtype}[{call.get('count', '')}], " if dtype else ""
     return f"({data}in a group of {call['size']})"

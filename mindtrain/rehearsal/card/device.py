@@ -1,4 +1,4 @@
-"""What a kernel can see of the card that it runs on."""
+"""The state of a virtual card that its kernels can use, such as its memory and its overflow flag."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Running a command, and all that it starts, on virtual cards. This process serves them until the command ends."""
+"""Running a command and its child processes on virtual cards. This process acts as the cards until the command ends."""
 
 import contextlib
 import os
@@ -31,9 +31,9 @@ class Cards:
     chip: str = DEFAULT_CHIP
     count: int = 1
     order: int | None = None
-    """The seed of an order in which streams drift apart."""
+    """If given, it seeds a random order of execution, in which streams run as far apart as their events allow."""
     trace: Path | None = None
-    """Gets a line for every task."""
+    """A file that gets one line for every task."""
 
 
 def run_on_cards(command: Sequence[str], cards: Cards, log: TextIO | None = None) -> int:
@@ -51,7 +51,7 @@ def run_on_cards(command: Sequence[str], cards: Cards, log: TextIO | None = None
             "MINDTRAIN_CARD_COUNT": str(max(cards.count, _CARDS_A_SERVER)),
             "MINDTRAIN_CARD_MIB": str(free_mib(chip)),
         }
-        # In a session of its own, the command gets Ctrl+C once, from here, rather than twice.
+        # The command has its own process session, so it gets Ctrl+C once, from here, and not also from the terminal.
         child = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         held.callback(child.kill)
         # A job that is asked to stop still needs its cards, to save.
@@ -64,7 +64,7 @@ def run_on_cards(command: Sequence[str], cards: Cards, log: TextIO | None = None
 
 
 def environment_of_schedulers_cards() -> dict[str, str]:
-    """For a worker under msrun: wait for the job's scheduler to start the cards, and return how to reach them."""
+    """Wait for msrun's scheduler to start the cards, and return the variables with which this worker reaches them."""
     job = {name: os.environ.get(name) for name in ("MS_SCHED_HOST", "MS_SCHED_PORT")} | {"MS_ROLE": "MS_SCHED"}
     deadline = time.monotonic() + _SEARCH_SECONDS
     environment = _PATIENCE | standin_environment()

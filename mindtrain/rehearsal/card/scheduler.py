@@ -1,4 +1,4 @@
-"""The order in which the cards' tasks run, and the account of a job in which none can."""
+"""Choosing which of the cards' tasks runs next, and describing the deadlock when none can."""
 
 import itertools
 import random
@@ -13,7 +13,10 @@ _MOST_LINES = 16
 
 
 class Scheduler:
-    """Tasks run in the order of their launch. With a `seed`, streams drift as far apart as their events allow."""
+    """Runs tasks in the order of their launch.
+
+    With a `seed`, it lets streams run as far apart as their events allow.
+    """
 
     def __init__(self, seed: int | None = None, trace: TextIO | None = None) -> None:
         self.cards: list[Card] = []
@@ -27,7 +30,7 @@ class Scheduler:
 
     @property
     def delays_work(self) -> bool:
-        """Streams can only drift apart if their work piles up, so it is put off until a host needs it."""
+        """Whether tasks are delayed until a host waits for them. Streams can run apart only if their work piles up."""
         return self._random is not None and not any(card.waits for card in self.cards)
 
     def add(self, card: Card, stream: int, kind: str, arguments: list[Any], data: bytes = b"") -> None:
@@ -75,7 +78,10 @@ class Scheduler:
 
     @property
     def is_deadlocked(self) -> bool:
-        """Given that no task is ready, say whether none ever will be. A batch or a rank may still arrive."""
+        """Whether no task will ever be ready, given that none is now.
+
+        A batch or a rank that has yet to arrive could free one.
+        """
         waits_for_data = any(task.channel is not None for task in self._fronts())
         joining = any(task.name == "HcclCommInit" and len(task.card.calls) == 1 for task in self._fronts())
         return all(card.waits for card in self.cards if card.calls) and not (waits_for_data or joining)
@@ -104,7 +110,10 @@ class Scheduler:
         return f"rank {task.card.rank} waits for {' and '.join(dict.fromkeys(names))} in {task}"
 
     def remove(self, card: Card) -> None:
-        """Drop the work of a rank that has ended. Once all have, nothing may keep their memory mapped."""
+        """Drop the work of a rank that has ended.
+
+        When all ranks have ended, no reference may keep their memory mapped.
+        """
         self.cards.remove(card)
         card.streams.clear()
         if not self.cards:

@@ -1,4 +1,4 @@
-"""Serving all the cards of a job, from one thread."""
+"""The server that does the work of all of a job's virtual cards, in one thread."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ from mindtrain.rehearsal.card.streams import Batch, Card
 
 _FRAME_SIZES = struct.Struct("QQ")
 _TASKS_A_TURN = 32
-# A host that polls a stream never says that it waits, so put-off work is done once all have been silent this long.
+# A host that polls a stream never says that it is waiting, so delayed tasks run after all ranks are silent this long.
 _POLLING_SECONDS = 1.0
 # While one of a rank's threads waits, another may be about to launch the work that ends the wait.
 _DEADLOCK_SECONDS = 10.0
@@ -37,7 +37,7 @@ class _Client:
 
 
 class Server:
-    """Its socket has no name in any folder, and nor has a card's memory, so no kill can leave them behind.
+    """The server's socket and the cards' memory have no file names, so a killed process leaves nothing behind.
 
     Both are reached through /proc, where Linux opens a process's files only to the user who owns it.
     """
@@ -49,7 +49,7 @@ class Server:
         self._clients: list[_Client] = []
         self._listener = socket.socket(socket.AF_UNIX)
         with tempfile.TemporaryDirectory() as folder:
-            held_folder = os.open(folder, os.O_PATH)  # a socket's path must be short, and TMPDIR may not be
+            held_folder = os.open(folder, os.O_PATH)  # A socket's path must be short, and TMPDIR may not be.
             self._listener.bind(f"/proc/self/fd/{held_folder}/socket")
             os.chmod(f"{folder}/socket", 0o600)
             self._socket_file = os.open(f"{folder}/socket", os.O_PATH)
@@ -60,7 +60,7 @@ class Server:
         self._selector.register(self._listener, selectors.EVENT_READ)
 
     def close(self) -> None:
-        """A rank that is still connected ends when its connection does."""
+        """Stop serving. A rank that is still connected exits when its connection closes."""
         for client in self._clients[:]:
             self._disconnect(client)
         self._selector.close()
@@ -95,7 +95,7 @@ class Server:
 
     def _look_for_hang(self, idle_seconds: float) -> None:
         if idle_seconds > _DEADLOCK_SECONDS and self.scheduler.has_work:
-            # A rank that is held up outside its card looks just like a slow one, so that gets HCCL's own time.
+            # A rank that is blocked outside its card looks just like a slow one, so it is given HCCL's own timeout.
             limit = os.environ.get("HCCL_EXEC_TIMEOUT", "")
             if (
                 self.scheduler.is_deadlocked
@@ -141,7 +141,7 @@ class Server:
                 self._handle(client, kind, items, bytes(inbox[text_end : text_end + data_size]))
                 del inbox[: text_end + data_size]
         except (ConnectionError, FileNotFoundError, ProcessLookupError):
-            received = b""  # the rank was killed, perhaps before its memory could be opened
+            received = b""  # The rank was killed, perhaps before its memory could be opened.
         if not received:
             self._disconnect(client)
 
@@ -165,5 +165,5 @@ class Server:
 
 
 def _wake(client: _Client) -> None:
-    with contextlib.suppress(OSError):  # a rank that has ended is noticed when its socket is next read
+    with contextlib.suppress(OSError):  # A rank that has ended is noticed when its socket is next read.
         client.connection.send(b".", socket.MSG_DONTWAIT)

@@ -1,4 +1,7 @@
-"""A card's queues of work. Only events and collectives order one stream against another."""
+"""A card's streams, which are its queues of tasks.
+
+Only events and collectives order one stream's tasks against another's.
+"""
 
 import mmap
 from collections import Counter, defaultdict, deque
@@ -115,7 +118,11 @@ class Task:
 
 @dataclass(eq=False)
 class Meeting:
-    """The n-th call on a communicator meets the other members' n-th, whatever they called. HCCL has no tags."""
+    """One collective, as its members arrive.
+
+    HCCL has no tags, so each member's n-th call on a communicator is matched with the others' n-th, whatever they
+    called.
+    """
 
     key: tuple[Any, ...]
     size: int

@@ -1,4 +1,4 @@
-"""C++ source for all that MindSpore's Ascend plugin asks of CANN, beyond what the driver defines."""
+"""Generating C++ stubs for every CANN symbol that MindSpore's Ascend plugin needs and our driver does not define."""
 
 import importlib.util
 import mmap

@@ -92,7 +92,10 @@ def _round_to_bfloat16(values: Array, halves: Array) -> None:
 
 
 def saturated(stored: Array, *devices: Device) -> Array:
-    """Put the largest number for each infinity and 0 for each NaN. If there are any, raise the devices' flags."""
+    """Replace each infinity with the largest number, and each NaN with 0.
+
+    If there are any, set the devices' overflow flags.
+    """
     largest = _LARGEST.get(stored.dtype)
     if largest is None:
         return stored

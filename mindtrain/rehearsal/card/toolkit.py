@@ -1,7 +1,8 @@
 """A stand-in for CANN, so that the Ascend plugin in MindSpore's wheel loads on any machine.
 
-It is one library, built on first use: the driver in `driver/`, and a stub for every other symbol. With a server behind
-it, it is a virtual card. With none it does nothing, which is all that MindSpore's dry run needs.
+It is one library, built on first use from the driver in `driver/` and a stub for every other symbol. When it is
+connected to a server, it acts as a virtual card. Without one it does nothing, which is all that MindSpore's dry run
+needs.
 """
 
 import hashlib
@@ -59,7 +60,10 @@ def compiler_environment() -> dict[str, str]:
 
 
 def standin_environment() -> dict[str, str]:
-    """Return this process's environment with the stand-in in front. It must be set before Python starts."""
+    """Return this process's environment, with the stand-in first on the search paths.
+
+    It must be set before Python starts.
+    """
     if platform.system() != "Linux":
         raise MindtrainError("Only MindSpore's Linux wheels contain the Ascend compiler.")
     if platform.machine() != "x86_64":
@@ -104,14 +108,15 @@ def _build(root: Path) -> None:
             "Install one (apt install g++), or set CXX."
         )
     libraries, symbols = stubs.needs_of_plugins()
-    lib64 = root / "latest" / "lib64"  # MindSpore looks for these very names
+    lib64 = root / "latest" / "lib64"  # MindSpore looks for exactly these names.
     for folder in (lib64, root / "latest" / "opp"):
         folder.mkdir(parents=True, exist_ok=True)
     for name, text in _PYTHON_FILES.items():
         (root / "python" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "python" / name).write_text(text)
     (root / "stubs.cc").write_text(stubs.stub_source(symbols))
-    (root / "driver.cc").write_text("".join(f'#include "{name}"\n' for name in _DRIVER))  # one unit compiles sooner
+    # A single translation unit compiles faster.
+    (root / "driver.cc").write_text("".join(f'#include "{name}"\n' for name in _DRIVER))
     _compile(compiler, [root / "driver.cc", root / "stubs.cc"], lib64 / _LIBRARY)
     _compile(compiler, [_SOURCES / "host.cc"], lib64 / _PRELOADED)
     for name in libraries:

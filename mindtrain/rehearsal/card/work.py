@@ -1,4 +1,4 @@
-"""Doing a task that is ready."""
+"""Executing one task of a stream, once the scheduler has found it ready."""
 
 import numpy as np
 

@@ -52,7 +52,10 @@ def _scores(call: AttentionCall, sequence: int, q: Array, k: Array) -> Array:
 
 
 def _dropped(call: AttentionCall, sequence: int, x: Array) -> Array:
-    """A byte's lowest bit is taken to be its first key."""
+    """Apply the dropout mask, which has one bit for each score.
+
+    The lowest bit of a byte is assumed to be for its first key.
+    """
     if call.drop_mask is None:
         return x
     return x * np.unpackbits(call.drop_mask[sequence], axis=-1, bitorder="little") / call.keep_prob

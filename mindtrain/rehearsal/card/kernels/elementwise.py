@@ -121,7 +121,10 @@ def _register_binary(function: _Function, aclnn_names: list[str], aclop_names: l
 
 
 def _register_scaled(function: _Function, name: str) -> None:
-    """These promote too, so a float32 sum may take a 16-bit term."""
+    """Register an operator with a scaled operand.
+
+    It promotes dtypes too, so a 16-bit term may be added to a float32 sum.
+    """
 
     @aclnn(name, f"{name}s")
     def prebuilt(a: Array, b: Array, alpha: Scalar, out: Out) -> Array:

@@ -32,7 +32,7 @@ _INDEX_LIMIT = 16_777_215
 
 
 def _is_transposed(x: Array) -> bool:
-    """CANN has no argument for this, and reads it from the strides."""
+    """Whether a matrix is transposed. CANN has no argument for this, and infers it from the strides."""
     return x.strides[-2] == x.itemsize != x.strides[-1]
 
 

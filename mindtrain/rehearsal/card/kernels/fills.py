@@ -1,4 +1,4 @@
-"""Operators that make a tensor from a value or two."""
+"""Operators that create a tensor from one or two scalar values."""
 
 import numpy as np
 

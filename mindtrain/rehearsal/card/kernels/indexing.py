@@ -50,7 +50,7 @@ def _summed_rows(x: Array, segments: Array, count: int, kept: Array) -> Array:
 
 @aclop("UnsortedSegmentSum")
 def segment_sum(x: Array, segments: Indices, count: Indices) -> Array:
-    """A negative segment is how a caller drops a row."""
+    """Sum the rows of each segment. A row whose segment id is negative is dropped."""
     return _summed_rows(x, segments, count.item(), segments >= 0)
 
 
