@@ -23,7 +23,7 @@ _NOT_TEXT = {
 }
 _FROM_A_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
-_BYTES_A_READ = 2**20
+_BYTES_PER_READ = 2**20
 
 
 class TextOptions(Protocol):
@@ -121,7 +121,7 @@ def _is_utf8_beyond_ascii(stream: IO[bytes]) -> bool:
     """
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
-        return any(not decoder.decode(block).isascii() for block in iter(lambda: stream.read(_BYTES_A_READ), b""))
+        return any(not decoder.decode(block).isascii() for block in iter(lambda: stream.read(_BYTES_PER_READ), b""))
     except UnicodeDecodeError:
         return False
     finally:

@@ -137,8 +137,8 @@ class Attempt:
                 self._ending = min(failures, key=lambda ending: ending.at)
             elif msrun_code is not None:
                 log = self.folder / "msrun.log"
-                account = f"msrun exited with code {msrun_code} before its workers. Its log is {log}:{excerpt(log)}"
-                self._ending = Ending(2 if msrun_code == 2 else 1, account)
+                message = f"msrun exited with code {msrun_code} before its workers. Its log is {log}:{excerpt(log)}"
+                self._ending = Ending(2 if msrun_code == 2 else 1, message)
         return self._ending
 
     def _ending_of(self, name: str) -> Ending | None:

@@ -50,14 +50,14 @@ def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], 
                     after_attempt(attempt.folder)
                 if ending.code != 1 or signals or peers.is_stopping or restarts == plan.max_restarts:
                     break
-                print(f"warning: {ending.account}", file=sys.stderr)
+                print(f"warning: {ending.message}", file=sys.stderr)
                 say(f"Restart {restarts + 1} of {plan.max_restarts}, from the last checkpoint.")
     if ending.code == 0:
         say(f"The job finished on all {plan.workers} worker(s).")
         return 0
     if signals or peers.is_stopping:
-        raise MindtrainError(f"The job was stopped by {signals[0] if signals else 'another node'}. {ending.account}")
-    raise (InputError if ending.code == 2 else MindtrainError)(ending.account)
+        raise MindtrainError(f"The job was stopped by {signals[0] if signals else 'another node'}. {ending.message}")
+    raise (InputError if ending.code == 2 else MindtrainError)(ending.message)
 
 
 def _run_check(command: list[str], signals: list[str]) -> int:
@@ -85,6 +85,6 @@ def _watch(attempt: Attempt, peers: Peers, signals: list[str]) -> Ending:
                 deadline = time.monotonic() + attempt.plan.stop_time_out * attempt.ask_to_stop()
             gives_up = deadline is not None and (len(signals) > 1 or time.monotonic() >= deadline)
             killed = Ending(1, "Its workers were killed before they had saved.") if gives_up else None
-            if ending := peers.verdict(own or killed) or killed:
+            if ending := peers.job_ending(own or killed) or killed:
                 return ending
             time.sleep(_POLL_SECONDS)

@@ -17,12 +17,12 @@ from mindtrain.errors import InputError, MindtrainError
 from mindtrain.heartbeat import phase
 
 _TICK_SECONDS = 0.2
-_HEARING_SECONDS = 1.0
+_GRACE_SECONDS = 1.0
 """How long node 0 waits, after the first report of a failure, in case another node reports an earlier one."""
 _MAX_MESSAGE_BYTES = 1 << 20
 
 
-class _Line:
+class _Link:
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.unread, self.is_open = connection, b"", True
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -58,7 +58,7 @@ class Peers:
         self.is_stopping = False
         """Whether any node has been told to stop, so that none restarts."""
         self._shape = [plan.workers, plan.local_workers]
-        self._lines: dict[int, _Line] = {}
+        self._links: dict[int, _Link] = {}
         self._endings: dict[int, Ending] = {}
         self._failed_at: float | None = None
 
@@ -79,8 +79,8 @@ class Peers:
         with listener:
             port = listener.getsockname()[1]
             self._answer(listener)
-        for line in self._lines.values():
-            line.send(start=True)
+        for link in self._links.values():
+            link.send(start=True)
         return address, port
 
     def _ticks(self, waiting_for: Callable[[], str]) -> Iterator[None]:
@@ -107,21 +107,21 @@ class Peers:
 
     def _answer(self, listener: socket.socket) -> None:
         def absent() -> str:
-            return f"node(s) {', '.join(str(node) for node in range(1, self.plan.nodes) if node not in self._lines)}"
+            return f"node(s) {', '.join(str(node) for node in range(1, self.plan.nodes) if node not in self._links)}"
 
         listener.setblocking(False)
-        callers: list[_Line] = []
+        callers: list[_Link] = []
         for _ in self._ticks(absent):
             with contextlib.suppress(OSError):
                 while True:
-                    callers.append(_Line(listener.accept()[0]))
+                    callers.append(_Link(listener.accept()[0]))
                     callers[-1].send(shape=self._shape)
-            for line in callers:
-                if (node := line.receive().get("node", 0)) in range(1, self.plan.nodes):
-                    self._lines[node] = line
-            callers = [line for line in callers if line.is_open]
-            self._lines = {node: line for node, line in self._lines.items() if line.is_open}
-            if len(self._lines) == self.plan.nodes - 1:
+            for link in callers:
+                if (node := link.receive().get("node", 0)) in range(1, self.plan.nodes):
+                    self._links[node] = link
+            callers = [link for link in callers if link.is_open]
+            self._links = {node: link for node, link in self._links.items() if link.is_open}
+            if len(self._links) == self.plan.nodes - 1:
                 return
 
     def _call(self, address: str) -> None:
@@ -129,31 +129,31 @@ class Peers:
 
         Node 0 sends first, so nothing is sent to a scheduler that still holds the port.
         """
-        plan, line = self.plan, None
+        plan, link = self.plan, None
         for _ in self._ticks(lambda: f"node 0, at {plan.master_addr}:{plan.master_port}, and the others"):
-            if line is None or not line.is_open:
+            if link is None or not link.is_open:
                 try:
-                    line = _Line(socket.create_connection((address, plan.master_port), timeout=5))
+                    link = _Link(socket.create_connection((address, plan.master_port), timeout=5))
                 except OSError:
                     continue
-            message = line.receive()
+            message = link.receive()
             if message.get("shape", self._shape) != self._shape:
                 raise InputError(
                     f"--worker_num, --local_worker_num: {self._shape} here, but {message['shape']} on node 0."
                 )
             if "shape" in message:
-                line.send(node=plan.node)
+                link.send(node=plan.node)
             if "start" in message:
-                self._lines[0], self.is_stopping = line, "stop" in message
+                self._links[0], self.is_stopping = link, "stop" in message
                 return
 
     def stop(self) -> None:
         if not self.is_stopping:
             self.is_stopping = True
-            for line in self._lines.values():
-                line.send(stop=True)
+            for link in self._links.values():
+                link.send(stop=True)
 
-    def verdict(self, own: Ending | None) -> Ending | None:
+    def job_ending(self, own: Ending | None) -> Ending | None:
         """Return how the whole job ended, or None if that is not yet known.
 
         `own` is how this node's workers ended, if they have.
@@ -162,14 +162,14 @@ class Peers:
         if own and node not in self._endings:
             self._endings[node] = own
             if node > 0:
-                self._lines[0].send(ending=asdict(own))
-        for other, line in self._lines.items():
-            message = line.receive()
+                self._links[0].send(ending=asdict(own))
+        for other, link in self._links.items():
+            message = link.receive()
             if "stop" in message:
                 self.stop()
             if "ending" in message:
                 self._endings[other] = Ending(**message["ending"])
-            elif not line.is_open:
+            elif not link.is_open:
                 # The time is set back, because this node's workers notice the loss, and fail, a moment before the
                 # launcher does.
                 lost = Ending(1, f"Node {other} is gone: its launcher no longer answers.", time.time() - 1)
@@ -179,14 +179,14 @@ class Peers:
         failures = [ending for ending in self._endings.values() if ending.code]
         if failures and self._failed_at is None:
             self._failed_at = time.monotonic()
-        is_heard_out = self._failed_at is not None and time.monotonic() - self._failed_at > _HEARING_SECONDS
-        if not is_heard_out and len(self._endings) < self.plan.nodes:
+        is_grace_over = self._failed_at is not None and time.monotonic() - self._failed_at > _GRACE_SECONDS
+        if not is_grace_over and len(self._endings) < self.plan.nodes:
             return None
         ending = min(failures, key=lambda failure: failure.at, default=Ending(0))
-        for line in self._lines.values():
-            line.send(ending=asdict(ending))
+        for link in self._links.values():
+            link.send(ending=asdict(ending))
         return ending
 
     def close(self) -> None:
-        for line in self._lines.values():
-            line.connection.close()
+        for link in self._links.values():
+            link.connection.close()

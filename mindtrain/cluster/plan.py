@@ -35,6 +35,6 @@ class Plan:
 class Ending:
     code: int
     """0 if all went well, 2 if the recipe or an input is wrong, and otherwise 1."""
-    account: str = ""
+    message: str = ""
     at: float = field(default_factory=time.time)
     """When it happened. One failure causes others, so the earliest is the one that is shown."""

@@ -8,12 +8,12 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from mindtrain.data.cache.file_cache import cached_answer, is_large, known_answer
+from mindtrain.data.cache.file_cache import cached_result, is_large, known_result
 from mindtrain.data.source import Records, each_record
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
 
-_BYTES_A_READ = 2**20
+_BYTES_PER_READ = 2**20
 
 
 class Digest:
@@ -55,12 +55,12 @@ def digest_of_files(files: Sequence[Path], workers: int = 1) -> str:
             digest.update(part)
         return digest.hexdigest()
 
-    return cached_answer(files, "digest", read_all)
+    return cached_result(files, "digest", read_all)
 
 
 def quick_digest_of_files(files: Sequence[Path]) -> str | None:
     """Return the files' hash, or None if they are large and it is not in the cache."""
-    return known_answer(files, "digest") if is_large(files) else digest_of_files(files)
+    return known_result(files, "digest") if is_large(files) else digest_of_files(files)
 
 
 def digest_of_records(records: Records) -> str:
@@ -80,7 +80,7 @@ def _digest_of_file(path: Path) -> bytes:
     digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while part := file.read(_BYTES_A_READ):
+            while part := file.read(_BYTES_PER_READ):
                 digest.update(part)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None

@@ -14,7 +14,7 @@ import numpy as np
 from mindtrain.errors import InputError
 
 _SIZE_BYTES, _COUNT_BYTES = 8, 4
-_TOKENS_A_BLOCK = 2**16
+_TOKENS_PER_BLOCK = 2**16
 _WIDTHS = (1 << (np.arange(256)[:, None] >> np.array([6, 4, 2, 0]) & 3)).astype(np.uint8)
 """For each byte of a row's width bits, the bytes in each of its four integers."""
 
@@ -34,7 +34,7 @@ def holds_only_tokens(file: Path) -> bool:
 
 def token_blocks(file: Path, width: int) -> Iterator[np.ndarray]:
     """Yield every row, in arrays of [rows, width]. MindSpore's reader takes ten times as long."""
-    header, rows_a_block = _header(file), max(1, _TOKENS_A_BLOCK // width)
+    header, rows_a_block = _header(file), max(1, _TOKENS_PER_BLOCK // width)
     with file.open("rb") as stream:
         for page in (page for page in header["page"] if page["page_type"] == "BLOB_DATA"):
             stream.seek(header["header_size"] + page["page_id"] * header["page_size"])

@@ -16,9 +16,9 @@ from mindtrain.errors import InputError, MindtrainError
 
 Row = dict[str, Any]
 BYTES_A_FILE = 2**30
-_BYTES_A_WRITE = 2**20
-_BYTES_A_ROW = 64  # The writer stores this much for each row, besides its values.
-_INDEX_BYTES_A_ROW = 128
+_BYTES_PER_WRITE = 2**20
+_BYTES_PER_ROW = 64  # The writer stores this much for each row, besides its values.
+_INDEX_BYTES_PER_ROW = 128
 _SMALLEST_PAGE = 2**15
 
 
@@ -52,10 +52,10 @@ def write_mindrecords(
     folder: Path, stem: str, schema: dict[str, Any], rows: Iterable[Row], bytes_a_file: int = BYTES_A_FILE
 ) -> int:
     """Write STEM-00000.mindrecord and so on, and return the number of rows. No rows make no file."""
-    chunks, count = _chunks(rows, min(_BYTES_A_WRITE, bytes_a_file)), 0
+    chunks, count = _chunks(rows, min(_BYTES_PER_WRITE, bytes_a_file)), 0
     for number, first in enumerate(chunks):
         path = folder / f"{stem}-{number:05d}.mindrecord"
-        later = itertools.islice(chunks, max(0, bytes_a_file // _BYTES_A_WRITE - 1))
+        later = itertools.islice(chunks, max(0, bytes_a_file // _BYTES_PER_WRITE - 1))
         try:
             count += _write_file(path, schema, first, later)
         except RuntimeError as error:
@@ -68,7 +68,7 @@ def write_mindrecords(
 
 
 def _size(row: Row) -> int:
-    return _BYTES_A_ROW + sum(np.asarray(values).nbytes for values in row.values())
+    return _BYTES_PER_ROW + sum(np.asarray(values).nbytes for values in row.values())
 
 
 def _chunks(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
@@ -99,7 +99,7 @@ def _write_file(path: Path, schema: dict[str, Any], first: list[Row], later: Ite
         if len(chunk) < given:  # The writer removes invalid rows from the list, and raises no error.
             raise TypeError(f"{given - len(chunk)} row(s) do not match the schema {schema}.")
         count += given
-    _require_room(path, page + _INDEX_BYTES_A_ROW * count)
+    _require_room(path, page + _INDEX_BYTES_PER_ROW * count)
     writer.commit()
     return count
 

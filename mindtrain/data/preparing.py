@@ -24,7 +24,7 @@ from mindtrain.machine import usable_cores
 logger = logging.getLogger(__name__)
 
 Handler = Callable[[Records], Records]
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 """One process reads the records for all the workers, and cannot keep more than this many busy."""
 
 
@@ -33,7 +33,7 @@ def with_all_cores(source: DataSource) -> DataSource:
     if source.section.num_parallel_workers is not None:
         return source
     section = source.section.model_copy(update={"python_multiprocessing": True})
-    return replace(source, section=section, workers=min(usable_cores(), _MOST_WORKERS))
+    return replace(source, section=section, workers=min(usable_cores(), _MAX_WORKERS))
 
 
 def prepared(records: Records, handlers: Sequence[Handler], source: DataSource) -> Records:

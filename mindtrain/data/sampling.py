@@ -16,8 +16,8 @@ from mindtrain.data.table_methods import TableMethod
 from mindtrain.text_files import GZIP
 
 _BYTES_SCANNED = 2**28
-_BYTES_A_READ = 2**20
-_FEWEST_RECORDS = 50
+_BYTES_PER_READ = 2**20
+_MIN_RECORDS = 50
 
 
 class Sampled(NamedTuple):
@@ -47,7 +47,7 @@ def _estimated_total(records: FileRecords, size: int) -> float:
     The reading budget is divided among the files, so that many take no longer than one.
     """
     files = records.files
-    parsed, scanned = max(size // len(files), _FEWEST_RECORDS), max(_BYTES_SCANNED // len(files), _BYTES_A_READ)
+    parsed, scanned = max(size // len(files), _MIN_RECORDS), max(_BYTES_SCANNED // len(files), _BYTES_PER_READ)
     return sum(_estimated_count(file, records.options, parsed, scanned) for file in files)
 
 
@@ -77,7 +77,7 @@ def _estimated_marks(file: Path, marks: list[bytes], scanned: int) -> float | No
     try:
         with file.open("rb") as raw:
             stream = gzip.open(raw) if raw.peek(len(GZIP)).startswith(GZIP) else raw  # noqa: SIM115
-            while scanned > 0 and (part := stream.read(_BYTES_A_READ)):
+            while scanned > 0 and (part := stream.read(_BYTES_PER_READ)):
                 if b"\0" in part:
                     return None
                 scanned -= len(part)

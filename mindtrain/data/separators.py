@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindtrain.data.cache.file_cache import cached_answer
+from mindtrain.data.cache.file_cache import cached_result
 from mindtrain.data.source import Records, each_record
 
 
@@ -31,7 +31,7 @@ def count_separators(blocks: Iterable[np.ndarray], eod_id: int, seq_length: int)
 
 
 def cached_separators(files: Sequence[Path], settings: object, count: Callable[[], Separators]) -> Separators:
-    return Separators(*json.loads(cached_answer(files, f"separators {settings}", lambda: json.dumps(count()))))
+    return Separators(*json.loads(cached_result(files, f"separators {settings}", lambda: json.dumps(count()))))
 
 
 def separators_in(records: Records, eod_id: int, seq_length: int) -> Separators:

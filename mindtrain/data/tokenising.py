@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mindtrain.data.conversations.conversation import Conversation
-from mindtrain.data.conversations.preferences import pair_to_teach
+from mindtrain.data.conversations.preferences import training_pair
 from mindtrain.data.conversations.reading import Reader
 from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
@@ -21,7 +21,7 @@ from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED
 
 PAIR_COLUMNS = ("chosen_input_ids", "rejected_input_ids", "answer_ends")
-_RECORDS_A_TASK = 512
+_RECORDS_PER_TASK = 512
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Tokeniser:
     takes_pairs: bool
 
     def blocks(self, records: Records, source: DataSource) -> Iterator[Block]:
-        tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_A_TASK)
+        tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_PER_TASK)
         source.summary.records = 0
         for block, account in map_in_order(self._block, tasks, source.workers, source.section.python_multiprocessing):
             account.add_to(source.summary, records, source)
@@ -101,8 +101,8 @@ class Tokeniser:
 
     def _read(self, record: Record) -> tuple[Sequence[Conversation], str, list[str]]:
         if self.takes_pairs:
-            return pair_to_teach(record, self.reader)
-        conversation, form, unused = self.reader.lesson(record)
+            return training_pair(record, self.reader)
+        conversation, form, unused = self.reader.training_example(record)
         return [conversation], form, unused
 
     def _pairs(self, rendered: list[Rendered]) -> Block:

@@ -16,7 +16,7 @@ from mindtrain.errors import MindtrainError
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_TASKS_A_PROCESS = 2
+_TASKS_PER_PROCESS = 2
 _inherited: list[Callable[[Any], Any]] = []
 
 
@@ -59,7 +59,7 @@ def map_in_order(
     """
     # A daemon, such as a worker of another pool, may have no children.
     processes = processes and not multiprocessing.current_process().daemon
-    tasks, share = iter(tasks), _TASKS_A_PROCESS if processes else 1
+    tasks, share = iter(tasks), _TASKS_PER_PROCESS if processes else 1
     if workers > 1:
         first = list(itertools.islice(tasks, workers * share))
         workers, tasks = len(first) // share, itertools.chain(first, tasks)

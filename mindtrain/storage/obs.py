@@ -25,7 +25,7 @@ PART_BYTES = 32 << 20
 _MAX_PARTS = 10_000
 _THREADS = 4
 _KEYS = ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY")
-_PASSING_CODES = ("BadDigest", "RequestTimeout", "IncompleteBody")
+_TRANSIENT_CODES = ("BadDigest", "RequestTimeout", "IncompleteBody")
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -108,7 +108,7 @@ class Bucket:
                 if (
                     response.status < 500
                     and response.status not in (408, 429)
-                    and response.errorCode not in _PASSING_CODES
+                    and response.errorCode not in _TRANSIENT_CODES
                 ):
                     raise InputError(f"{self.key}: OBS refused to {action} in {self.address}: {reason}.")
             problem = f"{self.key}: cannot {action} in {self.address}: {reason}."

@@ -134,7 +134,9 @@ def by_transformers(name, record, prompts=False):
 @pytest.mark.parametrize("name", ["rewriting", "brackets", "smollm2"])
 def test_plain_conversations_are_written_in_one_run_of_the_template(name):
     renderer = tokenizer_and_renderer(name)[1]
-    plain, special = (Reader().lesson({"messages": [user("A"), assistant(text)]})[0] for text in ("B", "B</think>C"))
+    plain, special = (
+        Reader().training_example({"messages": [user("A"), assistant(text)]})[0] for text in ("B", "B</think>C")
+    )
     assert renderer.write_plain([plain, special, plain]) == [renderer.write(plain), None, renderer.write(plain)]
 
 
@@ -148,9 +150,9 @@ def test_ids_and_mask_are_those_of_transformers(name, data):
     is_beyond_smollm2 = "tools" in record or any({"tool_calls", "reasoning_content"} & set(each) for each in answers)
     if not any(each.get("weight", 1) for each in answers) or (name == "smollm2" and is_beyond_smollm2):
         with pytest.raises(Dropped):
-            renderer.render(Reader().lesson(written).conversation)
+            renderer.render(Reader().training_example(written).conversation)
         return
-    ids, spans, _ = renderer.render(conversation := Reader().lesson(written).conversation)
+    ids, spans, _ = renderer.render(conversation := Reader().training_example(written).conversation)
     assert renderer.write_plain([conversation])[0] in (None, renderer.write(conversation))
     expected_ids, places = by_transformers(name, record)
     assert ids == expected_ids

@@ -118,7 +118,7 @@ def cached_file(tmp_path, monkeypatch):
 
 def test_a_file_is_read_again_only_once_it_is_replaced_even_under_its_old_size_and_time(cached_file):
     def answer(text, question="?"):
-        return file_cache.cached_answer([cached_file], question, lambda: text)
+        return file_cache.cached_result([cached_file], question, lambda: text)
 
     assert [answer("a"), answer("b"), answer("c", "another")] == ["a", "a", "c"]
     Path("new").write_text("other")
@@ -129,7 +129,7 @@ def test_a_file_is_read_again_only_once_it_is_replaced_even_under_its_old_size_a
 
 def test_a_file_that_may_still_be_changing_is_not_cached(cached_file, monkeypatch):
     monkeypatch.setattr(file_cache, "SETTLING_SECONDS", 3600)
-    assert [file_cache.cached_answer([cached_file], "?", text.lower) for text in "AB"] == ["a", "b"]
+    assert [file_cache.cached_result([cached_file], "?", text.lower) for text in "AB"] == ["a", "b"]
 
 
 def test_a_damaged_or_unusable_cache_changes_nothing(cached_file):

@@ -24,7 +24,7 @@ _LIBRARIES = (
     *("transformers", "tokenizers", "jinja2", "sentencepiece", "tiktoken", "jieba"),
     *("datasets", "pyarrow", "openpyxl", "numpy"),
 )
-_ROWS_A_READ = 1024
+_ROWS_PER_READ = 1024
 _QUICK_BYTES = 2**28
 
 
@@ -131,7 +131,7 @@ def _key_of_library_table(table: Any, quickly: bool) -> object | None:
     if quickly and table.data.nbytes > _QUICK_BYTES:
         return None
     digest = xxhash.xxh3_128()
-    for rows in table.with_format("arrow").iter(_ROWS_A_READ):
+    for rows in table.with_format("arrow").iter(_ROWS_PER_READ):
         stream = pyarrow.BufferOutputStream()
         with pyarrow.ipc.new_stream(stream, rows.schema) as writer:
             writer.write_table(rows)

@@ -25,11 +25,11 @@ Some file systems keep times so coarsely that it could change again unnoticed.
 """
 
 
-def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], str]) -> str:
-    """Return `work_out()`, which must depend on nothing but `question` and the contents of `files`."""
-    key = _key(files, question)
+def cached_result(files: Sequence[Path], purpose: str, compute: Callable[[], str]) -> str:
+    """Return `compute()`, which must depend on nothing but `purpose` and the contents of `files`."""
+    key = _key(files, purpose)
     if key is None:
-        return work_out()
+        return compute()
     entry = _entry(key)
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):
@@ -37,16 +37,16 @@ def cached_answer(files: Sequence[Path], question: str, work_out: Callable[[], s
             held.enter_context(FileLock(entry.with_suffix(".lock")))
         if (known := _read(entry)) is not None:
             return known
-        answer = work_out()
-        if _key(files, question) == key:
+        result = compute()
+        if _key(files, purpose) == key:
             with contextlib.suppress(OSError):
-                entry.write_text(json.dumps(answer))
-        return answer
+                entry.write_text(json.dumps(result))
+        return result
 
 
-def known_answer(files: Sequence[Path], question: str) -> str | None:
-    """Return the result that `cached_answer` has stored, if there is one. This neither reads the files nor waits."""
-    key = _key(files, question)
+def known_result(files: Sequence[Path], purpose: str) -> str | None:
+    """Return the result that `cached_result` has stored, if there is one. This neither reads the files nor waits."""
+    key = _key(files, purpose)
     return None if key is None else _read(_entry(key))
 
 
@@ -75,13 +75,13 @@ def is_large(files: Sequence[Path]) -> bool:
     return sum(stamp.size for stamp in stamps_of(files)) >= SMALLEST_CACHED_BYTES
 
 
-def _key(files: Sequence[Path], question: str) -> str | None:
+def _key(files: Sequence[Path], purpose: str) -> str | None:
     """Return None for files that are too small to be worth an entry, or too fresh to be trusted."""
     stamps = stamps_of(files)
     newest = max((stamp.changed_ns for stamp in stamps), default=0) / 1e9
     if sum(stamp.size for stamp in stamps) < SMALLEST_CACHED_BYTES or time.time() - newest < SETTLING_SECONDS:
         return None
-    return xxhash.xxh3_128_hexdigest((question + "".join(ascii(tuple(stamp)) for stamp in stamps)).encode())
+    return xxhash.xxh3_128_hexdigest((purpose + "".join(ascii(tuple(stamp)) for stamp in stamps)).encode())
 
 
 def _entry(key: str) -> Path:

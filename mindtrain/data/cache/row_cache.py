@@ -34,7 +34,7 @@ Built = TypeVar("Built", bound=Records)
 
 SIZE_VARIABLE = "MINDTRAIN_ROW_CACHE_GIB"
 _DEFAULT_GIB = 50
-_MOST_SECONDS_UNUSED = 30 * 24 * 3600
+_MAX_SECONDS_UNUSED = 30 * 24 * 3600
 _SIZE_BYTES, _CHECKSUM_BYTES = 8, 16
 
 
@@ -195,7 +195,7 @@ def _evict(folder: Path, room: int) -> None:
             statuses[path] = path.stat()
     total = sum(status.st_size for status in statuses.values())
     for path, status in sorted(statuses.items(), key=lambda item: item[1].st_mtime_ns):
-        is_old = time.time() - status.st_mtime > _MOST_SECONDS_UNUSED
+        is_old = time.time() - status.st_mtime > _MAX_SECONDS_UNUSED
         if (is_old or (total > room and path.suffix == ".rows")) and _remove_unless_held(path):
             total -= status.st_size
 

@@ -58,7 +58,7 @@ def read_pair(record: Record, reader: Reader) -> PairReading:
     return PairReading((conversation, replace(conversation, turns=question + rejected[shared:])), form, unused)
 
 
-def pair_to_teach(record: Record, reader: Reader) -> PairReading:
+def training_pair(record: Record, reader: Reader) -> PairReading:
     """Read a pair to train on. Raise `Dropped` if its weight is 0."""
     reading = read_pair(record, reader)
     for field in names.WEIGHT:

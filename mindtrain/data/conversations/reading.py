@@ -35,10 +35,10 @@ class Reader:
     def ignoring(cls, fields: list[str], sees_images: bool = False) -> "Reader":
         return cls(frozenset(name.strip().lower() for name in fields), sees_images)
 
-    def lesson(self, record: Record) -> Reading:
+    def training_example(self, record: Record) -> Reading:
         """Read a record to train on. It must have an answer, and `Dropped` is raised if that is marked as bad."""
         parts = RecordParts(record, self)
-        reason = parts.why_not_taught()
+        reason = parts.reason_to_drop()
         reading = _answered(record, parts)
         if reason:
             raise Dropped(reason)
@@ -157,7 +157,7 @@ class RecordParts:
         reasoning = self.fields.take_text(REASONING) if fields == names.ANSWER else ""
         return [Turn("assistant", text_of(value, field), reasoning=reasoning, is_taught=True)]
 
-    def why_not_taught(self) -> str | None:
+    def reason_to_drop(self) -> str | None:
         """Return why to drop the record, if a field marks its answer as bad, as in KTO's data, or its weight is 0."""
         left, reason = self.fields.left, None
         for field in [name for name in (*names.LABEL, *names.WEIGHT) if name in left]:

@@ -25,9 +25,9 @@ from mindtrain.data.workers import in_groups
 from mindtrain.errors import InputError
 from mindtrain.registry import register
 
-_ROWS_A_BLOCK = 256
+_ROWS_PER_BLOCK = 256
 _CHARACTERS_SAMPLED = 2**21
-_CHARACTERS_A_TOKEN_SAMPLED = 64
+_SAMPLED_CHARACTERS_PER_TOKEN = 64
 """The sample grows with the row's length, so that it always fills several rows."""
 
 
@@ -47,7 +47,7 @@ class _Rows:
         return str(digest)
 
     def separators(self, eod_id: int, seq_length: int) -> Separators:
-        blocks = (self._tokens[first : first + _ROWS_A_BLOCK] for first in range(0, len(self), _ROWS_A_BLOCK))
+        blocks = (self._tokens[first : first + _ROWS_PER_BLOCK] for first in range(0, len(self), _ROWS_PER_BLOCK))
         return count_separators(blocks, eod_id, seq_length)
 
 
@@ -101,7 +101,7 @@ class TextCorpusDataLoader(Loader):
     def _tokenised(self, maker: RowMaker, pieces: Iterable[Piece]) -> Table:
         source = self.source
         rows = maker.rows(pieces, source.workers, source.section.python_multiprocessing)
-        groups = in_groups(itertools.islice(rows, self.num_samples), _ROWS_A_BLOCK)
+        groups = in_groups(itertools.islice(rows, self.num_samples), _ROWS_PER_BLOCK)
         table = table_of_blocks({"input_ids": Ragged.of(group)} for group in groups)
         if not self.num_samples:
             source.summary.description = maker.summary()
@@ -109,7 +109,7 @@ class TextCorpusDataLoader(Loader):
 
     def _sampled(self, files: list[Path], row_tokens: int) -> Iterator[Piece]:
         """Yield the start of the text. The rest is only measured, which is far quicker than tokenising it."""
-        most, kept, total = max(_CHARACTERS_SAMPLED, _CHARACTERS_A_TOKEN_SAMPLED * row_tokens), 0, 0
+        most, kept, total = max(_CHARACTERS_SAMPLED, _SAMPLED_CHARACTERS_PER_TOKEN * row_tokens), 0, 0
         source = self.source
         for piece in read_pieces(files, *self._reading, whole := Summary()):
             total += len(piece.text)

@@ -12,7 +12,7 @@ from mindtrain.data.tokenizers.classes import leading_ids
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
 
-_CHARACTERS_A_PIECE_COSTS = 32
+_PIECE_OVERHEAD_CHARACTERS = 32
 
 
 class RowMaker:
@@ -70,7 +70,7 @@ class RowMaker:
             following = next(remaining, None)
             self.documents += piece.starts_document
             task.append((piece, following is None or following.starts_document))
-            size += len(piece.text) + _CHARACTERS_A_PIECE_COSTS
+            size += len(piece.text) + _PIECE_OVERHEAD_CHARACTERS
             if size >= PIECE_CHARACTERS or following is None:
                 yield task
                 task, size = [], 0

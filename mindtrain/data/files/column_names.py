@@ -10,7 +10,7 @@ from mindtrain.errors import InputError, suggestion
 Numbered = Iterator[tuple[int, dict[str, Any]]]
 """Records, each with its line."""
 
-_MOST_NAMES_KEPT = 4096
+_MAX_NAMES_KEPT = 4096
 
 
 def field_names(names: Collection[str], options: FileOptions) -> list[str]:
@@ -31,7 +31,7 @@ def field_names(names: Collection[str], options: FileOptions) -> list[str]:
 def each_renamed(records: Numbered, options: FileOptions) -> Numbered:
     """Rename many records. Most have the same keys, so the work is done once for each set of them."""
 
-    @functools.lru_cache(_MOST_NAMES_KEPT)
+    @functools.lru_cache(_MAX_NAMES_KEPT)
     def new_names(keys: tuple[str, ...]) -> tuple[str, ...] | None:
         names = tuple(field_names(keys, options))
         return None if names == keys else names
@@ -50,7 +50,7 @@ def require_columns(names_of_records: Iterable[Iterable[str]], options: FileOpti
         present = {folded(name): name for name in names if name}
         if not (missing := {field: column for field, column in missing.items() if folded(column) not in present}):
             return
-        if len(seen) < _MOST_NAMES_KEPT:
+        if len(seen) < _MAX_NAMES_KEPT:
             seen |= present
     problems = []
     for field, column in missing.items():

@@ -10,7 +10,7 @@ from mindtrain.errors import InputError
 from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import TextFile
 
-_CHARACTERS_A_READ = 2**16
+_CHARACTERS_PER_READ = 2**16
 # Files that were joined with `cat` keep their byte-order marks. Those are skipped, and so are spare commas.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _LONGEST_LITERAL = 16
@@ -87,7 +87,7 @@ class _Window:
         self.at = to
 
     def _read_more(self) -> bool:
-        more = self.file.read(max(_CHARACTERS_A_READ, len(self.text) - self.at))
+        more = self.file.read(max(_CHARACTERS_PER_READ, len(self.text) - self.at))
         if more:
             self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)

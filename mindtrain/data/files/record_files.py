@@ -23,8 +23,8 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
 _CHARACTERS_JUDGED = 2048
 _PARQUET = b"PAR1"
-_PARQUET_ROWS_A_READ = 64
-_BYTES_A_CHARACTER = 4
+_PARQUET_ROWS_PER_READ = 64
+_BYTES_PER_CHARACTER = 4
 # A table's title may start with a bracket too, as in "[Draft] Answers".
 _STARTS_AS_JSON = re.compile(r"""\s*(\{|\[\s*([{\["\]]|$))""")
 
@@ -130,9 +130,9 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20) as file:
             for group in map(file.metadata.row_group, range(file.num_row_groups)):
-                if group.total_byte_size > max(group.num_rows, 1) * RECORD_CHARACTERS * _BYTES_A_CHARACTER:
+                if group.total_byte_size > max(group.num_rows, 1) * RECORD_CHARACTERS * _BYTES_PER_CHARACTER:
                     raise InputError(f"{path}: a record is longer than the limit of {RECORD_CHARACTERS:,} characters.")
-            for batch in file.iter_batches(_PARQUET_ROWS_A_READ, use_threads=False):
+            for batch in file.iter_batches(_PARQUET_ROWS_PER_READ, use_threads=False):
                 for record in map(as_json_would_hold, batch.to_pylist()):
                     yield {name: without_filled_nulls(value) for name, value in record.items()}
     except (pyarrow.ArrowException, OSError) as error:

@@ -13,13 +13,13 @@ from mindtrain.data.fields import BadRecord
 from mindtrain.data.templates.chat_program import ChatProgram
 from mindtrain.data.templates.markers import END_OF_REASONING, Part, marker
 
-_MOST_REMEMBERED = 1000
+_CACHE_SIZE = 1000
 
 
 class Frames:
     def __init__(self, program: ChatProgram) -> None:
         self._program = program
-        self._frame_of = functools.lru_cache(_MOST_REMEMBERED)(self._learn)
+        self._frame_of = functools.lru_cache(_CACHE_SIZE)(self._learn)
 
     def places(self, turns: list[Turn], text: str) -> dict[Part, int] | None:
         """Return where each turn's text ends in `text`, or None if the template did more than fill a frame."""

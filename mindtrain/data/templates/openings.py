@@ -12,7 +12,7 @@ from mindtrain.data.fields import BadRecord
 from mindtrain.data.templates.chat_program import ANSWER, HERE, QUESTION, THERE, ChatProgram, calling, result
 
 _ENDING_IN = {"user": [Turn("user", HERE)], "tool": [QUESTION, calling(), result(HERE)]}
-_MOST_REMEMBERED = 1000
+_CACHE_SIZE = 1000
 
 
 class Openings:
@@ -49,7 +49,7 @@ class Openings:
         key = (role, json.dumps(like.options, default=str) if like.options else "", bool(like.tools))
         if (openings := self._usual.get(key)) is None:
             openings = self._after(_ENDING_IN[role], like) if role in _ENDING_IN else []
-            if len(self._usual) < _MOST_REMEMBERED:
+            if len(self._usual) < _CACHE_SIZE:
                 self._usual[key] = openings
         return openings
 

@@ -153,7 +153,7 @@ class BaseMultiModalDataLoader(Loader):
         self.source.summary.require_few_dropped(self.source.key, self.source.section.max_dropped_share)
 
     def _read(self, record: Record) -> Reading:
-        reading = self._reader.lesson(record)
+        reading = self._reader.training_example(record)
         return reading._replace(conversation=with_images(reading.conversation))
 
     def _check(self, record: Record) -> tuple[Reading, Written] | BadRecord:

@@ -20,9 +20,9 @@ from mindtrain.rehearsal.card.server import Server
 from mindtrain.rehearsal.card.toolkit import standin_environment
 from mindtrain.stop_signals import handling_stop_signals
 
-_CARDS_A_SERVER = 8
+_CARDS_PER_SERVER = 8
 # All ranks share a few cores, so they arrive much further apart than a cluster's do.
-_PATIENCE = {"MS_NODE_TIMEOUT": "1800", "MS_TOPO_TIMEOUT": "1800", "MS_RECEIVE_MSG_TIMEOUT": "300"}
+_LONG_TIMEOUTS = {"MS_NODE_TIMEOUT": "1800", "MS_TOPO_TIMEOUT": "1800", "MS_RECEIVE_MSG_TIMEOUT": "300"}
 _LINGER_SECONDS, _SEARCH_SECONDS = 60, 300
 
 
@@ -41,14 +41,14 @@ def run_on_cards(command: Sequence[str], cards: Cards, log: TextIO | None = None
 
     `log` gets its output and the cards' errors, in place of the terminal.
     """
-    chip, environment = full_chip_name(cards.chip), _PATIENCE | standin_environment()
+    chip, environment = full_chip_name(cards.chip), _LONG_TIMEOUTS | standin_environment()
     with contextlib.ExitStack() as held:
         trace = held.enter_context(cards.trace.open("w", encoding="utf-8")) if cards.trace else None
         server = held.enter_context(contextlib.closing(Server(chip, Scheduler(cards.order, trace), log or sys.stderr)))
         environment |= {
             CARDS_VARIABLE: server.address,
             CHIP_VARIABLE: chip,
-            "MINDTRAIN_CARD_COUNT": str(max(cards.count, _CARDS_A_SERVER)),
+            "MINDTRAIN_CARD_COUNT": str(max(cards.count, _CARDS_PER_SERVER)),
             "MINDTRAIN_CARD_MIB": str(free_mib(chip)),
         }
         # The command has its own process session, so it gets Ctrl+C once, from here, and not also from the terminal.
@@ -67,7 +67,7 @@ def environment_of_schedulers_cards() -> dict[str, str]:
     """Wait for msrun's scheduler to start the cards, and return the variables with which this worker reaches them."""
     job = {name: os.environ.get(name) for name in ("MS_SCHED_HOST", "MS_SCHED_PORT")} | {"MS_ROLE": "MS_SCHED"}
     deadline = time.monotonic() + _SEARCH_SECONDS
-    environment = _PATIENCE | standin_environment()
+    environment = _LONG_TIMEOUTS | standin_environment()
     while time.monotonic() < deadline:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

@@ -9,7 +9,7 @@ from mindtrain.rehearsal.card.device import CardError
 from mindtrain.rehearsal.card.streams import Card, Meeting, Task
 from mindtrain.rehearsal.card.work import perform
 
-_MOST_LINES = 16
+_MAX_LINES = 16
 
 
 class Scheduler:
@@ -93,8 +93,8 @@ class Scheduler:
     def account_of_hang(self) -> str:
         lines = [self._what_it_awaits(task, task.meeting) for task in self._fronts() if task.meeting]
         lines += [f"rank {task.card.rank} waits for a batch" for task in self._fronts() if task.channel is not None]
-        more = [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
-        return f"The job would hang: {'; '.join(sorted(lines)[:_MOST_LINES] + more)}."
+        more = [f"and {len(lines) - _MAX_LINES} more"] * (len(lines) > _MAX_LINES)
+        return f"The job would hang: {'; '.join(sorted(lines)[:_MAX_LINES] + more)}."
 
     def _what_it_awaits(self, task: Task, meeting: Meeting) -> str:
         comm, ends, _ = meeting.key

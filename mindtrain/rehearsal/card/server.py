@@ -20,7 +20,7 @@ from mindtrain.rehearsal.card.scheduler import Scheduler
 from mindtrain.rehearsal.card.streams import Batch, Card
 
 _FRAME_SIZES = struct.Struct("QQ")
-_TASKS_A_TURN = 32
+_TASKS_PER_TURN = 32
 # A host that polls a stream never says that it is waiting, so delayed tasks run after all ranks are silent this long.
 _POLLING_SECONDS = 1.0
 # While one of a rank's threads waits, another may be about to launch the work that ends the wait.
@@ -85,7 +85,7 @@ class Server:
                     self._fail(str(error))
 
     def _work(self, is_overdue: bool) -> bool:
-        for done in range(_TASKS_A_TURN):
+        for done in range(_TASKS_PER_TURN):
             if (self.scheduler.delays_work and not is_overdue) or not self.scheduler.run_one():
                 return done > 0
             for client in self._clients:
