@@ -11,7 +11,10 @@ from helpers import ready_job, small_recipe, write_records
 
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.recipe import load_recipe
+from mindtrain.config.sections import Dataset
+from mindtrain.data import CausalLanguageModelDataset
 from mindtrain.data.files.finding import find_files
+from mindtrain.data.source import DataSource
 from mindtrain.errors import InputError
 from mindtrain.splits import files_for
 
@@ -113,3 +116,9 @@ def test_prepared_pairs_that_lost_a_file_are_refused():
     overrides["train_dataset.data_loader"] = {"type": "MindDataset", "dataset_dir": "pairs"}
     with pytest.raises(InputError, match=f"pairs was prepared with 500 pairs, but its files hold {facts['pairs']}"):
         ready_job(small_recipe(".", [], overrides))
+
+
+def test_minddataset_refuses_the_keys_of_text_files_for_mindrecord_files():
+    section = Dataset(data_loader={"type": "MindDataset", "dataset_dir": "rows", "encoding": "gbk"})
+    with pytest.raises(InputError, match="train_dataset.data_loader.encoding: it is for pairs of text"):
+        CausalLanguageModelDataset(DataSource("train_dataset", section, vocab_size=10)).load()
