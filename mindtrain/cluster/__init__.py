@@ -1,7 +1,4 @@
-"""Running a job on a cluster: the launcher, ModelArts, and inputs from OBS. Nothing here imports MindSpore."""
+"""Running as a cluster job: the launcher, ModelArts and OBS. Nothing here imports MindSpore."""
 
 RESUME_VARIABLE = "MINDTRAIN_RESUME_SINCE"
-"""This variable holds a Unix time.
-
-If `output_dir` has a later checkpoint, the run resumes from it, whatever the recipe says.
-"""
+"""A Unix time. If `output_dir` has a checkpoint from after it, the run goes on from there, whatever the recipe says."""
