@@ -22,19 +22,22 @@ _POLL_SECONDS = 0.1
 
 @contextlib.contextmanager
 def _noting_signals() -> Iterator[list[str]]:
-    """Yield the names of the requests to stop that have come."""
+    """Yield a list, to which the name of each stop signal is added as it arrives."""
     received: list[str] = []
     with handling_stop_signals(lambda number: received.append(number.name)):
         yield received
 
 
 def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], None]) -> int:
-    """`check` is a command that must succeed first. `after_attempt` is given each attempt's folder of logs."""
+    """Run the job, and restart it as the plan allows.
+
+    `check` is a command that must succeed first. `after_attempt` is called with each attempt's folder of logs.
+    """
     with _noting_signals() as signals:
         if check and (code := _run_check(check, signals)):
             return code
         resuming = {RESUME_VARIABLE: os.environ.get(RESUME_VARIABLE, str(time.time()))}
-        # A little more patient than the workers, whose lines say more.
+        # The launcher's heartbeat is a little slower than the workers', whose lines are more informative.
         with beating("The launcher", patience=1.15):
             for restarts in range(plan.max_restarts + 1):
                 with (
@@ -47,18 +50,18 @@ def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], 
                     after_attempt(attempt.folder)
                 if ending.code != 1 or signals or peers.is_stopping or restarts == plan.max_restarts:
                     break
-                print(f"warning: {ending.account}", file=sys.stderr)
+                print(f"warning: {ending.message}", file=sys.stderr)
                 say(f"Restart {restarts + 1} of {plan.max_restarts}, from the last checkpoint.")
     if ending.code == 0:
         say(f"The job finished on all {plan.workers} worker(s).")
         return 0
     if signals or peers.is_stopping:
-        raise MindtrainError(f"The job was stopped by {signals[0] if signals else 'another node'}. {ending.account}")
-    raise (InputError if ending.code == 2 else MindtrainError)(ending.account)
+        raise MindtrainError(f"The job was stopped by {signals[0] if signals else 'another node'}. {ending.message}")
+    raise (InputError if ending.code == 2 else MindtrainError)(ending.message)
 
 
 def _run_check(command: list[str], signals: list[str]) -> int:
-    """In a process of its own, so that the launcher holds neither the data's memory nor a card."""
+    """Run the check in its own process, so that the launcher holds neither the data's memory nor a card."""
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as check:
         while check.poll() is None and not signals:
             time.sleep(_POLL_SECONDS)
@@ -82,6 +85,6 @@ def _watch(attempt: Attempt, peers: Peers, signals: list[str]) -> Ending:
                 deadline = time.monotonic() + attempt.plan.stop_time_out * attempt.ask_to_stop()
             gives_up = deadline is not None and (len(signals) > 1 or time.monotonic() >= deadline)
             killed = Ending(1, "Its workers were killed before they had saved.") if gives_up else None
-            if ending := peers.verdict(own or killed) or killed:
+            if ending := peers.job_ending(own or killed) or killed:
                 return ending
             time.sleep(_POLL_SECONDS)

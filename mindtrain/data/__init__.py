@@ -1,4 +1,8 @@
-"""From files to batches: loaders read records, handlers transform them, and a dataset makes rows of them."""
+"""The data pipeline, from files to batches.
+
+A loader reads records, such as the lines of a JSON file. Handlers transform them, for example into tokenised samples. A
+dataset then makes rows of `seq_length` tokens from the samples, and batches from the rows.
+"""
 
 from mindtrain.data import corpus, pairs, vision
 from mindtrain.data.causal import CausalLanguageModelDataset
@@ -6,16 +10,22 @@ from mindtrain.data.hugging_face import HFDataLoader
 from mindtrain.data.instructions import AlpacaInstructDataHandler
 from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.packing import PackingHandler
+from mindtrain.data.tokenizers.bloom import BloomTokenizer
 from mindtrain.data.tokenizers.classes import AutoTokenizer, ByteTokenizer
+from mindtrain.data.tokenizers.pangu import PanguAlphaTokenizer
+from mindtrain.data.tokenizers.processor import TextProcessor
 
 __all__ = [
     "AlpacaInstructDataHandler",
     "AutoTokenizer",
+    "BloomTokenizer",
     "ByteTokenizer",
     "CausalLanguageModelDataset",
     "HFDataLoader",
     "MindDataset",
     "PackingHandler",
+    "PanguAlphaTokenizer",
+    "TextProcessor",
     "corpus",
     "pairs",
     "vision",

@@ -8,16 +8,16 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from mindtrain.data.cache.file_cache import cached_answer, is_large, known_answer
+from mindtrain.data.cache.file_cache import cached_result, is_large, known_result
 from mindtrain.data.source import Records, each_record
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
 
-_BYTES_A_READ = 2**20
+_BYTES_PER_READ = 2**20
 
 
 class Digest:
-    """A running hash of arrays of integers, which also tells where each array ends."""
+    """A running hash of arrays of integers. It covers each array's length too, so moving a boundary changes it."""
 
     def __init__(self) -> None:
         self._hash = xxhash.xxh3_128()
@@ -41,7 +41,10 @@ class Digest:
 
 
 def digest_of_values(*values: Any) -> str:
-    """The values are Python's own numbers, strings and lists, whose printed form never changes."""
+    """Hash the values' printed form.
+
+    They must be Python's own numbers, strings and lists, for which that form never changes.
+    """
     return xxhash.xxh3_128_hexdigest(ascii(values).encode())
 
 
@@ -52,16 +55,19 @@ def digest_of_files(files: Sequence[Path], workers: int = 1) -> str:
             digest.update(part)
         return digest.hexdigest()
 
-    return cached_answer(files, "digest", read_all)
+    return cached_result(files, "digest", read_all)
 
 
 def quick_digest_of_files(files: Sequence[Path]) -> str | None:
-    """Return None rather than read large files."""
-    return known_answer(files, "digest") if is_large(files) else digest_of_files(files)
+    """Return the files' hash, or None if they are large and it is not in the cache."""
+    return known_result(files, "digest") if is_large(files) else digest_of_files(files)
 
 
 def digest_of_records(records: Records) -> str:
-    """Records that are stored in files hash those in bulk. Any others, such as a user's own, are walked."""
+    """Hash the records.
+
+    Those stored in files hash the files in bulk, and any others, such as a user's own, are read one by one.
+    """
     if hasattr(records, "digest"):
         return records.digest()
     digest = Digest()
@@ -74,7 +80,7 @@ def _digest_of_file(path: Path) -> bytes:
     digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while part := file.read(_BYTES_A_READ):
+            while part := file.read(_BYTES_PER_READ):
                 digest.update(part)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""Records become blocks of tokenised samples or pairs, with an account of everything that was not used."""
+"""Tokenising records into blocks of samples or pairs, and counting whatever is dropped, cut or unused."""
 
 import array
 from collections import Counter
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mindtrain.data.conversations.conversation import Conversation
-from mindtrain.data.conversations.preferences import pair_to_teach
+from mindtrain.data.conversations.preferences import training_pair
 from mindtrain.data.conversations.reading import Reader
 from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
 from mindtrain.data.summary import Summary
-from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged
+from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged, bounds_of
 from mindtrain.data.templates.base import Written
 from mindtrain.data.templates.renderer import Rendered, Renderer
 from mindtrain.data.workers import in_groups, map_in_order
@@ -21,12 +21,15 @@ from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED
 
 PAIR_COLUMNS = ("chosen_input_ids", "rejected_input_ids", "answer_ends")
-_RECORDS_A_TASK = 512
+_RECORDS_PER_TASK = 512
 
 
 @dataclass
 class Account:
-    """What became of some records, each known by its place among them."""
+    """The statistics of one group of records, which a worker sends back.
+
+    Each record is known by its index in the group.
+    """
 
     summary: Summary = field(default_factory=Summary)
     dropped: list[tuple[int, str]] = field(default_factory=list)
@@ -65,7 +68,7 @@ class Tokeniser:
     takes_pairs: bool
 
     def blocks(self, records: Records, source: DataSource) -> Iterator[Block]:
-        tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_A_TASK)
+        tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_PER_TASK)
         source.summary.records = 0
         for block, account in map_in_order(self._block, tasks, source.workers, source.section.python_multiprocessing):
             account.add_to(source.summary, records, source)
@@ -98,12 +101,15 @@ class Tokeniser:
 
     def _read(self, record: Record) -> tuple[Sequence[Conversation], str, list[str]]:
         if self.takes_pairs:
-            return pair_to_teach(record, self.reader)
-        conversation, form, unused = self.reader.lesson(record)
+            return training_pair(record, self.reader)
+        conversation, form, unused = self.reader.training_example(record)
         return [conversation], form, unused
 
     def _pairs(self, rendered: list[Rendered]) -> Block:
-        """The ends are kept apart from the ids, where they could be mistaken for padding or lost in a cut."""
+        """Store the pairs.
+
+        The lengths have their own column, because padding or a cut could hide an answer's end in the ids.
+        """
         chosen, rejected, most = rendered[::2], rendered[1::2], self.renderer.most_tokens
         ends = [(better.length, worse.length) for better, worse in zip(chosen, rejected)]
         sides = (Ragged.of(each.ids[:most] for each in side) for side in (chosen, rejected))
@@ -126,9 +132,9 @@ class Tokeniser:
 
 
 def block_of_samples(samples: Sequence[Rendered], most_tokens: int | None) -> Block:
-    """Shift the taught tokens into targets. A token past `most_tokens` is a target only."""
+    """Make next-token targets of the supervised tokens. The token just past `most_tokens` is kept only as a target."""
     lengths = np.array([len(sample.ids) for sample in samples], np.int64)
-    starts = np.cumsum(lengths) - lengths
+    starts = bounds_of(lengths)[:-1]
     joined = array.array("i")
     for sample in samples:
         joined.fromlist(sample.ids)

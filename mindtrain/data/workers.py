@@ -16,7 +16,7 @@ from mindtrain.errors import MindtrainError
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_TASKS_A_PROCESS = 2
+_TASKS_PER_PROCESS = 2
 _inherited: list[Callable[[Any], Any]] = []
 
 
@@ -27,14 +27,18 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
     # Ctrl+C reaches every process, and the parent alone should answer it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
 
 
-def _end_with_parent() -> None:
-    """A pool's workers would otherwise wait for ever on a parent that was killed."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def end_with_parent() -> None:
+    """Make this worker process exit when its parent does. A pool's workers would wait for ever on a killed parent."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _call_inherited(task: Any) -> Any:
@@ -49,10 +53,13 @@ def in_groups(items: Iterable[Task], size: int) -> Iterator[list[Task]]:
 def map_in_order(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, processes: bool
 ) -> Iterator[Result]:
-    """`workers` is the most that are used. A few tasks are done right here, which is quicker than starting a pool."""
+    """Yield `work(task)` for each task, in order, from at most `workers` workers.
+
+    If there are only a few tasks, they run in this process, which is quicker than starting a pool.
+    """
     # A daemon, such as a worker of another pool, may have no children.
     processes = processes and not multiprocessing.current_process().daemon
-    tasks, share = iter(tasks), _TASKS_A_PROCESS if processes else 1
+    tasks, share = iter(tasks), _TASKS_PER_PROCESS if processes else 1
     if workers > 1:
         first = list(itertools.islice(tasks, workers * share))
         workers, tasks = len(first) // share, itertools.chain(first, tasks)
@@ -75,7 +82,8 @@ def map_in_order(
             # The task is nested too deeply to be sent to another process.
             return work(task)
 
-    # The collector would otherwise keep walking all that has been imported, and each worker would copy it.
+    # Without this, the garbage collector would keep touching every imported object, and each forked worker would copy
+    # them.
     gc.freeze()
     try:
         for task in tasks:

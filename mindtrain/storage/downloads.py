@@ -1,4 +1,7 @@
-"""Local copies of obs:// inputs. One process on a node downloads; the others wait for it, and find nothing to do."""
+"""Local copies of obs:// inputs.
+
+One process on each node downloads them, while the others wait and then reuse the copy.
+"""
 
 import hashlib
 import json
@@ -11,6 +14,7 @@ from filelock import FileLock
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.heartbeat import phase
+from mindtrain.machine import cache_folder
 from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
@@ -23,7 +27,7 @@ def _download_root(recipe: Recipe) -> Path:
         return Path(recipe.download_dir).expanduser().absolute()
     if "MA_JOB_DIR" in os.environ and os.access(_SCRATCH_DISK, os.W_OK):
         return _SCRATCH_DISK / "mindtrain"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "mindtrain" / "obs"
+    return cache_folder() / "obs"
 
 
 def downloaded(address: str, key: str, recipe: Recipe, must_be_folder: bool = False) -> Path:
@@ -51,7 +55,10 @@ def downloaded(address: str, key: str, recipe: Recipe, must_be_folder: bool = Fa
 
 
 def _bring_up_to_date(folder: Path, bucket: Bucket, files: dict[str, Stored]) -> None:
-    """A journal beside the folder has a line for each finished file, so that a download that was cut short goes on."""
+    """Download the files that are missing or have changed, and delete those that the bucket no longer has.
+
+    A journal beside the folder records each finished file, so that an interrupted download can continue.
+    """
     journal = folder.with_suffix(".journal")
     versions = {}
     for line in journal.read_text().splitlines() if journal.exists() else ():

@@ -1,5 +1,6 @@
-"""A corpus as a stream of short pieces of text, however long its documents and lines are."""
+"""Reading a corpus as a stream of short pieces of text, so that a very long document or line takes little memory."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from mindtrain.data.fields import BadRecord, text_of
 from mindtrain.data.files.file_options import FileOptions, folded
-from mindtrain.data.files.record_files import is_parquet, is_workbook, numbered_records, place
+from mindtrain.data.files.record_files import has_record_format, numbered_records, place
 from mindtrain.data.summary import Summary
 from mindtrain.errors import InputError
 from mindtrain.text_files import open_text
@@ -15,7 +16,6 @@ from mindtrain.text_files import open_text
 Unit = Literal["paragraph", "line", "file"]
 Format = Literal["auto", "text", "records"]
 PIECE_CHARACTERS = 2**16
-_RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx"}
 
 
 class Piece(NamedTuple):
@@ -26,12 +26,14 @@ class Piece(NamedTuple):
 def read_pieces(
     files: list[Path], unit: Unit | None, text_field: str, file_format: Format, options: FileOptions, summary: Summary
 ) -> Iterator[Piece]:
-    """A record is one document; in plain text, `unit` says what is. `summary` counts records, and null ones."""
+    """Yield the files' text. Each record is one document, and in plain text `unit` says what a document is.
+
+    The records, and those that are dropped for being null, are counted in `summary`.
+    """
     holds_records = {
-        path: _looks_like_records(path, options) if file_format == "auto" else file_format == "records"
-        for path in files
+        path: has_record_format(path, options) if file_format == "auto" else file_format == "records" for path in files
     }
-    # Every file is judged before any is tokenised, which may take hours.
+    # Every file is checked first, because tokenising them may take hours.
     for path in files:
         if unit is None and not holds_records[path]:
             _require_paragraphs(path, options)
@@ -42,15 +44,8 @@ def read_pieces(
             yield from _pieces(_lines(path, unit or "paragraph", options))
 
 
-def _looks_like_records(path: Path, options: FileOptions) -> bool:
-    if _RECORD_SUFFIXES & set(map(str.lower, path.suffixes[-2:])) or is_parquet(path) or is_workbook(path):
-        return True
-    with open_text(path, options) as file:
-        return "".join(file.read(256).split()).startswith(('{"', '[{"'))
-
-
 def _require_paragraphs(path: Path, options: FileOptions) -> None:
-    """Several lines with no blank one between them may be one document, or one each."""
+    """Refuse a file of several lines with no blank one between them. It could be one document, or one on each line."""
     lines, starts_line, follows_blank = 0, True, False
     for part in _lines(path, "paragraph", options):
         if part is None:
@@ -95,10 +90,13 @@ def _lines(path: Path, unit: Unit, options: FileOptions) -> Iterator[str | None]
 
 
 def _pieces(parts: Iterable[str | None]) -> Iterator[Piece]:
-    """None ends a document. The newlines around one are not part of it."""
+    """Join and cut the parts into pieces of bounded size.
+
+    A None ends a document, and the newlines around one are removed.
+    """
     held: list[str] = []
     size, is_first = 0, True
-    for part in _then_none(parts):
+    for part in itertools.chain(parts, [None]):
         if part is not None:
             held.append(part)
             if (size := size + len(part)) <= PIECE_CHARACTERS:
@@ -114,11 +112,6 @@ def _pieces(parts: Iterable[str | None]) -> Iterator[Piece]:
                 yield Piece(text.rstrip("\n"), is_first)
             text, is_first = "", True
         held, size = [text], len(text)
-
-
-def _then_none(parts: Iterable[str | None]) -> Iterator[str | None]:
-    yield from parts
-    yield None
 
 
 def _good_cut(text: str, start: int) -> int:

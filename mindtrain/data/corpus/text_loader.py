@@ -20,15 +20,15 @@ from mindtrain.data.separators import Separators, count_separators
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.summary import Summary
 from mindtrain.data.tables import Ragged, Table, table_of_blocks
-from mindtrain.data.tokenizers.classes import tokenizer_from
+from mindtrain.data.tokenizers.classes import tokenizer_from, tokenizer_keys
 from mindtrain.data.workers import in_groups
 from mindtrain.errors import InputError
 from mindtrain.registry import register
 
-_ROWS_A_BLOCK = 256
+_ROWS_PER_BLOCK = 256
 _CHARACTERS_SAMPLED = 2**21
-_CHARACTERS_A_TOKEN_SAMPLED = 64
-"""However long a row is, a sample must fill several."""
+_SAMPLED_CHARACTERS_PER_TOKEN = 64
+"""The sample grows with the row's length, so that it always fills several rows."""
 
 
 class _Rows:
@@ -47,7 +47,7 @@ class _Rows:
         return str(digest)
 
     def separators(self, eod_id: int, seq_length: int) -> Separators:
-        blocks = (self._tokens[first : first + _ROWS_A_BLOCK] for first in range(0, len(self), _ROWS_A_BLOCK))
+        blocks = (self._tokens[first : first + _ROWS_PER_BLOCK] for first in range(0, len(self), _ROWS_PER_BLOCK))
         return count_separators(blocks, eod_id, seq_length)
 
 
@@ -79,7 +79,7 @@ class TextCorpusDataLoader(Loader):
         self.names, self.key = dataset_dir or data_files, f"{key}.{'dataset_dir' if dataset_dir else 'data_files'}"
         options = FileOptions(f"{key}.", encoding, columns or {}, sheet)
         self._reading = document, text_field, format, options
-        self._tokenizer_keys = source.section.tokenizer if tokenizer is None else tokenizer
+        self._tokenizer_keys = tokenizer_keys(tokenizer, source)
         self._load_tokenizer = functools.cache(tokenizer_from(tokenizer, f"{key}.tokenizer", source).load)
 
     def load(self) -> _Rows:
@@ -101,7 +101,7 @@ class TextCorpusDataLoader(Loader):
     def _tokenised(self, maker: RowMaker, pieces: Iterable[Piece]) -> Table:
         source = self.source
         rows = maker.rows(pieces, source.workers, source.section.python_multiprocessing)
-        groups = in_groups(itertools.islice(rows, self.num_samples), _ROWS_A_BLOCK)
+        groups = in_groups(itertools.islice(rows, self.num_samples), _ROWS_PER_BLOCK)
         table = table_of_blocks({"input_ids": Ragged.of(group)} for group in groups)
         if not self.num_samples:
             source.summary.description = maker.summary()
@@ -109,7 +109,7 @@ class TextCorpusDataLoader(Loader):
 
     def _sampled(self, files: list[Path], row_tokens: int) -> Iterator[Piece]:
         """Yield the start of the text. The rest is only measured, which is far quicker than tokenising it."""
-        most, kept, total = max(_CHARACTERS_SAMPLED, _CHARACTERS_A_TOKEN_SAMPLED * row_tokens), 0, 0
+        most, kept, total = max(_CHARACTERS_SAMPLED, _SAMPLED_CHARACTERS_PER_TOKEN * row_tokens), 0, 0
         source = self.source
         for piece in read_pieces(files, *self._reading, whole := Summary()):
             total += len(piece.text)

@@ -1,4 +1,4 @@
-"""JSON objects, one at a time, from an array or from one after another. A file is never held whole."""
+"""Streaming JSON objects from an array or from JSON lines, so that a file is never held in memory whole."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from mindtrain.errors import InputError
 from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import TextFile
 
-_CHARACTERS_A_READ = 2**16
-# Files joined with `cat` keep their byte-order marks, and a spare comma between records is not ambiguous.
+_CHARACTERS_PER_READ = 2**16
+# Files that were joined with `cat` keep their byte-order marks. Those are skipped, and so are spare commas.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _LONGEST_LITERAL = 16
 
@@ -87,7 +87,7 @@ class _Window:
         self.at = to
 
     def _read_more(self) -> bool:
-        more = self.file.read(max(_CHARACTERS_A_READ, len(self.text) - self.at))
+        more = self.file.read(max(_CHARACTERS_PER_READ, len(self.text) - self.at))
         if more:
             self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
@@ -99,9 +99,9 @@ class _Window:
                 return self.text[self.at : self.at + 1]
 
     def whole_objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield the sound objects that follow within the window. Anything else is left for `decode` to explain.
+        """Yield the valid objects that lie wholly in the buffer. Anything else is left for `decode`.
 
-        Nearly every record passes through this loop, so it keeps to local names and calls little.
+        Nearly every record passes through this loop, so it uses local names and few calls, for speed.
         """
         text, at, line = self.text, self.at, self.line
         decode, count, start = _DECODER.raw_decode, text.count, at

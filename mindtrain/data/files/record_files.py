@@ -1,13 +1,17 @@
-"""Files of records as people save them: JSON, JSON lines, CSV, workbooks and Parquet. Values stay as written."""
+"""Detecting a file's format, and reading its records: JSON, JSON lines, CSV, a workbook or Parquet.
+
+Values keep the form in which they were written, so `1.50` does not become `1.5`.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mindtrain.data import fields
 from mindtrain.data.files.column_names import Numbered, each_renamed, require_columns
 from mindtrain.data.files.csv_files import csv_records
-from mindtrain.data.files.file_options import FileOptions
+from mindtrain.data.files.file_options import FileOptions, folded
 from mindtrain.data.files.json_files import as_json_would_hold, json_objects
 from mindtrain.data.files.library_values import without_filled_nulls
 from mindtrain.errors import InputError
@@ -15,9 +19,12 @@ from mindtrain.limits import RECORD_CHARACTERS
 from mindtrain.text_files import ZIP, open_text
 
 _NO_LINE = 0
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
+_CHARACTERS_JUDGED = 2048
 _PARQUET = b"PAR1"
-_PARQUET_ROWS_A_READ = 64
-_BYTES_A_CHARACTER = 4
+_PARQUET_ROWS_PER_READ = 64
+_BYTES_PER_CHARACTER = 4
 # A table's title may start with a bracket too, as in "[Draft] Answers".
 _STARTS_AS_JSON = re.compile(r"""\s*(\{|\[\s*([{\["\]]|$))""")
 
@@ -39,6 +46,37 @@ def is_workbook(path: Path) -> bool:
     return _starts_with(path, ZIP)
 
 
+def _suffixes(path: Path) -> set[str]:
+    """Return the last two suffixes, because the last may be `.gz`."""
+    return set(map(str.lower, path.suffixes[-2:]))
+
+
+def has_record_format(path: Path, options: FileOptions) -> bool:
+    """Whether a file's name or first bytes say that it holds records, and not plain text.
+
+    This suits a corpus, whose records may have any fields, and whose prose may look like a table's header.
+    """
+    if (_JSON_SUFFIXES | _TABLE_SUFFIXES) & _suffixes(path) or is_parquet(path) or is_workbook(path):
+        return True
+    with open_text(path, options) as file:
+        return "".join(file.read(256).split()).startswith(('{"', '[{"'))
+
+
+def names_known_fields(path: Path, options: FileOptions) -> bool:
+    """Whether a text file starts with JSON records, or with a table's header, whose fields are ones that we read.
+
+    This suits a file of prompts. A prompt may itself be JSON, but records that were read as one prompt a line would
+    show the model their answers.
+    """
+    with open_text(path, options) as file:
+        start = file.read(_CHARACTERS_JUDGED)
+    known = fields.KNOWN | set(map(folded, options.columns.values()))
+    if start.lstrip().startswith(("{", "[")) and known & set(map(folded, re.findall(r'[{,]\s*"([^"]+)"\s*:', start))):
+        return True
+    rows = ({folded(cell.strip('" ')) for cell in re.split(r"[\t,;|]", line)} for line in start.splitlines())
+    return any(len(cells & known) > 1 and len(cells - known) <= len(cells & known) for cells in rows)
+
+
 def numbered_records(path: Path, options: FileOptions | None = None) -> Numbered:
     """Yield a file's records, each with its line or row if the format has them. The content decides the format."""
     options = options or FileOptions()
@@ -56,7 +94,7 @@ def numbered_records(path: Path, options: FileOptions | None = None) -> Numbered
 
 
 def _is_json(path: Path, options: FileOptions) -> bool:
-    if {".json", ".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes[-2:])):
+    if _JSON_SUFFIXES & _suffixes(path):
         return True
     with open_text(path, options) as file:
         return bool(_STARTS_AS_JSON.match(file.read(1024)))
@@ -68,7 +106,10 @@ def _json_objects(path: Path, options: FileOptions) -> Numbered:
 
 
 def _by_field(read: Callable[[], Numbered], path: Path, options: FileOptions) -> Numbered:
-    """A mistyped column is looked for first, or the first record would be blamed for lacking its field."""
+    """Apply `columns`.
+
+    A mistyped column name is refused first, or the error would blame the first record for lacking a field.
+    """
     require_columns((record for _, record in read()), options, path)
     return each_renamed(read(), options) if options.columns else read()
 
@@ -89,9 +130,9 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20) as file:
             for group in map(file.metadata.row_group, range(file.num_row_groups)):
-                if group.total_byte_size > max(group.num_rows, 1) * RECORD_CHARACTERS * _BYTES_A_CHARACTER:
+                if group.total_byte_size > max(group.num_rows, 1) * RECORD_CHARACTERS * _BYTES_PER_CHARACTER:
                     raise InputError(f"{path}: a record is longer than the limit of {RECORD_CHARACTERS:,} characters.")
-            for batch in file.iter_batches(_PARQUET_ROWS_A_READ, use_threads=False):
+            for batch in file.iter_batches(_PARQUET_ROWS_PER_READ, use_threads=False):
                 for record in map(as_json_would_hold, batch.to_pylist()):
                     yield {name: without_filled_nulls(value) for name, value in record.items()}
     except (pyarrow.ArrowException, OSError) as error:

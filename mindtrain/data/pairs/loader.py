@@ -1,4 +1,4 @@
-"""Pairs from whichever loader the recipe names, tokenised if they are text."""
+"""Loading preference pairs through whichever loader the recipe names, and tokenising them if they are text."""
 
 import re
 from pathlib import Path
@@ -17,12 +17,11 @@ from mindtrain.errors import InputError, MissingInput
 from mindtrain.splits import files_for
 
 DEFAULT_SEQ_LENGTH = 1024
-_KEYS_OF_TEXT_FILES = {"encoding", "columns", "sheet"}
 _TEXT_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 
 
 def _pairs_written(path: Path) -> int:
-    """Return how many pairs a prepared folder's facts promise. A user's own file of that name promises none."""
+    """Return the number of pairs that a prepared `pairs.json` records, or 0 for a user's own file of that name."""
     facts = next(json_records(path), {})
     if facts.get("format") != FORMAT:
         return 0
@@ -34,15 +33,14 @@ def _pairs_written(path: Path) -> int:
 
 
 class PairLoader(Loader):
-    """Text that no handler words gets the reward template. `MindDataset` may also be pointed at files of text."""
+    """Wraps the recipe's loader.
+
+    Text gets the reward template unless a handler is named, and `MindDataset` may be pointed at files of text.
+    """
 
     def __init__(self, source: DataSource) -> None:
         self.source, key = source, f"{source.key}.data_loader"
-        component, self._text_keys = source.section.data_loader, {}
-        if component.type == MindDataset.__name__:
-            self._text_keys = component.model_dump(include=_KEYS_OF_TEXT_FILES)
-            component = Component(**component.model_dump(exclude=_KEYS_OF_TEXT_FILES))
-        self.inner = registry.build("loader", component, key, source=source)
+        self.inner = registry.build("loader", source.section.data_loader, key, source=source)
         self.shuffle, self.seq_length = self.inner.shuffle, self.inner.seq_length or source.seq_length
         handlers = getattr(self.inner, "handlers", [])
         if any(getattr(handler, "packs", False) for handler in handlers):
@@ -59,11 +57,9 @@ class PairLoader(Loader):
         loader, key = self.inner, f"{self.source.key}.data_loader"
         if isinstance(loader, MindDataset):
             if not (files := self._text_files()):
-                if self._text_keys:
-                    raise InputError(f"{key}.{min(self._text_keys)}: it is for pairs of text, not MindRecord files.")
                 return self._whole(loader.load())
             keys = {"path": "json", "data_files": list(map(str, files)), "num_samples": loader.num_samples}
-            component = Component(type=HFDataLoader.__name__, **keys, **self._text_keys)
+            component = Component(type=HFDataLoader.__name__, **keys, **loader.text_keys)
             loader = registry.build("loader", component, key, source=self.source)
         if self._names_handler:
             return loader.load()
@@ -101,7 +97,7 @@ class PairLoader(Loader):
         ]
 
     def tokenizer(self) -> Any | None:
-        """Also where the rows are stored tokenised, so that checkpoints and exports carry it."""
+        """Return the tokenizer even if the rows are already tokenised, so that checkpoints and exports save it."""
         is_our_wording = bool(self.source.summary.forms or self._written)
         try:
             return self._handler.tokenizer if is_our_wording else self._handler.template.tokenizer

@@ -1,7 +1,7 @@
-"""A short cut to where a chat template puts each turn, for the plain conversations that most data consists of.
+"""A fast way to find where a chat template puts each turn, for the text-only conversations that most data consists of.
 
-A frame is what the template writes around the texts of turns with given roles. Where the template's output for a
-conversation is that frame filled with its texts, the places are known without a second run.
+A frame is the text that the template writes around the turns, for a given sequence of roles. If a conversation renders
+as that frame with its texts filled in, their offsets are known without rendering it again with markers.
 """
 
 import functools
@@ -13,13 +13,13 @@ from mindtrain.data.fields import BadRecord
 from mindtrain.data.templates.chat_program import ChatProgram
 from mindtrain.data.templates.markers import END_OF_REASONING, Part, marker
 
-_MOST_REMEMBERED = 1000
+_CACHE_SIZE = 1000
 
 
 class Frames:
     def __init__(self, program: ChatProgram) -> None:
         self._program = program
-        self._frame_of = functools.lru_cache(_MOST_REMEMBERED)(self._learn)
+        self._frame_of = functools.lru_cache(_CACHE_SIZE)(self._learn)
 
     def places(self, turns: list[Turn], text: str) -> dict[Part, int] | None:
         """Return where each turn's text ends in `text`, or None if the template did more than fill a frame."""

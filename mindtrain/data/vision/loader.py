@@ -1,4 +1,4 @@
-"""An annotation file as tokenised records. Every image is checked here, and none is kept."""
+"""Loading an annotation file as tokenised records. Every image is checked here, but none is kept in memory."""
 
 import filecmp
 import itertools
@@ -21,6 +21,7 @@ from mindtrain.data.source import DataSource, Loader, Record, each_record
 from mindtrain.data.templates.base import Written
 from mindtrain.data.templates.renderer import Renderer
 from mindtrain.data.tokenising import Account
+from mindtrain.data.tokenizers.classes import tokenizer_from
 from mindtrain.data.vision.annotations import with_images
 from mindtrain.data.vision.chat import ChatTokenizer
 from mindtrain.data.vision.images import check_image
@@ -34,7 +35,7 @@ _PROBLEMS_SHOWN = 10
 
 def require_vision_model(source: DataSource, key: str) -> None:
     if source.model is None:
-        raise InputError()  # the model's own problems are reported, and nothing here can be judged without it
+        raise InputError()  # The model's config failed and has its own errors. Nothing here can be checked without it.
     if not hasattr(source.model, "vision"):
         raise InputError(f"{key}: a model of {type(source.model).__name__} takes no images.")
 
@@ -96,11 +97,10 @@ class BaseMultiModalDataLoader(Loader):
         built = registry.build("transform", transform, f"{source.key}.modal_to_text_transform", source=source)
         self.processor: MllamaProcessor = built.processor
         self.seq_length = built.max_length
-        tokenizer = Component(**{"type": "MllamaTokenizer", **(source.section.tokenizer or {})})
-        self._tokenizer_maker = registry.build("tokenizer", tokenizer, f"{source.key}.tokenizer", source=source)
+        self._tokenizer_maker = tokenizer_from(None, f"{source.key}.tokenizer", source, "MllamaTokenizer")
         self.most_images, self.is_text_only = 0, text_only
         self.has_image_reader = False
-        """Set by the dataset that will ask for the images. Any other would train on the words alone."""
+        """The dataset class that reads the images sets this. Any other class would silently train on the text alone."""
 
     def tokenizer(self) -> ChatTokenizer:
         return self._tokenizer
@@ -153,7 +153,7 @@ class BaseMultiModalDataLoader(Loader):
         self.source.summary.require_few_dropped(self.source.key, self.source.section.max_dropped_share)
 
     def _read(self, record: Record) -> Reading:
-        reading = self._reader.lesson(record)
+        reading = self._reader.training_example(record)
         return reading._replace(conversation=with_images(reading.conversation))
 
     def _check(self, record: Record) -> tuple[Reading, Written] | BadRecord:
