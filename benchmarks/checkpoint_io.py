@@ -55,10 +55,11 @@ def one_round(state: State, root: Path) -> dict[str, tuple[float, float]]:
         Manifest(run="", saved_at=0, progress=progress, model=model, tensors={}),
         root / "saved/rank_0.safetensors",
     )
-    figures = {
-        "save": measure(lambda: save_rank(root / "saved", header, state.slices_to_save(), 0, 1)),
-        "load": measure(lambda: state.resume_from(Checkpoint(root / "saved"))),
-    }
+    figures = {"save": measure(lambda: save_rank(root / "saved", header, state.slices_to_save(), 0, 1))}
+    # With the saved values still in place, a load that did nothing would pass.
+    for held in state.tensors.values():
+        held.fill(np.full(SHAPE, np.nan, np.float32))
+    figures["load"] = measure(lambda: state.resume_from(Checkpoint(root / "saved")))
     for name, copy in (("plain_copy", shutil.copyfile), ("synced_copy", copy_to_disk)):
         figures[name] = measure(partial(copy, shard, root / "copy"))
         (root / "copy").unlink()

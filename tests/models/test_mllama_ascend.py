@@ -21,8 +21,13 @@ FROZEN = {"model.model_config.stage": 1, "model.model_config.freeze_vision": Tru
 
 
 def test_four_ranks_with_sequence_parallelism_agree_with_one_device(tmp_path):
-    job = ready_job("mllama/tiny", ONE_LAYER_OF_EACH_KIND | {"train_dataset.data_loader.shuffle": False})
+    """The `verify` command turns dropout off, so the comparison is called directly."""
+    keys = {"train_dataset.data_loader.shuffle": False, f"{TEXT}.attention_dropout": 0.2}
+    # The text model's other layers are Llama's, which other tests split in the same way.
+    keys |= {f"{TEXT}.num_layers": 1, f"{TEXT}.cross_attention_layers": [0]}
+    job = ready_job("mllama/tiny", ONE_LAYER_OF_EACH_KIND | keys)
     assert (job.layout.dp, job.layout.mp, job.layout.sequence_parallel) == (2, 2, True)
+    assert job.choice.config.attention_dropout == 0.2
     # Gates that start at 0 would hide all that lies behind them.
     job.weights.specs |= {
         name: replace(spec, mean=0.6) for name, spec in job.weights.specs.items() if spec.shape == (1,)

@@ -62,7 +62,11 @@ def test_a_shared_graph_agrees_with_one_device_under_dropout_and_recomputation(t
     changes = {"context.share_layer_graphs": True, "recompute_config.recompute": True, "do_eval": False}
     job = ready_job("pangu_alpha/tiny", TWO_RANKS | changes)
     assert job.choice.config.dropout_rate > 0 and kinds(job.meta_model) == [[0, 1], [2]]
-    assert max(difference.error for difference in verify_training(job, Cards(), tmp_path / "logs")) < TOLERANCE
+    cards = Cards(trace=tmp_path / "trace.txt")
+    assert max(difference.error for difference in verify_training(job, cards, tmp_path / "logs")) < TOLERANCE
+    # A job that recomputed nothing would agree too. With recomputation, each layer's attention runs forward twice.
+    is_backward = ["Grad" in line for line in cards.trace.read_text().splitlines() if "FlashAttention" in line]
+    assert is_backward.count(False) == 2 * is_backward.count(True) > 0
 
 
 def test_the_cache_is_named_after_what_shapes_the_graph():

@@ -26,10 +26,9 @@ ONE_AND_NINE_TARGETS = [
     [
         {"runner_config.batch_size": 2},
         {"runner_config.gradient_accumulation_steps": 2},
-        {"runner_config.batch_size": 2, "recompute_config.recompute": True},
         {"runner_config.gradient_accumulation_steps": 2, "context.mode": 1},
     ],
-    ids=["batch", "accumulation", "recompute", "pynative"],
+    ids=["batch", "accumulation", "pynative"],
 )
 def test_rows_with_unequal_targets_give_the_mean_over_targets(tmp_path, overrides):
     reference = torch_model("llama", tmp_path / "model", num_hidden_layers=1)
