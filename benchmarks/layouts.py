@@ -57,6 +57,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "mode0": {"parallel.parallel_mode": 0},
     "mode2": {"parallel.parallel_mode": 2},
     "no_flash": {"model.model_config.use_flash_attention": False},
+    "shallow": {"model.model_config.num_hidden_layers": 1},
     "deep": {"model.model_config.num_hidden_layers": 5},
     "one_graph": {"context.share_layer_graphs": True},
     "masked": {"model.model_config.mask_layerWithHead_config": "{0: [1], 2: [2]}"},
@@ -64,6 +65,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "frozen": {"model.model_config.freeze_vision": True, "model.model_config.stage": 1},
     "deep_text": {f"{TEXT}.num_layers": 4, f"{TEXT}.cross_attention_layers": [1, 3]},
     "one_kv_head": {f"{TEXT}.n_kv_heads": 1},
+    # Cross-attention starts behind shut gates, and `verify` turns dropout off, so a test compares these masks instead.
     "cross_dropout": {f"{TEXT}.attention_dropout": 0.2},
     "910a": {},
 }

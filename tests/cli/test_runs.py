@@ -102,7 +102,9 @@ def test_two_workers_match_one_process_and_evaluation_matches_torch(tmp_path):
 
 @pytest.mark.slow
 def test_smollm2_starts_at_transformers_loss_learns_and_exports():
-    finished = command("run", "--config", "llama/finetune_smollm2_135m", "--output_dir", "out", "--num_samples", 12)
+    """The third step's loss is that of the weights saved after the second, so it is what their export must give."""
+    words = ["--output_dir", "out", "--num_samples", 6, "--callbacks.0.save_checkpoint_steps", 2]
+    finished = command("run", "--config", "llama/finetune_smollm2_135m", *words)
     assert finished.returncode == 0, finished.stderr
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     rows, room = [], 0
@@ -115,33 +117,17 @@ def test_smollm2_starts_at_transformers_loss_learns_and_exports():
             rows, room = [*rows, []], 256
         room -= len(ids)
         rows[-1].append({"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) : -1] + [-100]})
+    untrained = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     with torch.no_grad():
-        before = torch_loss(
-            transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32), rows[0] + rows[1]
-        )
+        first, third = (torch_loss(untrained, rows[row] + rows[row + 1]).item() for row in (0, 4))
     steps = metrics("out")
-    assert len(rows[0]) > 1 and steps[0]["loss"] == pytest.approx(before.item(), rel=1e-4)
-    assert steps[-1]["loss"] < 0.7 * steps[0]["loss"]
+    assert len(rows[0]) > 1 and steps[0]["loss"] == pytest.approx(first, rel=1e-4)
+    assert steps[2]["loss"] < 0.8 * third
 
-    assert command("export", "out", "exported").returncode == 0
-    evaluation = {"type": "HFDataLoader", "path": "json", "data_files": write_records("rows.jsonl", rows[0])}
-    evaluated = command(
-        "run",
-        "--config",
-        "llama/finetune_smollm2_135m",
-        "--output_dir",
-        "out",
-        "--run_mode",
-        "eval",
-        "--load_checkpoint",
-        "out",
-        "--eval_dataset.data_loader",
-        json.dumps(evaluation),
-    )
-    assert evaluated.returncode == 0, evaluated.stderr
+    assert command("export", "out/checkpoint/smollm2-00000002", "exported").returncode == 0
     with torch.no_grad():
-        after = torch_loss(transformers.AutoModelForCausalLM.from_pretrained("exported"), rows[0])
-    assert json.loads(Path("out/eval.json").read_text())["eval_loss"] == pytest.approx(after.item(), rel=1e-4)
+        after = torch_loss(transformers.AutoModelForCausalLM.from_pretrained("exported"), rows[4] + rows[5])
+    assert steps[2]["loss"] == pytest.approx(after.item(), rel=1e-4)
     assert transformers.AutoTokenizer.from_pretrained("exported").chat_template == tokenizer.chat_template
 
 

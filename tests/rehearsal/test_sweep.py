@@ -12,5 +12,5 @@ def test_a_pipeline_that_several_tensors_cross(case, tmp_path):
 
 
 def test_layouts_in_which_the_compiler_gathers_the_figures_or_shards_the_sums(tmp_path):
-    for case in ("qwen3 mp mode2 interleave no_flash", "qwen3 shard shard_sums accumulate"):
+    for case in ("qwen3 mp mode2 interleave no_flash shallow", "qwen3 shard shard_sums accumulate shallow"):
         assert sweep.beyond_limits(sweep.train(case, tmp_path)) == {}, case

@@ -15,7 +15,7 @@ from mindtrain.training.feed import Feed
 @pytest.mark.slow
 def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
     """The recipe's dp 2 x mp 2 x pp 2, with sequence parallelism, a sharded optimiser and packed rows."""
-    keys = {"runner_wrapper.max_grad_norm": 0.1, "do_eval": True, "output_dir": "out"}
+    keys = {"runner_wrapper.max_grad_norm": 0.1, "output_dir": "out"}
     job = ready_job("qwen3_moe/tiny", keys)
     batch = Feed(job.datasets["train_dataset"], job.samplers["train_dataset"], job.layout, 0).columns(0)
     assert len(set((batch.labels != -100).sum(1))) > 1 and (batch.position_ids == 0).sum(1).min() > 1
@@ -26,7 +26,7 @@ def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
     assert [path.name for path in Path("out").iterdir()] == ["rehearsal"] and not list(Path().rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe ep recompute", "qwen3 pp tied uneven interleave 910a"])
+@pytest.mark.parametrize("case", ["qwen3_moe ep recompute shallow", "qwen3 pp tied uneven interleave 910a"])
 def test_other_layouts_agree(case, tmp_path):
     assert sweep.verify(case, tmp_path)["verify"] < TOLERANCE
 

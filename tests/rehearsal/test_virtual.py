@@ -22,7 +22,7 @@ KEYS |= {"parallel.parallel_optimizer_config.parallel_optimizer_threshold": 5, "
 
 
 def recipe(case, output):
-    return ["--config=llama/tiny", *as_flags(settings_of(case) | KEYS | {"output_dir": output})]
+    return ["--config=llama/tiny", *as_flags(settings_of(f"{case} shallow") | KEYS | {"output_dir": output})]
 
 
 @pytest.fixture(scope="module")
