@@ -21,7 +21,8 @@ from mindtrain.training.evaluation import Evaluation, calls_for, share_of_figure
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import EVAL, TRAIN, Job
 from mindtrain.training.layer_graphs import share_layer_graphs
-from mindtrain.training.state import Held, State, placement_of
+from mindtrain.training.optimizers.building import build_optimizer
+from mindtrain.training.state import Held, State, held_state, placement_in_stage, placement_of
 from mindtrain.training.step import StepParts
 from mindtrain.training.tuning import configure_tuning, tuned_batches
 
@@ -50,9 +51,7 @@ class Engine:
         self._trained = [weight for weight in self._weights if weight.requires_grad]
         self.optimizer: Any = None
         if recipe.trains:
-            self.optimizer = registry.build(
-                "optimizer", recipe.optimizer, "optimizer", weights=self._trained, kernels=kernels
-            )
+            self.optimizer = build_optimizer(recipe.optimizer, self._trained, kernels, self.mesh)
             parts = StepParts(self.model, self.optimizer, self.mesh, kernels, job.rates() if rates is None else rates)
             self.step = registry.build("wrapper", recipe.runner_wrapper, "runner_wrapper", parts=parts)
         self.evaluation = Evaluation(self.model, layout) if recipe.evaluates else None
@@ -102,14 +101,15 @@ class Engine:
             stored_name(weight): Held((original,) if original is weight else (original, weight), where)
             for original, weight, where in zip(self.optimizer.weights, self._trained, placements)
         }
-        moments = {
-            f"{kind}/{stored_name(weight)}": Held((tensor,), where)
-            for kind, tensors in self.optimizer.state.items()
-            for tensor, weight, where in zip(tensors, self._trained, placements)
+        for index, weight_slice in self.optimizer.weight_slices.items():
+            weight_slice.locate(placement_in_stage(self._trained[index], splits, self.rank))
+        state = {
+            name: held_state(name, tensor, splits, self.rank, layout)
+            for name, tensor in self.optimizer.state_tensors.items()
         }
         shares = [float(where.is_first_copy) for where in placements]
         internals.overwrite(self.step.update.norm_shares, np.array(shares))
-        return State(weights, moments, {parameter.name: parameter for parameter in self.step.update.scalars()})
+        return State(weights, state, {parameter.name: parameter for parameter in self.step.update.scalars()})
 
     def train(self, step: int | None) -> Tensor:
         """Start a step, and return its report without waiting for it. Steps must come in order; None is a blank one."""

@@ -11,16 +11,26 @@ from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.saving import Slice
 from mindtrain.checkpoint.sources import WeightSource, some_of
 from mindtrain.errors import InputError
-from mindtrain.parallel.slices import CompiledSplit, Placement, whole
+from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.slices import CompiledSplit, Placement, shape_of, whole
+from mindtrain.training.optimizers.base import StateTensor
+
+Splits = Mapping[str, CompiledSplit] | None
+"""How the compiler split each parameter, by name. With None, it has split nothing."""
 
 
-def placement_of(weight: ms.Parameter, splits: Mapping[str, CompiledSplit] | None, rank: int) -> Placement:
-    """Return the part of a weight that `rank` holds. With no `splits`, the compiler has split nothing."""
+def placement_in_stage(weight: ms.Parameter, splits: Splits, rank: int) -> Placement:
+    """Return the part of a weight that `rank` holds, and whether it is the first of its stage to hold that part."""
     shape = weight.spec.shape
     if splits is None:
         return Placement(shape, whole(shape), is_first_copy=rank == 0)
-    compiled = splits[weight.name].placement(shape, rank)
-    return compiled if weight.spec.copy_of is None else replace(compiled, is_first_copy=False)
+    return splits[weight.name].placement(shape, rank)
+
+
+def placement_of(weight: ms.Parameter, splits: Splits, rank: int) -> Placement:
+    """The same for the whole job, in which the last stage's copy of a tied table is never the first."""
+    placement = placement_in_stage(weight, splits, rank)
+    return placement if weight.spec.copy_of is None else replace(placement, is_first_copy=False)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,21 @@ class Held:
     def fill(self, values: np.ndarray) -> None:
         for parameter in self.parameters:
             internals.overwrite(parameter, values)
+
+
+def held_state(name: str, state: StateTensor, splits: Splits, rank: int, layout: Layout) -> Held:
+    """Return a compiled tensor of the optimiser's with its placement. Refuse one that is not placed as declared."""
+    if state.whole_shape is None:
+        placement = placement_of(state.weight, splits, rank)
+    else:
+        is_first_copy = rank % layout.stage_ranks == 0 and state.weight.spec.copy_of is None
+        placement = Placement(state.whole_shape, whole(state.whole_shape), is_first_copy)
+    if state.tensor.shape != shape_of(placement.region):
+        raise InputError(
+            f"optimizer.type: this rank should hold {shape_of(placement.region)} of the state {name}, but the compiler "
+            f"gave it {state.tensor.shape}. Use all of the state in `update`."
+        )
+    return Held((state.tensor,), placement)
 
 
 @dataclass(frozen=True)
@@ -60,6 +85,12 @@ class State:
                 f"optimizer.type: {checkpoint.folder} was saved with another, or with more weights frozen, and lacks "
                 f"{some_of(missing)}. To start from its weights alone, turn resume_training off."
             )
+        for name, held in self.optimizer.items():
+            if (saved := checkpoint.manifest.tensors[name].shape) != held.placement.shape:
+                raise InputError(
+                    f"optimizer: its state {name} has the shape {held.placement.shape}, but {saved} in "
+                    f"{checkpoint.folder}. To start from its weights alone, turn resume_training off."
+                )
         for name, held in self.tensors.items():
             held.fill(checkpoint.read(name, held.placement.region))
         for name, value in checkpoint.manifest.progress.scalars.items():

@@ -13,7 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain.config.schema import Positive
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.kernels.each import as_float32, copy_into, each, sum_of_squares, times
+from mindtrain.kernels.each import as_float32, copy_into, each, sum_of_squares
 from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.layers.weights import stored_name
 from mindtrain.parallel.mesh import Mesh
@@ -28,6 +28,7 @@ REPORT = ("grad_norm", "lr", "loss_scale")
 """A step returns the model's figures, and then these."""
 _SATURATED = 3e38
 """The sum over ranks comes after the flag is read, so an overflow there shows only as float32's largest number."""
+_multiply = ops.Mul()
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,14 @@ class StepParts:
 
 def _call(operator: ops.Primitive, x: Tensor) -> Tensor:
     return operator(x)
+
+
+def _scaled(factor: Tensor, grad: Tensor) -> Tensor:
+    """The factor must come first, so that an optimiser can reshape what it makes of a gradient.
+
+    The compiler follows the first inputs of each Reshape. If they lead to a gradient, it imposes the slice's shape.
+    """
+    return _multiply(factor, grad)
 
 
 class Update(nn.Cell):
@@ -89,7 +98,7 @@ class Update(nn.Cell):
         if self.max_norm is not None:
             factor = factor * ops.minimum(self.max_norm / (norm + 1e-6), 1.0)
         if finite:
-            updated = self.optimizer(each(ops.partial(times, factor), grads), rate, self.count * 1)
+            updated = self.optimizer(each(ops.partial(_scaled, factor), grads), rate, self.count * 1)
             ops.assign(self.count, self.update_state(figures, updated) + 1)
         done = ops.depend(report, (self.scale(finite), self.count * 1))
         # The compiler neither orders nor keeps an in-place operator unless it is told to.

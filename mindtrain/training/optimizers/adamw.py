@@ -1,0 +1,65 @@
+"""AdamW, with and without bias correction."""
+
+from typing import Annotated, Any
+
+import mindspore as ms
+from mindspore import Tensor
+from pydantic import Field
+
+from mindtrain.config.schema import NonNegative, Positive
+from mindtrain.kernels.adamw import AdamSettings, adamw
+from mindtrain.kernels.choice import KernelChoice
+from mindtrain.registry import register
+from mindtrain.training.optimizers.base import Optimizer
+from mindtrain.training.optimizers.groups import DECAYED_ROLES, UNDECAYED_ROLES
+
+Beta = Annotated[NonNegative, Field(lt=1)]
+
+
+class _Adam(Optimizer):
+    def __init__(
+        self,
+        weights: list[ms.Parameter],
+        kernels: KernelChoice,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        bias_correction: bool,
+    ) -> None:
+        super().__init__(weights, kernels)
+        self.m, self.v = self.zeros("adam_m"), self.zeros("adam_v")
+        decayed, _ = self.make_groups(decayed=DECAYED_ROLES, undecayed=UNDECAYED_ROLES)
+        decays = tuple(weight_decay if weight in decayed else 0.0 for weight in weights)
+        self.kernel = adamw(kernels, AdamSettings(*betas, eps, decays, bias_correction))
+
+    def update(self, grads: tuple[Tensor, ...], rate: Tensor, count: Tensor) -> Any:
+        return self.kernel(self.weights, self.m, self.v, grads, rate, count)
+
+
+@register("optimizer")
+class AdamW(_Adam):
+    def __init__(
+        self,
+        weights: list[ms.Parameter],
+        kernels: KernelChoice,
+        betas: tuple[Beta, Beta] = (0.9, 0.999),
+        eps: Positive = 1e-8,
+        weight_decay: NonNegative = 0.0,
+    ) -> None:
+        super().__init__(weights, kernels, betas, eps, weight_decay, bias_correction=True)
+
+
+@register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay")
+class FP32StateAdamWeightDecay(_Adam):
+    """AdamW with no bias correction, as in MindFormers."""
+
+    def __init__(
+        self,
+        weights: list[ms.Parameter],
+        kernels: KernelChoice,
+        beta1: Beta = 0.9,
+        beta2: Beta = 0.999,
+        eps: Positive = 1e-6,
+        weight_decay: NonNegative = 0.0,
+    ) -> None:
+        super().__init__(weights, kernels, (beta1, beta2), eps, weight_decay, bias_correction=False)
