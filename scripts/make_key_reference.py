@@ -36,7 +36,7 @@ KINDS = {
     "dataset": ("Datasets (`train_dataset_task`, `eval_dataset_task`)", {"source"}),
     "trainer": ("Trainers (`trainer`)", {"job"}),
     "wrapper": ("Steps (`runner_wrapper`)", {"parts"}),
-    "optimizer": ("Optimisers (`optimizer`)", {"weights", "kernels"}),
+    "optimizer": ("Optimisers (`optimizer`)", {"weights", "kernels", "mesh"}),
     "schedule": ("Schedules (`lr_schedule`)", {"run_steps"}),
     "callback": ("Callbacks (`callbacks`)", set()),
 }

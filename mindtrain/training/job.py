@@ -168,7 +168,7 @@ def _check_components(job: Job) -> None:
     components = [
         ("trainer", recipe.trainer, "trainer", ("job",)),
         ("wrapper", recipe.runner_wrapper, "runner_wrapper", ("parts",)),
-        ("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels")),
+        ("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels", "mesh")),
         ("processor", recipe.processor, "processor", ()),
         *(("callback", callback, f"callbacks.{index}", ()) for index, callback in enumerate(recipe.callbacks)),
     ]

@@ -39,7 +39,7 @@ def task_record(recipe: Recipe) -> dict[str, Any] | None:
 def optimizer_record(recipe: Recipe) -> dict[str, Any]:
     """Return what turns gradients into updates, by recipe key and with defaults. The rate and loss scale are apart."""
     optimizer = registry.lookup("optimizer", recipe.optimizer.type, "optimizer.type")
-    own = registry.options("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels"))
+    own = registry.options("optimizer", recipe.optimizer, "optimizer", ("weights", "kernels", "mesh"))
     wrapper = registry.options("wrapper", recipe.runner_wrapper, "runner_wrapper", ("parts",))
     record = {
         "optimizer.type": registry.name_of("optimizer", optimizer),
