@@ -75,7 +75,7 @@ def fit_of(job: Job, chip: str, local_workers: int, knows_rows: bool = True) -> 
     if recipe.context.device_target == CPU:
         stages, host = [estimate_on_cpu(job)], host_memory_mib()
         # The estimate's factors are those of graph mode.
-        least = _least_mib(job, stages[0], knows_rows and recipe.context.mode == 0)
+        least = _least_mib(stages[0], knows_rows and recipe.context.mode == 0)
         if local_workers == 1:
             return Fit(subject, CPU, stages, least, host, "this machine's memory", swap_mib())
         reason = f"this machine's {host:,} MiB, shared by {local_workers} workers and their scheduler"
@@ -84,16 +84,13 @@ def fit_of(job: Job, chip: str, local_workers: int, knows_rows: bool = True) -> 
     card, stages = CardMemory.of(recipe, chip, job.layout), estimate_memory(job)
     # The estimate leaves out what selective recomputation saves.
     counts_activations = knows_rows and not recipe.recompute_config.select_recompute
-    least = max(_least_mib(job, stage, counts_activations) for stage in stages)
+    least = max(_least_mib(stage, counts_activations) for stage in stages)
     return Fit(subject, card.chip, stages, least, card.cap_mib, card.reason)
 
 
-def _least_mib(job: Job, stage: StageMemory, counts_activations: bool) -> int:
-    optimizer = registry.registered("optimizer").get(job.recipe.optimizer.type)
-    # The state is counted for Adam. Under a user's optimiser, only the weights, a third of it, are certain.
-    is_exact = not job.recipe.trains or (optimizer is not None and optimizer.__module__.startswith("mindtrain."))
+def _least_mib(stage: StageMemory, counts_activations: bool) -> int:
     beyond = stage.runtime_mib + stage.activations_mib * counts_activations
-    return int(stage.state_mib / (1 if is_exact else 3) + _CERTAIN_SHARE * beyond)
+    return int(stage.state_mib + _CERTAIN_SHARE * beyond)
 
 
 def refuse_what_cannot_fit(job: Job, chip: str, local_workers: int, knows_rows: bool = True) -> None:

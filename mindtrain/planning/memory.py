@@ -18,7 +18,6 @@ from mindtrain.tasks.building import unsplit_meta_model
 from mindtrain.training.job import Job
 
 MIB = 2**20
-_ADAM_BYTES = 8
 _COPIES_IN_UPDATE = 3.5
 """Of the largest gradient: its scaled form and the kernel's three outputs, less what is free again by then."""
 
@@ -27,7 +26,7 @@ _COPIES_IN_UPDATE = 3.5
 class StageMemory:
     stage: int
     state_mib: int
-    """Weights, their float32 originals, the optimiser's moments, and any running sums of gradients."""
+    """Weights, their float32 originals, the optimiser's state, and any running sums of gradients."""
     activations_mib: int
     """All else at the peak: activations, gathered weights and gradients."""
     runtime_mib: int = 0
@@ -47,7 +46,7 @@ def parameter_count(job: Job) -> int:
 def estimate_memory(job: Job) -> list[StageMemory]:
     recipe = job.recipe
     sizing = Sizing(job.layout, recipe.parallel.parallel_optimizer_config, recipe.trains)
-    parts = itertools.chain(*parts_of(job.meta_model))
+    parts = itertools.chain(*parts_of(job.meta_model, recipe, job.layout))
     placed = [(part, place) for part, (_, place) in zip(parts, job.meta_model.places())]
     return [
         sizing.stage(
@@ -100,9 +99,10 @@ class Sizing:
             return _Bytes(size * width)
         shards, accumulates = self._shards(weight, size), layout.micro_batches > 1
         shards_sums = self.sharding.gradient_accumulation_shard or layout.regathers_weights
-        state = (width + 4 * (width < 4) + _ADAM_BYTES) / shards + 4 * accumulates / (shards if shards_sums else 1)
+        updated = width + 4 * (width < 4) + weight.state.per_element
+        state = updated / shards + 4 * accumulates / (shards if shards_sums else 1)
         return _Bytes(
-            size * state,
+            size * state + weight.state.whole,
             size * width * (shards > 1),
             size * width,
             size * 4 / shards,

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import mindspore as ms
 from mindspore import nn
 
+from mindtrain.config.sections import Recipe
 from mindtrain.layers.base import stated, stated_within
-from mindtrain.models.base import Model
-from mindtrain.parallel.mesh import Split
+from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.mesh import Mesh, Split
+from mindtrain.tasks.network import Network
+from mindtrain.training.optimizers.building import StateBytes, state_bytes
 
 
 class Weight(NamedTuple):
@@ -20,6 +23,7 @@ class Weight(NamedTuple):
     is_reshaped: bool
     is_copy: bool
     """The head's use of a tied table, which is a tensor of its own only in a pipeline."""
+    state: StateBytes
 
     def pieces(self, mp: int, ep: int, dp: int, axes: int | None = None) -> int:
         return math.prod({"mp": mp, "ep": ep, "dp": dp}.get(str(axis), 1) for axis in self.split[:axes])
@@ -47,7 +51,17 @@ class Parts(NamedTuple):
     last: tuple[Part, ...]
 
 
-def parts_of(model: Model) -> Parts:
+def _optimizer_state(model: Network, recipe: Recipe, layout: Layout) -> dict[str, StateBytes]:
+    sizes: dict[str, StateBytes] = {}
+    for stage in range(layout.pp) if recipe.trains else ():
+        trained = [weight for weight in model.weights_of(stage) if weight.requires_grad]
+        sizes |= state_bytes(recipe.optimizer, trained, Mesh(layout, stage * layout.stage_ranks, connect=False))
+    return sizes
+
+
+def parts_of(model: Network, recipe: Recipe, layout: Layout) -> Parts:
+    """`model` was built for `layout`, and `recipe` says which optimiser trains it, if any does."""
+    state = _optimizer_state(model, recipe, layout)
     first, layers, last = model.sections()
     in_first = {id(weight) for cell in first for weight in cell.get_parameters()}
 
@@ -60,6 +74,7 @@ def parts_of(model: Model) -> Parts:
             parameter.requires_grad,
             parameter.spec.is_reshaped,
             is_copy,
+            state.get(parameter.name, StateBytes()),
         )
 
     def part(cell: nn.Cell, is_last: bool = False) -> Part:

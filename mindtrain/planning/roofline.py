@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from mindtrain.parallel.layout import CARDS_A_SERVER, Layout
 from mindtrain.planning.parts import Part
 
+_UPDATE_BYTES = 24
+"""What an update reads and writes for each element of a weight, apart from the optimiser's state."""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -60,7 +63,9 @@ def update_seconds(parts: Sequence[Part], layout: Layout, shards_sums: bool, mac
         reductions = layout.micro_batches if shards_sums else 1
         sent = reductions * gradient + (weight.itemsize if layout.sharded_optimizer else gradient)
         seconds += machine.ring_seconds(size * sent, copies, layout.stage_ranks)
-        seconds += 40 * size / (copies if layout.sharded_optimizer else 1) / machine.memory
+        # The update reads and writes its state once.
+        moved = _UPDATE_BYTES + 2 * weight.state.per_element
+        seconds += moved * size / (copies if layout.sharded_optimizer else 1) / machine.memory
         seconds += 10 * size * layout.micro_batches * (layout.micro_batches > 1) / machine.memory
     return seconds
 
