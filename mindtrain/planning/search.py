@@ -88,7 +88,7 @@ class Search:
         self.kernels.is_quiet = True
         self.experts = getattr(job.choice.config, "num_experts", 1)
         self.profile = functools.cache(self._profile)
-        self._unsplit = parts_of(job.meta_model)
+        self._unsplit = parts_of(job.meta_model, job.recipe, job.layout)
         self._least_state_mib = estimate_memory(job)[0].state_mib
         first, layers, last = job.meta_model.sections()
         self._work = [[self._work_of(cell, cell in layers) for cell in cells] for cells in (first, layers, last)]
@@ -107,9 +107,8 @@ class Search:
         choice = self.job.choice
         if from_three_layers:
             choice = replace(choice, config=choice.config.model_copy(update={"num_hidden_layers": 3}))
-        parts = parts_of(
-            build_network(self.job.recipe, choice, Mesh(layout, connect=False), self.kernels, self.job.rows)
-        )
+        network = build_network(self.job.recipe, choice, Mesh(layout, connect=False), self.kernels, self.job.rows)
+        parts = parts_of(network, self.job.recipe, layout)
         if not from_three_layers:
             return parts
         middle = parts.layers[1:-1] * (len(self._unsplit.layers) - 2)
