@@ -17,6 +17,7 @@ from mindtrain.rehearsal.verify.ranks import RankResults, run_ranks
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import TRAIN, Job, on_one_cpu
+from mindtrain.training.optimizers.base import GRADIENT
 from mindtrain.training.step import REPORT
 
 # A fine-tuning rate moves a weight by less than float32 can resolve to the tolerance, and a warm-up starts at 0.
@@ -61,8 +62,12 @@ class _Reference:
         return {name: held.value().copy() for name, held in self.state.tensors.items()}
 
     def apply(self, start: dict[str, np.ndarray], gradients: list[np.ndarray], step: int) -> None:
-        """Go back to `start`, and update from there with other gradients."""
-        for name, held in self.state.tensors.items():
+        """Go back to `start`, and update from there with other gradients.
+
+        A weight that the optimiser does not train keeps what the step made of it, as `Layer.update_state` may have.
+        """
+        trained = {name: held for name, held in self.state.weights.items() if held.parameters[-1].requires_grad}
+        for name, held in {**trained, **self.state.optimizer}.items():
             # In place: the compiled step keeps using the storage that it has already run with.
             held.value()[...] = start[name]
         self.engine.optimizer(tuple(map(Tensor, gradients)), Tensor(np.float32(RATES[step])), Tensor(np.int32(step)))
@@ -94,7 +99,7 @@ def verify_training(job: Job, cards: Cards, folder: Path) -> list[Difference]:
 
 def _step_errors(job: Job, actual: _AfterStep, reference: _Reference) -> dict[str, float]:
     start, step = reference.values(), actual.step
-    names = [name for name in reference.state.weights if f"gradient/{name}" in start]
+    names = [name for name in reference.state.weights if f"{GRADIENT}/{name}" in start]
     expected_report, reports = reference.engine.train(step).asnumpy(), actual.reports
     scalars, expected = _scalar_errors(job, expected_report, reports), reference.values()
     errors = {name: error for name, error in scalars.items() if name not in REPORT}
@@ -102,21 +107,24 @@ def _step_errors(job: Job, actual: _AfterStep, reference: _Reference) -> dict[st
     # A wrong norm would scale every clipped gradient, and hide which one is at fault.
     unclip = _clip_factor(reference, expected_report) / _clip_factor(reference, reports[0])
     errors |= _tensor_errors(
-        {f"the gradient of {name}": (f"gradient/{name}", expected[f"gradient/{name}"]) for name in reversed(names)},
+        {f"the gradient of {name}": (f"{GRADIENT}/{name}", expected[f"{GRADIENT}/{name}"]) for name in reversed(names)},
         lambda name: ((place, values * unclip) for place, values in actual.slices(name)),
     )
     errors |= scalars
 
     # Adam magnifies noise in a tiny gradient, so updates are judged from the cards' own gradients.
-    reference.apply(start, [actual.whole(f"gradient/{name}") for name in names], step)
+    reference.apply(start, [actual.whole(f"{GRADIENT}/{name}") for name in names], step)
     expected = reference.values()
     errors |= _tensor_errors(
         {f"the update of {name}": (name, expected[name] - start[name]) for name in reference.state.weights},
         lambda name: ((place, values - start[name][as_index(place.region)]) for place, values in actual.slices(name)),
     )
-    for kind in sorted(reference.engine.optimizer.state.keys() - {"gradient"}):
-        moments = {f"{kind} of {name}": (f"{kind}/{name}", expected[f"{kind}/{name}"]) for name in names}
-        errors |= _tensor_errors(moments, actual.slices)
+    kinds: dict[str, dict[str, tuple[str, np.ndarray]]] = {}
+    for name in reference.state.optimizer:
+        kind, _, weight = name.partition("/")
+        kinds.setdefault(kind, {})[f"{kind} of {weight}"] = name, expected[name]
+    for kind in sorted(kinds.keys() - {GRADIENT}):
+        errors |= _tensor_errors(kinds[kind], actual.slices)
     return errors
 
 
