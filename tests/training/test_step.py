@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 from helpers import cpu_engine, random_samples, relative_error, small_recipe, torch_loss, torch_model, values
 
+from mindtrain.config.sections import Recompute
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.setup import Precision, Setup
-from mindtrain.models.base import Figure
+from mindtrain.models.base import Figure, Model
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
+from mindtrain.parallel.pipeline import PipelinePlan
 from mindtrain.rows import RowShape
+from mindtrain.tasks import CausalLanguageModelling
+from mindtrain.tasks.network import Network
 from mindtrain.training.loss_scale import DynamicScale, LossScale
 from mindtrain.training.optimizers import AdamW, FP32StateAdamWeightDecay
 from mindtrain.training.step import StepParts, Update
@@ -58,23 +62,26 @@ def test_a_kept_remainder_is_a_plain_smaller_batch(tmp_path):
     assert relative_error(values(state, "gradient/")["embedding.weight"], reference.lm_head.weight.grad) < 1e-4
 
 
-class OneWeight(ms.nn.Cell):
-    figures = (Figure("lm_loss", 1.0),)
+class OneWeight(Model):
+    figures, weight_table = (Figure("lm_loss", 1.0),), None
 
     def __init__(self, dtype):
         super().__init__()
         self.weight = Setup(Mesh(Layout(1, 1, 1)), KernelChoice(), Precision(), RowShape(1)).matrix(
             (1, 4), (None, None), dtype
         )
-        self.weight.stage = 0
+
+    def sections(self):
+        return [], [self], []
 
 
 def updater(optimizer_class, rates, dtype=ms.float32, scale=1.0, **options):
     """Return a function from a scaled gradient to (norm, rate, scale), and the optimiser, whose weight starts at 1."""
     ms.set_context(mode=ms.GRAPH_MODE)
     model = OneWeight(dtype)
+    network = Network(model, CausalLanguageModelling(), PipelinePlan.of(1, 1, 0, Recompute()), ())
     optimizer = optimizer_class([model.weight], KernelChoice(), **options)
-    parts = StepParts(model, optimizer, Mesh(Layout(1, 1, 1)), KernelChoice(), np.array(rates))
+    parts = StepParts(network, optimizer, Mesh(Layout(1, 1, 1)), KernelChoice(), np.array(rates))
     update = Update(parts, LossScale(scale), ms.ParameterTuple([]), None)
     update.init_parameters_data()
     for weight in (*optimizer.weights, *optimizer.working):
