@@ -45,10 +45,6 @@ class WeightSpec:
     copy_of: ms.Parameter | None = field(default=None, compare=False, repr=False)
     """For the last pipeline stage's copy of a tied table, the original in the first stage."""
 
-    @property
-    def decays(self) -> bool:
-        return self.role in (Role.MATRIX, Role.EMBEDDING, Role.HEAD, Role.ROUTER)
-
 
 def lazy_weight(spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
     """Return zeros that take no memory. The values arrive after compiling, when each rank knows its slice."""
