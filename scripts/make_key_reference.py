@@ -37,7 +37,7 @@ KINDS = {
     "task": ("Tasks (`task`)", set()),
     "trainer": ("Trainers (`trainer`)", {"job"}),
     "wrapper": ("Steps (`runner_wrapper`)", {"parts"}),
-    "optimizer": ("Optimisers (`optimizer`)", {"weights", "kernels"}),
+    "optimizer": ("Optimisers (`optimizer`)", {"weights", "kernels", "mesh"}),
     "schedule": ("Schedules (`lr_schedule`)", {"run_steps"}),
     "callback": ("Callbacks (`callbacks`)", set()),
 }

@@ -94,7 +94,7 @@ class Search:
         self._recipe = with_overrides(job.recipe, {_SHARD_SIZE_KEY: -1})
         self.experts = getattr(job.choice.config, "num_experts", 1)
         self.profile = functools.cache(self._profile)
-        self._unsplit = parts_of(job.meta_model)
+        self._unsplit = parts_of(job.meta_model, job.recipe, job.layout)
         self._least_state_mib = estimate_memory(job)[0].state_mib
         first, layers, last = job.meta_model.sections()
         self._work = [[self._work_of(cell, cell in layers) for cell in cells] for cells in (first, layers, last)]
@@ -121,7 +121,7 @@ class Search:
             choice = replace(choice, config=choice.config.model_copy(update={"num_hidden_layers": 3}))
         job = with_meta_model(replace(self.job, choice=choice, layout=layout, problems=JobProblems()), self.chip)
         job.problems.raise_any()
-        parts = parts_of(job.meta_model)
+        parts = parts_of(job.meta_model, job.recipe, job.layout)
         if not from_three_layers:
             return parts
         middle = parts.layers[1:-1] * (len(self._unsplit.layers) - 2)
