@@ -74,7 +74,15 @@ def test_an_unsupported_python_gets_one_line(minor):
 def test_the_example_of_the_python_api():
     page = (ROOT / "docs/python.md").read_text()
     assert [name for name in mindtrain.__all__ if f"`{name}" not in page or not getattr(mindtrain, name)] == []
-    Path("example.py").write_text(page.split("```python\n")[1].split("```")[0])
+    # The pages' callback, task and optimiser join the first example's run.
+    both = page + (ROOT / "docs/architecture.md").read_text()
+    first, *classes = (block.split("```")[0] for block in both.split("```python\n")[1:])
+    keys = '"task.type": "focal", "optimizer": {"type": "NormalisedSGD"}'
+    keys += ', "callbacks": [{"type": "NormOfGain", "every": 2}]'
+    Path("example.py").write_text("".join(classes) + first.replace("recipe, {", f"recipe, {{{keys}, "))
     finished = python("example.py")
     assert finished.returncode == 0, finished.stderr[-2000:]
-    assert [step["lr"] for step in metrics(next(Path("output").iterdir()))] == pytest.approx([0.004, 0.004, 0.002])
+    steps = metrics(output := next(Path("output").iterdir()))
+    assert [step["lr"] for step in steps] == pytest.approx([0.004, 0.004, 0.002])
+    assert all(step["loss"] == step["focal_loss"] < step["lm_loss"] for step in steps)
+    assert (output / "gains_0.txt").read_text().split()[:2] == ["2", str(steps[1]["loss"])]

@@ -1,10 +1,10 @@
 """`mindtrain prepare corpus`: raw text to MindRecord rows of S + 1 tokens, in constant memory."""
 
 import argparse
-import os
 from collections.abc import Iterator
 
 from mindtrain.cli.preparing import add_shared_arguments, at_least, parse_with_tokenizer
+from mindtrain.machine import usable_cores
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -40,6 +40,6 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
     summary = Summary()
     maker = RowMaker(tokenizer, options.seq_length, options.eod_id, "--eod_id")
-    write_corpus(options.output, pieces(), maker, min(options.workers, len(os.sched_getaffinity(0))))
+    write_corpus(options.output, pieces(), maker, min(options.workers, usable_cores()))
     print(f"Wrote {options.output}: {maker.summary()}", *summary.losses(), sep="\n")
     return 0

@@ -57,7 +57,7 @@ def _rows(options: argparse.Namespace, tokenizer: Any, summary: "Summary") -> It
 
     source = DataSource("pairs", Dataset(data_loader=Component(type="HFDataLoader")), 0, summary=summary)
     renderer = Renderer(RewardTemplate(tokenizer, "--tokenizer"), options.special_tokens_in_text, options.seq_length)
-    tokeniser = Tokeniser(Reader.ignoring(options.ignore_fields), renderer, takes_pairs=True)
+    tokeniser = Tokeniser(Reader.ignoring(options.ignore_fields), renderer, reads_pairs=True)
     table = table_of_blocks(tokeniser.blocks(FileRecords(options.inputs, options.files), source))
     summary.seq_length = options.seq_length
     for index in range(len(table)):

@@ -58,6 +58,10 @@ class OperationKeys(Section):
     download_dir: str = ""
     obs_time_out: Positive = 300
 
+    @property
+    def tensorboard_folder(self) -> str:
+        return self.tensorboard.tensorboard_dir or self.tensorboard_dir
+
     @field_validator("data_url", "train_url")
     @classmethod
     def _folder_or_address(cls, place: str) -> str:

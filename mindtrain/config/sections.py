@@ -104,6 +104,14 @@ class Parallel(Section):
     strategy_ckpt_load_file: str = ""
     strategy_ckpt_config: StrategyFiles = StrategyFiles()
 
+    @property
+    def strategy_to_save(self) -> str:
+        return self.strategy_ckpt_config.save_file or self.strategy_ckpt_save_file or "ckpt_strategy.ckpt"
+
+    @property
+    def strategy_to_load(self) -> str:
+        return self.strategy_ckpt_config.load_file or self.strategy_ckpt_load_file
+
     @field_validator("parallel_mode")
     @classmethod
     def _named_mode(cls, mode: str) -> str:

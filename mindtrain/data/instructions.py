@@ -30,7 +30,7 @@ class AlpacaInstructDataHandler:
         template: TemplateName = "alpaca",
         tokenizer: dict[str, Any] | None = None,
     ) -> None:
-        if template == "reward" and not source.takes_pairs:
+        if template == "reward" and not source.reads_pairs:
             raise InputError(f"{key_in_recipe}.template: 'reward' words pairs for a reward model, and teaches no text.")
         self.source, self.key, self.template_name = source, key_in_recipe, template
         self.seq_length = seq_length or source.seq_length
@@ -41,7 +41,7 @@ class AlpacaInstructDataHandler:
     def template(self) -> Template:
         source, tokenizer = self.source, self._tokenizer.load()
         self._saved_tokenizer_key = key_of_tokenizer(tokenizer)
-        return template_named(self.template_name, tokenizer, self.key, source.conversations, not source.takes_pairs)
+        return template_named(self.template_name, tokenizer, self.key, source.conversations, not source.reads_pairs)
 
     @property
     def tokenizer(self) -> Any:
@@ -56,13 +56,13 @@ class AlpacaInstructDataHandler:
 
     def cache_key(self) -> str:
         source = self.source
-        settings = self.template.name, self.seq_length, source.takes_pairs, source.conversations.model_dump_json()
+        settings = self.template.name, self.seq_length, source.reads_pairs, source.conversations.model_dump_json()
         return digest_of_values(*settings, self._tokenizer_keys, self._saved_tokenizer_key)
 
     def __call__(self, records: Records) -> Records:
         source, keys = self.source, self.source.conversations
         renderer = Renderer(self.template, keys.special_tokens_in_text, self.seq_length)
-        tokeniser = Tokeniser(Reader.ignoring(keys.ignore_fields), renderer, source.takes_pairs)
+        tokeniser = Tokeniser(Reader.ignoring(keys.ignore_fields), renderer, source.reads_pairs)
         table = table_of_blocks(tokeniser.blocks(records, source))
         source.summary.require_few_dropped(source.key, source.section.max_dropped_share)
         return table

@@ -33,7 +33,7 @@ class DataSource:
     model: Any = None
     """The model's config, for datasets whose rows depend on more of it."""
     conversations: ConversationKeys = ConversationKeys()
-    takes_pairs: bool = False
+    reads_pairs: bool = False
     """Whether each record is a better and a worse answer."""
     sample_size: int | None = None
     """`check` sets this.

@@ -65,7 +65,7 @@ class Account:
 class Tokeniser:
     reader: Reader
     renderer: Renderer
-    takes_pairs: bool
+    reads_pairs: bool
 
     def blocks(self, records: Records, source: DataSource) -> Iterator[Block]:
         tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_PER_TASK)
@@ -95,12 +95,12 @@ class Tokeniser:
                 indices.append(index)
         if account.failures:
             return {}, account
-        rendered = self.renderer.tokenise(written, finds_taught=not self.takes_pairs)
+        rendered = self.renderer.tokenise(written, finds_taught=not self.reads_pairs)
         account.summary.lengths = Counter(each.length for each in rendered)
-        return self._pairs(rendered) if self.takes_pairs else self._samples(rendered, indices, account), account
+        return self._pairs(rendered) if self.reads_pairs else self._samples(rendered, indices, account), account
 
     def _read(self, record: Record) -> tuple[Sequence[Conversation], str, list[str]]:
-        if self.takes_pairs:
+        if self.reads_pairs:
             return training_pair(record, self.reader)
         conversation, form, unused = self.reader.training_example(record)
         return [conversation], form, unused

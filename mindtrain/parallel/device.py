@@ -11,16 +11,13 @@ from mindspore import communication
 from mindtrain import internals
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
 from mindtrain.errors import InputError
+from mindtrain.machine import usable_cores
 from mindtrain.parallel.cards import CardMemory, full_chip_name
 from mindtrain.parallel.layout import Layout, launched_ranks, plan_layout
 from mindtrain.parallel.leaving import leave_cluster_at_exit
 from mindtrain.parallel.slices import CompiledSplit
 
 logger = logging.getLogger(__name__)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def has_ascend() -> bool:
@@ -174,12 +171,12 @@ def _parallel_options(recipe: Recipe, layout: Layout, rank: int) -> dict[str, ob
             sharding |= {"optimizer_level": "level3", "gradient_accumulation_shard": -1}
         options["parallel_optimizer_config"] = {key: value for key, value in sharding.items() if value != -1}
     files = parallel.strategy_ckpt_config
-    saved = Path(files.save_file or parallel.strategy_ckpt_save_file or "ckpt_strategy.ckpt")
+    saved = Path(parallel.strategy_to_save)
     folder = recipe.output_path / "strategy"
     folder.mkdir(parents=True, exist_ok=True)
     options["strategy_ckpt_config"] = {
         "save_file": str(folder / f"{saved.stem}_rank_{rank}{saved.suffix}"),
-        "load_file": files.load_file or parallel.strategy_ckpt_load_file,
+        "load_file": parallel.strategy_to_load,
         "only_trainable_params": files.only_trainable_params,
     }
     return options

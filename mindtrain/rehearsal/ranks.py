@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
-from mindtrain.parallel.device import usable_cores
+from mindtrain.machine import usable_cores
 from mindtrain.rehearsal.card.toolkit import compiler_environment
 from mindtrain.rows import RowShape
 

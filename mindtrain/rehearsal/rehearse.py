@@ -35,8 +35,7 @@ def for_dry_run(recipe: Recipe, folder: Path) -> Recipe:
     paths = {
         "context.save_graphs_path": recipe.context.save_graphs_path,
         "context.ascend_config.parallel_speed_up_json_path": recipe.context.ascend_config.parallel_speed_up_json_path,
-        "parallel.strategy_ckpt_load_file": recipe.parallel.strategy_ckpt_load_file,
-        "parallel.strategy_ckpt_config.load_file": recipe.parallel.strategy_ckpt_config.load_file,
+        "parallel.strategy_ckpt_config.load_file": recipe.parallel.strategy_to_load,
     }
     changes |= {key: str(Path(path).resolve()) for key, path in paths.items() if path}  # ranks work in `folder`
     if missing := missing_speed_up_file(recipe.context):

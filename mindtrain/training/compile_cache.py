@@ -74,7 +74,7 @@ def fingerprint(job: Job, kernels: KernelChoice) -> str:
     digest = hashlib.sha256(json.dumps(facts, default=repr, sort_keys=True).encode())
     read_by_compiler = (
         recipe.context.ascend_config.parallel_speed_up_json_path,
-        recipe.parallel.strategy_ckpt_config.load_file or recipe.parallel.strategy_ckpt_load_file,
+        recipe.parallel.strategy_to_load,
     )
     for file in [*_source_files(), *map(Path, filter(None, read_by_compiler))]:
         digest.update(file.read_bytes() if file.is_file() else b"")

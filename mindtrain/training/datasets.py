@@ -14,8 +14,8 @@ from mindtrain.data.mixing import HeldOut, Mixture
 from mindtrain.data.sampler import Sampler
 from mindtrain.data.source import DataSource
 from mindtrain.errors import InputError, Problems
+from mindtrain.machine import usable_cores
 from mindtrain.models.selection import ModelChoice
-from mindtrain.parallel.device import usable_cores
 from mindtrain.rows import Batch, RowShape
 from mindtrain.tasks.base import Task
 

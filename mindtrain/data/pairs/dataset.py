@@ -26,7 +26,7 @@ class RewardModelDataset:
     columns = PairBatch._fields
 
     def __init__(self, source: DataSource) -> None:
-        self.source, self.loader = source, PairLoader(replace(source, takes_pairs=True))
+        self.source, self.loader = source, PairLoader(replace(source, reads_pairs=True))
         self.pad_id = DEFAULT_PAD_ID if source.section.pad_token_id is None else source.section.pad_token_id
         if 0 < source.vocab_size <= self.pad_id:
             raise InputError(f"{source.key}.pad_token_id: it is outside the model's vocab_size of {source.vocab_size}.")

@@ -24,7 +24,7 @@ class TensorBoardWriter(Callback):
         from tensorboardX import SummaryWriter
 
         settings = trainer.recipe.tensorboard
-        named = settings.tensorboard_dir or trainer.recipe.tensorboard_dir
+        named = trainer.recipe.tensorboard_folder
         folder = (
             Path(named).expanduser() if named else trainer.output_dir / "tensorboard"
         ) / trainer.checkpoints.run_id[:8]
