@@ -160,7 +160,7 @@ def test_pairs_stay_together():
     batch, tokenizer = dataset.batch([0, 1, 2, FILLER], np.arange(3), step=0), dataset.loader.tokenizer()
     texts = [tokenizer.decode(ids[:length]) for ids, (length,) in zip(batch.input_ids[:6], batch.lengths)]
     assert [text.removesuffix("<|end|>")[-1] for text in texts] == list("yoxoyo")
-    assert batch.pair_weights[:, 0] == pytest.approx([1 / 3] * 6 + [0] * 2)
+    assert batch.row_weights[:, 0] == pytest.approx([1 / 6] * 6 + [0] * 2)
     assert batch.token_weights.sum(1) == pytest.approx([1 / 3] * 6 + [0] * 2)
     assert (batch.seeds[::2] == batch.seeds[1::2]).all() and len(set(batch.seeds[:6, 0])) == 3
 
