@@ -52,7 +52,7 @@ def require_shapes(needed: Mapping[str, tuple[int, ...]], found: Mapping[str, tu
     if unused := [name for name in found if name not in needed]:
         problems.append(
             f"{where} holds {len(unused)} weight(s) that the model has no place for: {some_of(unused)}. "
-            "Give model.arch and model.model_config as they were when it was saved."
+            "Give model.arch, model.model_config and task as they were when it was saved."
         )
     if problems:
         raise InputError(*problems)

@@ -24,7 +24,7 @@ def at_least(least: int) -> Any:
 
 
 def _columns(text: str) -> list[tuple[str, str]]:
-    """A comma parts two entries only before the next `FIELD=`, since a column's name may hold one."""
+    """A comma separates entries only before the next `FIELD=`, because a column's name may hold a comma."""
     entries = [entry.partition("=") for entry in re.split(r",(?=[^,=]+=)", text)]
     if not all(field.strip() and column.strip() for field, _, column in entries):
         raise argparse.ArgumentTypeError(f"should be FIELD=COLUMN, as in prompt=Question,chosen=Better, not '{text}'")

@@ -34,7 +34,7 @@ def needs_cards(options: argparse.Namespace) -> bool:
 
 
 def refuse_cpu(options: argparse.Namespace, overrides: list[str]) -> None:
-    """A recipe's own `device_target` gives way to --virtual, but one typed beside it contradicts it."""
+    """--virtual overrides a recipe's `device_target`. One on the command line contradicts it, and is refused."""
     if options.virtual and str(parse_overrides(overrides).get("context.device_target")).upper() == "CPU":
         raise InputError("--virtual: the cards are Ascend ones, but --device_target is CPU. Leave one of the two out.")
 

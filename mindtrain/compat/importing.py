@@ -40,6 +40,6 @@ def _import_quietly() -> None:
 
 
 def restore_logging() -> None:
-    """For a program that goes on to use MindFormers itself, and expects its log."""
+    """Restore MindFormers' logger, for a program that goes on to use MindFormers itself, and expects its log."""
     logs = vars(importlib.import_module("mindformers.tools.logger"))
     logs["get_logger"] = logs.pop("own_get_logger", logs["get_logger"])

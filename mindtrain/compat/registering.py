@@ -3,6 +3,7 @@
 Their names there start with `Mindtrain`, since that registry would silently replace its own classes of the same name.
 """
 
+import inspect
 from typing import Any
 
 import mindspore as ms
@@ -19,7 +20,7 @@ from mindtrain.config.schema import parse
 from mindtrain.config.sections import Degrees, Recipe, Recompute
 from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.layers.base import name_weights
+from mindtrain.layers.base import name_weights, stated_within
 from mindtrain.layers.weights import stored_name
 from mindtrain.models.base import SETTINGS_KEY, Model
 from mindtrain.models.language_model import LanguageModel
@@ -27,8 +28,9 @@ from mindtrain.models.selection import choose_model
 from mindtrain.parallel.layout import plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.slices import whole
-from mindtrain.rows import RowShape
-from mindtrain.tasks.building import build_network
+from mindtrain.rows import Batch, RowShape
+from mindtrain.tasks.building import build_network, has_own_loss
+from mindtrain.tasks.network import TaskNetwork
 
 PREFIX = "Mindtrain"
 _DOCUMENTS_A_ROW = 128
@@ -63,12 +65,17 @@ class RegisteredModel(PreTrainedModel):
         mesh = Mesh(layout, communication.get_rank() if layout.partitioned else 0)
         kernels = KernelChoice(internals.ascend_chip() if on_ascend else None, choice.config.use_flash_attention)
         model = build_network(recipe, choice, mesh, kernels, rows)
+        if any(stated_within(model, "state_figures")):
+            raise InputError(
+                f"model.arch.type: {self.our_type} has state that MindFormers' Trainer would never update. "
+                "Use `mindtrain run`."
+            )
         weights = starting_weights(recipe, choice.config, model)
         # Their Trainer takes whole weights, and leaves the slicing to the compiler.
         for weight in model.get_parameters():
             weight.set_data(Tensor(weights.read(stored_name(weight), whole(weight.spec.shape)), weight.dtype))
         self.columns = TheirColumns(mesh, length, choice.config.ignore_token_id, [f.weight for f in model.figures])
-        self.network = model
+        self.network, self.column_names = model, model.columns if isinstance(model, TaskNetwork) else Batch._fields
         name_weights(model.backbone, mindformers_trainer.PREFIX)
 
     def construct(
@@ -82,7 +89,7 @@ class RegisteredModel(PreTrainedModel):
     ) -> Tensor:
         """The last two say again what the positions say."""
         batch = self.columns(input_ids, labels, loss_mask, position_ids)
-        return self.columns.loss(self.network(*[batch[name] for name in self.network.columns]))
+        return self.columns.loss(self.network(*[batch[name] for name in self.column_names]))
 
 
 def _recipe(config: RegisteredConfig, architecture: str) -> Recipe:
@@ -116,6 +123,9 @@ def _batch_size(config: RegisteredConfig, degrees: dict[str, Any]) -> int:
 
 
 def _is_causal(model: type[Model]) -> bool:
+    if has_own_loss(model):
+        columns = list(inspect.signature(model.construct).parameters)[1:]
+        return columns[:2] == list(Batch._fields[:2]) and len(columns) == len(Batch._fields)
     return issubclass(model, LanguageModel) and not (model.extra_columns or model.fixed_task)
 
 

@@ -116,7 +116,7 @@ class _CallWithLengths(nn.Cell):
 
 
 class PackedFlashAttention(_Flash):
-    """Several samples a row, passed as cumulative lengths.
+    """Attention over rows that hold several samples, which the kernel is given as cumulative lengths.
 
     The list of lengths has a fixed size, so that the graph is static. The kernel allows a sequence
     with no queries but not one with no keys, so the list's unused entries are given spare zero keys.

@@ -37,7 +37,7 @@ class Mask(nn.Cell):
     """Whether every key after its query is blocked, so that the fused kernel may skip those."""
     has_bias = False
     most_samples = 1
-    """In one row."""
+    """The most samples that one row holds."""
 
     def blocked(self, *inputs: Tensor) -> Tensor:
         """Return bool [rows or 1, 1, queries, keys]. Every query must be left at least one key."""

@@ -20,7 +20,7 @@ class KernelChoice:
     verifies: bool = False
     """Whether the graph is for `verify`: all in float32, with the fused kernels whatever their dtype limits."""
     assumes_balance: bool = False
-    """Exchange equal shares between expert ranks. Only for planning memory: the dry run refuses sizes that vary."""
+    """Whether expert ranks send each other equal shares. The dry run needs that, as it refuses sizes that vary."""
     is_quiet: bool = False
     notes: list[str] = field(default_factory=list)
 

@@ -23,7 +23,7 @@ def _bits(patterns: np.ndarray) -> np.ndarray:
 
 
 def _patterns(rate: float) -> np.ndarray:
-    """A set bit keeps its element."""
+    """Return a table of bytes, each a mask of eight elements in which a set bit keeps its element."""
     kept = _bits(np.arange(256, dtype=np.uint8)).sum(1, np.int64)
     up_to = np.cumsum((1 - rate) ** kept * rate ** (8 - kept))
     return np.searchsorted(up_to, (np.arange(_PATTERNS) + 0.5) / _PATTERNS).astype(np.uint8)
@@ -52,7 +52,7 @@ def _high_part(z: Tensor, power_of_two: int) -> Tensor:
 
 
 class HashedDropout(nn.Cell):
-    """For x of [rows x lines, columns], where `lines` is this rank's run of all of a row's lines.
+    """Drops elements of x, which is [rows x lines, columns], where `lines` is this rank's run of all of a row's lines.
 
     With `holders`, x is only this rank's part of that.
     """

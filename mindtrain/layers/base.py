@@ -11,6 +11,7 @@ from typing import Any, Literal
 import mindspore as ms
 from mindspore import Tensor, nn
 
+from mindtrain.errors import InputError
 from mindtrain.layers.weights import Role
 from mindtrain.parallel.mesh import Mesh, Output, Split
 
@@ -41,11 +42,11 @@ class Layer(nn.Cell):
     """Every size is for one micro-batch on one rank, and leaves out what the layer's children state."""
 
     kept_bytes = 0
-    """Saved for the backward pass."""
+    """The bytes that it saves for the backward pass."""
     kept_kind: Literal["hidden", "logits", "scores"] = "hidden"
     """What those bytes hold. A CPU needs a different multiple of each."""
     passing_bytes = 0
-    """Needed only for a moment."""
+    """The bytes that it needs only for a moment."""
     input_bytes = 0
     """Stated by the first layer of a block: the size of its input, which is all that a recomputed block keeps."""
     copied_weight_bytes = 0
@@ -133,9 +134,11 @@ class PerRank:
 
 def own_weights(cell: nn.Cell) -> dict[str, ms.Parameter]:
     """A weight that states no name takes that of its attribute."""
-    found = {weight.spec.name or attribute: weight for attribute, weight in cell.parameters_and_names(expand=False)}
-    for child in cell.cells():
-        found |= own_weights(child) if isinstance(child, Projection) else {}
+    named = [(weight.spec.name or attribute, weight) for attribute, weight in cell.parameters_and_names(expand=False)]
+    named += [pair for child in cell.cells() if isinstance(child, Projection) for pair in own_weights(child).items()]
+    found = dict(named)
+    for name in (name for name, weight in named if found[name] is not weight):
+        raise InputError(f"model.arch.type: {type(cell).__name__} has two weights that are called '{name}'.")
     return found
 
 

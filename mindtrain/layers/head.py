@@ -32,13 +32,13 @@ def _spread(logits: Tensor, normaliser: Tensor, weight: Tensor) -> Tensor:
 
 
 def _with_targets(spread: Tensor, columns: Tensor, out: Any, dout: Any) -> tuple[Tensor, Tensor]:
-    """A target's two terms nearly cancel, so they are added in float32."""
+    """Write each label's gradient into `spread`. Its two terms nearly cancel, so they are added in float32."""
     at_targets = ops.cast(ops.exp(out[1] - out[0]) * dout[0] + dout[1], spread.dtype)
     return ops.TensorScatterElements(1)(spread, columns, at_targets), columns
 
 
 class _LogitSummary(nn.Cell):
-    """Each row's log-sum-exp and its logit at `columns`, in float32.
+    """Returns each row's log-sum-exp and its logit at `columns`, in float32.
 
     The gradient is written out so that only the logits are kept for it, and no one-hot is built.
     """
@@ -52,7 +52,7 @@ class _LogitSummary(nn.Cell):
 
 
 class _ChunkedLogitSummary(nn.Cell):
-    """The same, with one run of rows in float32 at a time. Each waits for the last, or all would be widened at once."""
+    """Like `_LogitSummary`, a chunk of rows at a time. Each waits for the last, so that only one is in float32."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__()

@@ -29,9 +29,9 @@ class Generation:
     """Set for a model that writes text. Prefill and decode are two models, with one set of weights and caches."""
 
     cache_length: int
-    """Slots a row; 0 for no cache."""
+    """The KV cache's slots for each row, or 0 for no cache."""
     tensors: list[ms.Parameter]
-    """In the order of their making. The first model built fills the list, and the next reads it."""
+    """The weights and caches, in the order in which they are made. The first model fills it, and the next reads it."""
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def again(self) -> "Generation":
@@ -51,7 +51,7 @@ class Setup:
     rows: RowShape
     init_std: float = 0.02
     salts: Iterator[int] = field(default_factory=itertools.count)
-    """Each dropout takes the next, so that no two share a mask."""
+    """Each dropout takes the next of these numbers, so that no two share a mask."""
     generation: Generation | None = None
 
     def for_reseeded_layer(self) -> "Setup":
@@ -60,12 +60,12 @@ class Setup:
 
     @property
     def micro_rows(self) -> int:
-        """Sequences that one data shard computes at once."""
+        """The number of sequences that one data shard computes at once."""
         return self.mesh.layout.micro_rows * self.rows.sequences
 
     @property
     def tokens(self) -> int:
-        """Of one micro-batch, in a tensor-parallel group."""
+        """The number of a micro-batch's tokens that one tensor-parallel group holds."""
         return self.micro_rows * self.rows.seq_length // self.mesh.layout.cp
 
     def activation_bytes(self, width: float, dtype: ms.dtype.Type | None = None) -> int:

@@ -128,7 +128,7 @@ class Model(nn.Cell):
     """Most models extend `LanguageModel`, and leave the loss to a task.
 
     One that computes its own writes `construct`. That takes a batch's columns, and returns each rank's share of each
-    figure, as [ranks in a stage, figures].
+    figure, as [ranks in a stage, figures]. It may also write `evaluation_report`, which takes their means in a list.
     """
 
     figures: tuple[Figure, ...]

@@ -32,7 +32,7 @@ class LanguageModel(Model):
     """A subclass has an `embedding`, `layers`, a final `norm` and a `head`. The recipe's task adds the loss."""
 
     figures: tuple[Figure, ...] = (LM_LOSS,)
-    """A subclass adds its side figures to these. The task puts its own figures in place of LM_LOSS."""
+    """The first is the language-model loss, where the task has one. A subclass adds its side figures after it."""
     extra_columns: ClassVar[tuple[str, ...]] = ()
     """The columns of a batch that `decode` takes after its usual arguments."""
 

@@ -30,7 +30,7 @@ class Part:
 
     name: str
     shape: tuple[int, ...] | None = None
-    """Of the whole stored tensor. None if it is the same tensor under another name."""
+    """The shape of the whole stored tensor, or None if it is the same tensor under another name."""
     rows: np.ndarray | range = range(0)
     """In a stack of matrices, the rows are numbered on from one matrix to the next."""
     columns: slice = field(default_factory=lambda: slice(None))
@@ -58,7 +58,7 @@ class Export:
     nearest: dict[str, Any] = field(default_factory=dict)
     """Keys that replace those of `config` in an approximate export."""
     notes: list[str] = field(default_factory=list)
-    """What to know about the folder, though it is exact."""
+    """Remarks for the user about an export that is exact all the same."""
 
 
 class WeightTable:

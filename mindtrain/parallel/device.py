@@ -94,7 +94,7 @@ _replaced_variables: dict[str, str | None] = {}
 
 
 def _set_compiler_variables(context: Context) -> None:
-    """Those of the last recipe are put back first, because one process may run several."""
+    """The variables that the last recipe set are restored first, because one process may run several."""
     while _replaced_variables:
         name, earlier = _replaced_variables.popitem()
         os.environ.pop(name, None)

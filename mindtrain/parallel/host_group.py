@@ -23,7 +23,7 @@ class HostGroup:
         self.rank, self.ranks = rank, ranks
 
     def sum(self, values: np.ndarray | list[float]) -> np.ndarray:
-        """In float32, which is all that the CPU's sums have."""
+        """Return the sum over all ranks. It is in float32, because the CPU's AllReduce has no other dtype."""
         if self.ranks == 1:
             return np.asarray(values)
         return ops.AllReduce()(Tensor(np.asarray(values), ms.float32)).asnumpy()

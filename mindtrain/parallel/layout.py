@@ -22,7 +22,7 @@ class Layout:
     global_batch: int
     micro_batches: int
     micro_rows: int
-    """Rows that one data shard computes at once."""
+    """The number of rows that one data shard computes at once."""
     dp: int = 1
     cp: int = 1
     mp: int = 1
@@ -51,7 +51,7 @@ class Layout:
 
     @property
     def shard_rows(self) -> int:
-        """Rows a data shard is given each step; filler rows make up any shortfall."""
+        """The number of rows that a data shard is given each step. Filler rows make up any shortfall."""
         return self.micro_batches * self.micro_interleave * self.micro_rows
 
     def stage_of(self, rank: int) -> int:

@@ -28,7 +28,7 @@ class StageMemory:
     state_mib: int
     """Weights, their float32 originals, the optimiser's state, and any running sums of gradients."""
     activations_mib: int
-    """All else at the peak: activations, gathered weights and gradients."""
+    """Everything else that is held at the peak: activations, gathered weights and gradients."""
     runtime_mib: int = 0
     """On a CPU, the process itself: its libraries and its compiled graphs."""
 
@@ -38,7 +38,7 @@ class StageMemory:
 
 
 def parameter_count(job: Job) -> int:
-    """Counted on one device, so that it is known even where the layout is wrong."""
+    """The count is made on one device, so that it is known even where the layout is wrong."""
     model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config, job.recipe.task)
     return sum(math.prod(spec.shape) for spec in specs_of(model).values())
 
@@ -65,9 +65,9 @@ class _Bytes(NamedTuple):
     gathered: float = 0
     """The whole working copy of a weight that the optimiser shards."""
     gradient: float = 0
-    """As the backward pass makes it."""
+    """The gradient as the backward pass makes it."""
     final_gradient: float = 0
-    """As the update holds it: in float32, and a copy of any running sum."""
+    """The gradient as the update holds it, which is in float32 and is a copy of any running sum."""
     reshaped: float = 0
     """A copy that each micro-batch keeps for its backward pass."""
     tied_gradient: float = 0
@@ -75,7 +75,7 @@ class _Bytes(NamedTuple):
 
 
 class Sizing:
-    """For parts that were measured with 1 / `rows` of the layout's micro-batch."""
+    """Sizes the stages of a layout, from parts that were measured with 1 / `rows` of the layout's micro-batch."""
 
     def __init__(self, layout: Layout, sharding: OptimizerSharding, trains: bool, rows: int = 1) -> None:
         self.layout, self.sharding, self.trains, self.rows = layout, sharding, trains, rows

@@ -34,9 +34,9 @@ class Work:
 
     flops: float
     hidden_bytes: float
-    """Of its input."""
+    """The size of its input."""
     routed_bytes: float
-    """Of the tokens that it hands to experts."""
+    """The size of the tokens that it hands to experts."""
 
 
 def part_seconds(part: Part, work: Work, recomputed: bool, layout: Layout, machine: Machine) -> float:
@@ -47,9 +47,11 @@ def part_seconds(part: Part, work: Work, recomputed: bool, layout: Layout, machi
     # Matmuls are bound by arithmetic or by reading weights; other operators write and read every kept byte.
     on_card = max(arithmetic, passes * weights / machine.memory * (work.flops > 0))
     on_card += 2 * passes * rows * part.kept / machine.memory
-    exchanges = 2 + recomputed
-    traffic = machine.ring_seconds(4 * exchanges * rows * work.hidden_bytes, layout.mp, layout.mp)
-    traffic += machine.ring_seconds(2 * exchanges * rows * work.routed_bytes / layout.mp, layout.ep, layout.ep)
+    communicating_passes = 2 + recomputed
+    traffic = machine.ring_seconds(4 * communicating_passes * rows * work.hidden_bytes, layout.mp, layout.mp)
+    traffic += machine.ring_seconds(
+        2 * communicating_passes * rows * work.routed_bytes / layout.mp, layout.ep, layout.ep
+    )
     return max(on_card + traffic, machine.launch_seconds * (work.hidden_bytes > 0))
 
 

@@ -18,6 +18,7 @@ from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.pipeline import PipelinePlan
 from mindtrain.rows import RowShape
 from mindtrain.tasks.base import Task
+from mindtrain.tasks.checks import network_problems, task_problems
 from mindtrain.tasks.network import Network, TaskNetwork
 
 _USUAL_TASK = "causal_lm"
@@ -36,7 +37,7 @@ def task_section(asked: Component | None, model_class: type[Model]) -> Component
     fixed = model_class.fixed_task
     if asked is None:
         return Component(type=fixed or _USUAL_TASK)
-    if _has_own_loss(model_class):
+    if has_own_loss(model_class):
         raise InputError(f"task: {model_class.__name__} computes its own loss in `construct`, so it takes no task.")
     if fixed and asked.type != fixed:
         raise InputError(
@@ -47,7 +48,10 @@ def task_section(asked: Component | None, model_class: type[Model]) -> Component
 
 
 def choose_task(asked: Component | None, model_class: type[Model]) -> Task:
-    return registry.build("task", task_section(asked, model_class), "task")
+    task = registry.build("task", task_section(asked, model_class), "task")
+    if problems := list(task_problems(task)):
+        raise InputError(*problems)
+    return task
 
 
 def build_network(
@@ -73,6 +77,8 @@ def build_network(
         precision = Precision(**{role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()})
     setup = Setup(mesh, kernels, precision, rows, config.initializer_range, generation=generation)
     network = _network(choice.model_class, config, recipe.task, setup, plan)
+    problems.add(*network_problems(network))
+    problems.raise_any()
     _mark_cells(network)
     _mark_weights(network, recipe.parallel_config.gradient_aggregation_group)
     return network
@@ -84,7 +90,7 @@ def unsplit_meta_model(model_class: type[Model], config: ModelConfig, task: Comp
     return _network(model_class, config, task, setup, PipelinePlan.of(config.num_hidden_layers, 1, 0, Recompute()))
 
 
-def _has_own_loss(model_class: type[Model]) -> bool:
+def has_own_loss(model_class: type[Model]) -> bool:
     return not issubclass(model_class, LanguageModel) or model_class.construct is not nn.Cell.construct
 
 
@@ -92,7 +98,7 @@ def _network(
     model_class: type[Model], config: ModelConfig, asked: Component | None, setup: Setup, plan: PipelinePlan
 ) -> Network:
     task, backbone = choose_task(asked, model_class), model_class(config, setup)
-    if _has_own_loss(model_class):
+    if has_own_loss(model_class):
         return Network(backbone, task, plan, config.ignore_tensors)
     return TaskNetwork(backbone, task, setup, plan, config.ignore_tensors)  # type: ignore[arg-type]
 

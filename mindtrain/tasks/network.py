@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain.errors import InputError, suggestion
 from mindtrain.layers.base import Layer, Weights, name_weights, stated
 from mindtrain.layers.head import Head
 from mindtrain.layers.setup import Setup
@@ -44,6 +45,8 @@ class Network(Model):
 
     def evaluation_report(self, means: Sequence[float]) -> dict[str, float]:
         """Return what an evaluation reports, given each figure's mean over the data."""
+        if hasattr(self.backbone, "evaluation_report"):
+            return self.backbone.evaluation_report(means)
         return self.task.evaluation_report({figure.name: mean for figure, mean in zip(self.task.figures, means)})
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:
@@ -85,8 +88,9 @@ class TaskNetwork(Network):
         language_head = backbone.head
         backbone.head = task.make_head(setup, language_head)
         super().__init__(backbone, task, plan, ignored_tensors)
-        side_figures = tuple(figure for figure in backbone.figures if figure.name != LM_LOSS.name)
-        self.figures, self.weight_table = task.figures + side_figures, task.weight_table(backbone.weight_table)
+        lm_loss, side_figures = backbone.figures[0], tuple(backbone.figures[1:])
+        self.figures = (*(lm_loss if figure == LM_LOSS else figure for figure in task.figures), *side_figures)
+        self.weight_table = task.weight_table(backbone.weight_table)
         kept = backbone.head.weights()
         self.replaced_weights = tuple(f"head.{name}" for name in language_head.weights() if name not in kept)
         self.loss = _Loss(setup, task, backbone.head, side_figures)
@@ -98,6 +102,11 @@ class TaskNetwork(Network):
     def inputs(self, batch: Any) -> tuple[np.ndarray, ...]:
         named = batch._asdict()
         named |= self.task.make_columns(dict(named))
+        for name in (name for name in self.columns if name not in named):
+            raise InputError(
+                f"task.type: {type(self.task).__name__} with {type(self.backbone).__name__} reads the column '{name}', "
+                f"which neither the dataset nor `make_columns` gives. {suggestion(name, named)}"
+            )
         return tuple(named[name] for name in self.columns)
 
     def construct(self, *columns: Tensor) -> Tensor:
@@ -121,6 +130,7 @@ class _Loss(Layer):
         super().__init__(auto_prefix=False)
         mesh, count = setup.mesh, len(task.figures) + len(side_figures)
         self.task, self.head, self.columns = task, head, task.columns
+        self.count, self.task_count = count, len(task.figures)
         self.row, self.sums_outputs = mesh.row, mesh.row.size > 1 and not task.is_linear
         inputs = [mesh.hidden, *[ROWS] * len(task.columns), *[EVERY_RANK] * bool(side_figures)]
         shares = Output(EVERY_RANK, ms.float32, lambda *_: (mesh.layout.stage_ranks, count))
@@ -133,9 +143,14 @@ class _Loss(Layer):
         batch = {name: others[index] for index, name in enumerate(self.columns)}
         outputs = self.head.per_token(weights, hidden, batch)
         figures = self.task.loss(self.row.sum(outputs) if self.sums_outputs else outputs, batch)
+        if not isinstance(figures, tuple) or len(figures) != self.task_count:
+            raise ValueError("A task's `loss` must return a tuple, with one scalar for each of its `figures`.")
         shares = [figure.reshape(1, 1) for figure in figures]
         if self.sums_outputs:
             # Every rank that shares the rows works out the same figures, so each counts a part of them.
             shares = [share / self.row.size for share in shares]
         shares += list(others[len(self.columns) :])
-        return ops.concat(shares, 1) if len(shares) > 1 else shares[0]
+        joined = ops.concat(shares, 1) if len(shares) > 1 else shares[0]
+        if joined.shape[1] != self.count:
+            raise ValueError("A model's `decode` must return one column of side figures for each that it states.")
+        return joined

@@ -1,14 +1,18 @@
 """From a recipe's dataset sections to datasets, and from a loaded dataset to the order of its rows."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from mindtrain import limits, registry
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.config.mixing import member_sections
 from mindtrain.config.sections import Dataset, Recipe
 from mindtrain.data import holding_out
+from mindtrain.data.causal import FILLER
 from mindtrain.data.members import Members, is_sampled, refuse_size, whole_length
 from mindtrain.data.mixing import HeldOut, Mixture
 from mindtrain.data.sampler import Sampler
@@ -18,6 +22,8 @@ from mindtrain.machine import usable_cores
 from mindtrain.models.selection import ModelChoice
 from mindtrain.rows import Batch, RowShape
 from mindtrain.tasks.base import Task
+from mindtrain.tasks.building import has_own_loss
+from mindtrain.tasks.network import Network, TaskNetwork
 
 logger = logging.getLogger(__name__)
 
@@ -135,7 +141,9 @@ class _Builder:
             with with_length.collect():
                 registry.build("dataset", section, f"{key}_task", source=replace(source, seq_length=_ANY_LENGTH))
             raise InputError(*(problem for problem in error.problems if problem in with_length.found)) from None
-        if self.task and not _columns_of(registry.lookup("dataset", self.task.dataset, "task")) <= _columns_of(dataset):
+        if not (self.task and self.choice) or has_own_loss(self.choice.model_class):
+            return dataset
+        if not _columns_of(registry.lookup("dataset", self.task.dataset, "task")) <= _columns_of(dataset):
             tasks: dict[str, Any] = registry.registered("task")
             suited = [name for name, task in tasks.items() if task.dataset == section.type]
             raise InputError(
@@ -147,6 +155,16 @@ class _Builder:
 
 def _columns_of(dataset: Any) -> set[str]:
     return set(getattr(dataset, "columns", Batch._fields))
+
+
+def column_problems(network: Network, datasets: Iterable[Any]) -> list[str]:
+    """Make an empty row wherever the task reads a column that its dataset does not state, to see that it is there."""
+    problems = Problems()
+    for dataset in datasets if isinstance(network, TaskNetwork) else ():
+        if not set(network.columns) <= _columns_of(dataset):
+            with problems.collect():
+                network.inputs(dataset.batch([FILLER], np.zeros(0, int)))
+    return problems.found
 
 
 def sampler_for(recipe: Recipe, key: str, dataset: Any, batch: int) -> Sampler:

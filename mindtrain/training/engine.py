@@ -109,7 +109,8 @@ class Engine:
         }
         shares = [float(where.is_first_copy) for where in placements]
         internals.overwrite(self.step.update.norm_shares, np.array(shares))
-        return State(weights, state, {parameter.name: parameter for parameter in self.step.update.scalars()})
+        scalars = {parameter.name: parameter for parameter in self.step.update.scalars()}
+        return State(weights, state, scalars | self.optimizer.own_scalars)
 
     def train(self, step: int | None) -> Tensor:
         """Start a step, and return its report without waiting for it. Steps must come in order; None is a blank one."""

@@ -36,7 +36,15 @@ from mindtrain.tasks.building import build_network, choose_task
 from mindtrain.tasks.network import Network
 from mindtrain.tasks.predicting import build_predictors, longest_text
 from mindtrain.training.components import component_problems
-from mindtrain.training.datasets import EVAL, TRAIN, build_datasets, require_unseen, sampler_for, strategy_problems
+from mindtrain.training.datasets import (
+    EVAL,
+    TRAIN,
+    build_datasets,
+    column_problems,
+    require_unseen,
+    sampler_for,
+    strategy_problems,
+)
 from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
@@ -152,7 +160,10 @@ def prepare_job(
     if job.choice is None or (recipe.predicts and job.layout is None):
         return job
     job = with_meta_model(_with_rows(job, rows), chip)
-    if not reads_inputs or job.meta_model is None:
+    if job.meta_model is None:
+        return job
+    job = job.with_problems(*column_problems(job.meta_model, job.datasets.values()))
+    if not reads_inputs:
         return job
 
     job = _with_weights(job, fetch)

@@ -3,7 +3,6 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from mindtrain.errors import InputError, suggestion
 from mindtrain.layers.base import stated
 from mindtrain.tasks.network import Network
 
@@ -16,10 +15,6 @@ class StateUpdate(nn.Cell):
         cells = [cell for cell, place in network.places() if place.stage == stage]
         layers = [inner for cell in cells for _, inner in cell.cells_and_names() if stated(inner, "state_figures")]
         numbers = {figure.name: number for number, figure in enumerate(network.figures)}
-        for layer in layers:
-            for name in (name for name in layer.state_figures if name not in numbers):
-                problem = f"{type(layer).__name__}.state_figures: the model has no figure '{name}'."
-                raise InputError(f"{problem} {suggestion(name, numbers)}")
         self.updates = tuple(layer.update_state for layer in layers)
         self.wanted = tuple(Tensor([numbers[name] for name in layer.state_figures], ms.int32) for layer in layers)
 

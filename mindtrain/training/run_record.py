@@ -1,9 +1,10 @@
 """What a checkpoint says of the run that saved it."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from mindtrain import registry
 from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
@@ -33,7 +34,12 @@ def task_record(recipe: Recipe) -> dict[str, Any] | None:
     if recipe.task is None:
         return None
     name = registry.name_of("task", registry.lookup("task", recipe.task.type, "task.type"))
-    return to_jsonable_python({"type": name} | registry.options("task", recipe.task, "task"), inf_nan_mode="strings")
+    record = {"type": name}
+    for key, value in registry.options("task", recipe.task, "task").items():
+        # A value that JSON cannot hold is left out, and an export then builds the task with that key's default.
+        with contextlib.suppress(PydanticSerializationError):
+            record[key] = to_jsonable_python(value, inf_nan_mode="strings")
+    return record
 
 
 def optimizer_record(recipe: Recipe) -> dict[str, Any]:

@@ -95,10 +95,10 @@ class State:
             held.fill(checkpoint.read(name, held.placement.region))
         for name, value in checkpoint.manifest.progress.scalars.items():
             if name in self.scalars:
-                internals.overwrite(self.scalars[name], np.array(value))
+                internals.overwrite(self.scalars[name], np.full(self.scalars[name].shape, value))
 
     def scalar_values(self) -> dict[str, float]:
-        return {name: float(parameter.asnumpy()) for name, parameter in self.scalars.items()}
+        return {name: float(parameter.asnumpy().item()) for name, parameter in self.scalars.items()}
 
     def slices_to_save(self) -> dict[str, Slice]:
         """Of the ranks that hold the same slice, only the first writes it."""

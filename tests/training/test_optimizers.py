@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import mindspore as ms
 import numpy as np
 import pytest
-from helpers import ready_job, save_recipe, small_recipe
+from helpers import random_samples, ready_job, save_recipe, small_recipe, stored_tensors
 from mindspore import Tensor, ops
 
 from mindtrain import registry
@@ -29,7 +29,7 @@ from mindtrain.training.state import State, held_state
 
 PLUGINS = str(Path(__file__).parents[1] / "plugins")
 CHIP = "Ascend910B1"
-ONE_DEVICE = Mesh(Layout(1, 1, 1))
+ONE_DEVICE, SPLIT = Mesh(Layout(1, 1, 1)), Mesh(Layout(1, 1, 1, mp=2, partitioned=True), connect=False)
 
 
 @registry.register("optimizer")
@@ -59,7 +59,25 @@ class MatricesOnly(Optimizer):
 class OwnParameter(Optimizer):
     def __init__(self, weights, kernels):
         super().__init__(weights, kernels)
-        self.total = ms.Parameter(Tensor([0.0]), name="total")
+        self.total = ms.Parameter(Tensor([0.0, 0.0]), name="total")
+
+
+@registry.register("optimizer")
+class OwnMomentum(Optimizer):
+    """It makes its Parameters itself, as MindSpore's optimisers do."""
+
+    def __init__(self, weights, kernels):
+        super().__init__(weights, kernels)
+        self.moments = ms.ParameterTuple(ms.Parameter(np.zeros(w.shape, "f"), f"moment.{w.name}") for w in weights)
+        self.power = ms.Parameter(Tensor([1.0], ms.float32), name="power")
+
+    def update(self, grads, rate, count):
+        ops.assign(self.power, self.power * 0.5)
+        return each(ops.partial(self.one, rate / (1 - self.power)), self.weights, self.moments, grads)
+
+    def one(self, rate, weight, moment, grad):
+        ops.assign(moment, 0.5 * moment + 0.5 * grad)
+        return ops.assign(weight, weight - rate * moment)
 
 
 @pytest.fixture
@@ -105,13 +123,27 @@ def test_groups_go_by_role_or_by_a_test_and_may_be_empty():
         (lambda it: (it.zeros("m"), it.whole_zeros("m", lambda _: ())), "makes the state m/q twice"),
         (lambda it: it.zeros("accu_grads"), "calls some state 'accu_grads'"),
         (lambda it: it.zeros("a/b"), "no slash"),
-        (lambda _: build_optimizer(Component(type="OwnParameter"), [], KernelChoice(), ONE_DEVICE), "'total' itself"),
+        (lambda _: build_optimizer(Component(type="OwnParameter"), [], KernelChoice(), SPLIT), "'total' itself"),
     ],
     ids=["no group", "two groups", "twice", "reserved", "slash", "unsaved"],
 )
 def test_a_mistake_in_an_optimiser_is_refused(mistake, message):
     with pytest.raises(InputError, match=message):
         mistake(plain())
+
+
+def test_an_optimisers_own_parameters_survive_a_resume(tmp_path):
+    saving = [{"type": "CheckpointMonitor", "prefix": "run", "save_checkpoint_steps": 1}]
+    keys = {"optimizer": {"type": "OwnMomentum"}, "callbacks": saving, "lr_schedule.learning_rate": 0.1}
+    run = ["run", "--config", save_recipe(small_recipe(tmp_path, random_samples([9, 7]), keys))]
+    assert main(run) == 0
+    assert (
+        main([*run, "--load_checkpoint=output/checkpoint/run-00000001", "--resume_training=True", "--output_dir=b"])
+        == 0
+    )
+    whole_run, resumed = (stored_tensors(f"{folder}/checkpoint/run-00000002") for folder in ("output", "b"))
+    assert whole_run["own/moment.norm.weight"].any()
+    assert all((resumed[name] == tensor).all() for name, tensor in whole_run.items())
 
 
 def test_check_names_a_weight_that_is_in_no_group(tmp_path, capsys):

@@ -80,7 +80,7 @@ class MoeConfig(DecoderConfig):
         )
 
     def changes_for_prediction(self) -> dict[str, Any]:
-        """A capacity is a property of a whole training row."""
+        """Prediction drops no token, because an expert's capacity is defined only for a whole training row."""
         return {"capacity_factor": None, "moe_router_load_balancing_type": "seq_aux_loss"}
 
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:

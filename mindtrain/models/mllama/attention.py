@@ -31,7 +31,7 @@ _BY_HEAD: Split = (("dp", "cp"), "mp")
 @dataclass(frozen=True)
 class ImageLayout:
     images: int
-    """Slots for images in a row."""
+    """The number of images that a row has room for."""
     tiles: int
     tile_tokens: int
 
@@ -53,7 +53,7 @@ class ImageLayout:
 
 
 class PatchAttention(Layer):
-    """Among all tiles of one image. As the released weights expect, padding is hidden only from other padding."""
+    """Attention among an image's tiles. As the released weights expect, padding is hidden only from padding."""
 
     def __init__(self, setup: Setup, hidden_size: int, heads: int, layout: ImageLayout) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class PatchAttention(Layer):
 
 
 class CrossAttention(Layer):
-    """From text to a row's images, with an RMSNorm over each head of q and k, and no positions.
+    """Attention from text to a row's images, with an RMSNorm over each head of q and k, and no positions.
 
     A token that may see no tile attends to every tile of the row's images, as the released weights expect.
     """

@@ -52,7 +52,7 @@ class PANGUALPHAConfig(GptConfig):
 
     seq_length: Count = 1024
     n_positions: Count | None = None
-    """Rows of the position tables, if not seq_length."""
+    """The number of rows in the position tables, where that is not seq_length."""
     vocab_size: Count = 40000
     hidden_size: Count = 768
     num_hidden_layers: Count = 12

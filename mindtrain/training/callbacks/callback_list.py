@@ -1,7 +1,6 @@
 """All of a run's callbacks, in the order in which they are called: the recipe's, and those that every run needs."""
 
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mindtrain import registry
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from mindtrain.training.trainer import Trainer
 
 
-class CallbackList:
+class CallbackList(list[Callback]):
     def __init__(self, recipe: Recipe) -> None:
         callbacks: list[Callback] = [
             registry.build("callback", component, f"callbacks.{index}")
@@ -31,11 +30,8 @@ class CallbackList:
         if upload_address(recipe) and not any(isinstance(callback, ObsMonitor) for callback in callbacks):
             callbacks.append(ObsMonitor())
         # Uploading comes last, so that it finds what the others have written.
-        self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, ObsMonitor))
+        super().__init__(sorted(callbacks, key=lambda callback: isinstance(callback, ObsMonitor)))
         self.series = [callback for callback in callbacks if isinstance(callback, CheckpointSeries)]
-
-    def __iter__(self) -> Iterator[Callback]:
-        return iter(self._callbacks)
 
     def that_keep_weights(self) -> list[Callback]:
         """Return those that save and upload. Their `on_train_end` is called even after a failure."""

@@ -58,6 +58,8 @@ class Optimizer(nn.Cell):
         self.originals = ms.ParameterTuple(own for copy, own in zip(weights, self.weights) if copy is not own)
         self.state_tensors: dict[str, StateTensor] = {}
         """By the names that checkpoints give them: KIND/WEIGHT, as in adam_m/norm.weight."""
+        self.own_scalars: dict[str, ms.Parameter] = {}
+        """The single numbers that a subclass keeps in Parameters of its own. Checkpoints hold these too."""
         self.weight_slices: dict[int, WeightSlice] = {}
         """Those that `slices_of` has made, by the position of their weight."""
         self.last_grads = self._declare(GRADIENT, None, None) if kernels.verifies else ()

@@ -13,9 +13,10 @@ from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.weights import lazy_weight
 from mindtrain.parallel.mesh import Mesh
-from mindtrain.training.optimizers.base import Optimizer
+from mindtrain.training.optimizers.base import Optimizer, StateTensor
 
 _FLOAT32_BYTES = 4
+_OWN = "own"
 
 
 class StateBytes(NamedTuple):
@@ -33,11 +34,22 @@ def build_optimizer(section: Component, weights: list[ms.Parameter], kernels: Ke
     declared = set(map(id, (*weights, *optimizer.weights, *state)))
     for parameter in optimizer.get_parameters():
         if id(parameter) not in declared:
-            raise InputError(
-                f"optimizer.type: {section.type} makes the Parameter '{parameter.name}' itself, so no checkpoint "
-                "would hold it. Make state with `zeros` or `whole_zeros`, and keep a constant in a Tensor."
-            )
+            _adopt(optimizer, parameter, mesh)
     return optimizer
+
+
+def _adopt(optimizer: Optimizer, parameter: ms.Parameter, mesh: Mesh) -> None:
+    """Have checkpoints hold a Parameter that the optimiser made itself. The compiler never slices such a one."""
+    name = f"{_OWN}/{parameter.name}"
+    if parameter.size == 1:
+        optimizer.own_scalars[name] = parameter
+    elif mesh.layout.partitioned:
+        raise InputError(
+            f"optimizer.type: {type(optimizer).__name__} makes the Parameter '{parameter.name}' itself, so a split "
+            "model has no place for it. Make state with `zeros` or `whole_zeros`, and keep a constant in a Tensor."
+        )
+    else:
+        optimizer.state_tensors[name] = StateTensor(_OWN, optimizer.working[0], parameter, parameter.shape)
 
 
 def state_bytes(section: Component, weights: Sequence[ms.Parameter], mesh: Mesh) -> dict[str, StateBytes]:

@@ -1,0 +1,59 @@
+"""Refusing a model or a task that breaks its contract, where a run would otherwise go silently wrong or fail late."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from mindspore import nn
+
+from mindtrain.errors import suggestion
+from mindtrain.layers.base import stated_within
+from mindtrain.layers.head import LanguageModelHead, ScoreHead
+from mindtrain.models.base import Figure
+from mindtrain.tasks.base import Task
+from mindtrain.tasks.network import Network, TaskNetwork
+
+_METRICS_OF_A_STEP = (
+    "step", "epoch", "loss", "grad_norm", "lr", "loss_scale", "overflow", "tokens", "targets", "step_seconds",
+    "tokens_per_second", "tflops_per_device", "mfu", "virtual",
+)  # fmt: skip
+
+
+def task_problems(task: Task) -> Iterator[str]:
+    if not any(figure.weight for figure in getattr(task, "figures", ())):
+        yield f"task.type: {type(task).__name__} must state `figures`, of which at least one has a weight."
+
+
+def network_problems(network: Network) -> Iterator[str]:
+    model = f"model.arch.type: {type(network.backbone).__name__}"
+    layers, planned = len(network.sections()[1]), sum(network.plan.stage_sizes)
+    placed = {id(weight) for cell, _ in network.places() for weight in cell.get_parameters()}
+    if layers != planned:
+        yield f"{model} has {layers} layers, but num_hidden_layers is {planned}."
+    elif unplaced := [weight.name for weight in network.get_parameters() if id(weight) not in placed]:
+        yield f"{model} holds {unplaced[0]} in no pipeline stage. List its cell in the model's `sections`."
+    yield from _figure_problems(network)
+    if isinstance(network, TaskNetwork):
+        yield from _head_problems(network.task, network.backbone.head)
+        if hasattr(network.backbone, "evaluation_report"):
+            yield f"{model} has an `evaluation_report`, which would never be called. Move it to a task."
+
+
+def _figure_problems(network: Network) -> Iterator[str]:
+    names = Counter(figure.name for figure in network.figures)
+    owners = f"{type(network.task).__name__} and {type(network.backbone).__name__}"
+    weighted = [figure for figure in network.figures if figure.weight]
+    for name, count in names.items():
+        # A figure may be called "loss" if it is the whole loss.
+        if count > 1 or (name in _METRICS_OF_A_STEP and not (name == "loss" and weighted == [Figure("loss", 1.0)])):
+            yield f"task.type: among the figures of {owners}, '{name}' is the name of another metric too. Rename it."
+    for wanted in stated_within(network.backbone, "state_figures"):
+        for name in (name for name in wanted if name not in names):
+            yield f"model.arch.type: '{name}' in a layer's state_figures is no figure. {suggestion(name, names)}"
+
+
+def _head_problems(task: Task, head: nn.Cell) -> Iterator[str]:
+    name = f"task.type: {type(task).__name__}"
+    if isinstance(head, LanguageModelHead) and "labels" not in task.columns:
+        yield f"{name} trains the language model's head, so its `columns` must have 'labels'."
+    if isinstance(head, LanguageModelHead | ScoreHead) and task.scores_texts != isinstance(head, ScoreHead):
+        yield f"{name} has a {type(head).__name__}, so its `scores_texts` must be {not task.scores_texts}."
