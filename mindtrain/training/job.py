@@ -162,9 +162,8 @@ def prepare_job(
     job = with_meta_model(_with_rows(job, rows), chip)
     if job.meta_model is None:
         return job
-    job = job.with_problems(*column_problems(job.meta_model, job.datasets.values()))
     if not reads_inputs:
-        return job
+        return _with_columns_checked(job)
 
     job = _with_weights(job, fetch)
     if job.problems.found:
@@ -172,7 +171,7 @@ def prepare_job(
     if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
         job = _with_datasets(job, None, rows)  # A fingerprint covers every record, so a sample will not do.
     loaded = _with_rows_of_datasets(_with_data_loaded(job))
-    return loaded if loaded.rows == job.rows else with_meta_model(loaded, chip)
+    return _with_columns_checked(loaded if loaded.rows == job.rows else with_meta_model(loaded, chip))
 
 
 def on_one_cpu(job: Job) -> Job:
@@ -240,6 +239,11 @@ def _with_rows_of_datasets(job: Job) -> Job:
     if len(lengths := [shape.seq_length for shape in shapes]) > 1 and lengths[0] != lengths[1]:
         job = job.with_problems(f"{EVAL}: its seq_length is {lengths[1]}, but that of {TRAIN} is {lengths[0]}.")
     return replace(job, rows=widest(shapes))
+
+
+def _with_columns_checked(job: Job) -> Job:
+    """This comes last, because a missing column may only follow from another problem, such as the wrong dataset."""
+    return job if job.problems.found else job.with_problems(*column_problems(job.meta_model, job.datasets.values()))
 
 
 def _with_weights(job: Job, fetch: bool) -> Job:

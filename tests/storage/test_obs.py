@@ -1,5 +1,6 @@
 """OBS, against an S3 server on loopback: transfers, inputs, and a run that uploads as it goes."""
 
+import itertools
 import json
 import os
 import shutil
@@ -221,7 +222,8 @@ def test_training_goes_on_through_an_outage_and_the_bucket_catches_up(bucket, tr
     assert saved(bucket) == ["CKP-00000006", "CKP-00000009", "CKP-00000012"] == sorted(os.listdir("output/checkpoint"))
     local = {name: data for name, data in contents(Path("output")).items() if "/." not in f"/{name}"}
     assert {name: bucket.get(f"run/{name}") for name in bucket.names("run/")} == local
-    written = [path for method, path in bucket.requests if method == "PUT"]
+    # On a busy machine an answer can be lost, and the same request is then rightly sent again at once.
+    written = [path for (method, path), _ in itertools.groupby(bucket.requests) if method == "PUT"]
     for folder in (f"run/checkpoint/{name}" for name in saved(bucket)):
         assert [path for path in written if folder in path] == [
             f"{folder}/rank_0.safetensors",
