@@ -3,6 +3,7 @@
 However one is stored, `matrices` gives the [outputs, inputs] matrices that other libraries would keep apart.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -82,7 +83,7 @@ class Linear(Projection):
         return stored
 
     def flops(self) -> Flops:
-        return Flops.of_product(self.weight, sum(matrix.outputs * matrix.inputs for matrix in self.matrices()))
+        return Flops.of_product(self.weight, math.prod(self.weight.spec.shape))
 
     def construct(self, x: Tensor, weights: Weights) -> Tensor:
         y = self.product(x, weights)
