@@ -80,7 +80,10 @@ class State:
             held.fill(source.read(name, held.placement.region))
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
-        if missing := [name for name in self.optimizer if name not in checkpoint.manifest.tensors]:
+        # Only the optimiser's scalars have a slash. The step's may be absent, because the loss scale may change.
+        needed = [*self.optimizer, *(name for name in self.scalars if "/" in name)]
+        held_names = {*checkpoint.manifest.tensors, *checkpoint.manifest.progress.scalars}
+        if missing := [name for name in needed if name not in held_names]:
             raise InputError(
                 f"optimizer.type: {checkpoint.folder} was saved with another, or with more weights frozen, and lacks "
                 f"{some_of(missing)}. To start from its weights alone, turn resume_training off."

@@ -132,6 +132,13 @@ def test_a_mistake_in_an_optimiser_is_refused(mistake, message):
         mistake(plain())
 
 
+def test_a_resume_that_would_reset_an_optimisers_own_number_is_refused():
+    manifest = SimpleNamespace(tensors={}, progress=SimpleNamespace(scalars={"update_count": 3}))
+    state = State({}, {}, {"own/power": ms.Parameter(Tensor([1.0]), name="power")})
+    with pytest.raises(InputError, match="lacks own/power"):
+        state.resume_from(SimpleNamespace(folder="saved", manifest=manifest))
+
+
 def test_an_optimisers_own_parameters_survive_a_resume(tmp_path):
     saving = [{"type": "CheckpointMonitor", "prefix": "run", "save_checkpoint_steps": 1}]
     keys = {"optimizer": {"type": "OwnMomentum"}, "callbacks": saving, "lr_schedule.learning_rate": 0.1}
@@ -229,7 +236,8 @@ def test_state_that_was_left_unsliced_or_was_saved_in_another_shape_is_refused()
 
     held = held_state("m/q", optimizer.state_tensors["m/q"], None, 0, Layout(1, 1, 1))
     assert held.placement == Placement((4, 6), whole((4, 6)), True)
-    saved = SimpleNamespace(folder="run", manifest=SimpleNamespace(tensors={"m/q": SimpleNamespace(shape=(8, 6))}))
+    manifest = SimpleNamespace(tensors={"m/q": SimpleNamespace(shape=(8, 6))}, progress=SimpleNamespace(scalars={}))
+    saved = SimpleNamespace(folder="run", manifest=manifest)
     with pytest.raises(InputError, match=r"m/q has the shape \(4, 6\), but \(8, 6\) in run"):
         State({}, {"m/q": held}, {}).resume_from(saved)
 
