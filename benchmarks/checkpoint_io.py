@@ -24,7 +24,7 @@ from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import Manifest, ModelRecord, Progress
 from mindtrain.checkpoint.saving import save_rank
 from mindtrain.parallel.slices import Placement, whole
-from mindtrain.training.state import Held, State
+from mindtrain.training.state import Held, State, fill
 
 SHAPE = (8192, 4096)  # 128 MiB
 ROUNDS = 3
@@ -57,8 +57,7 @@ def one_round(state: State, root: Path) -> dict[str, tuple[float, float]]:
     )
     figures = {"save": measure(lambda: save_rank(root / "saved", header, state.slices_to_save(), 0, 1))}
     # With the saved values still in place, a load that did nothing would pass.
-    for held in state.tensors.values():
-        held.fill(np.full(SHAPE, np.nan, np.float32))
+    fill(state.tensors, lambda *_: np.full(SHAPE, np.nan, np.float32))
     figures["load"] = measure(lambda: state.resume_from(Checkpoint(root / "saved")))
     for name, copy in (("plain_copy", shutil.copyfile), ("synced_copy", copy_to_disk)):
         figures[name] = measure(partial(copy, shard, root / "copy"))

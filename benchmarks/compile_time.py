@@ -41,7 +41,8 @@ def start(case: str, layers: int) -> None:
     overrides = {f"parallel_config.{key}": value for key, value in degrees.items()} | {
         "pretrained_model_dir": "",
         "model.model_config.num_hidden_layers": layers,
-        "runner_config.gradient_accumulation_steps": 1,
+        "runner_config.batch_size": 1,
+        "recompute_config.select_recompute": False,
         "recompute_config.recompute": False,
         "context.max_device_memory": "8000GB",
     }

@@ -2,8 +2,8 @@
 
     python benchmarks/decode_time.py
 
-Shapes are static, so a token's cost does not depend on its place in a text. What could make it grow is the longest text
-that a graph is compiled for, so that is varied too.
+The CPU scores every slot of the cache, so a token's cost does not depend on its place in a text. What makes it grow
+is the longest text that a graph is compiled for, so that is varied too.
 """
 
 import os

@@ -24,6 +24,8 @@ PLAIN = {
     "runner_config.gradient_accumulation_steps": 1,
     "runner_wrapper.max_grad_norm": 0.1,  # far below the real norm, so that clipping always bites
 }
+_SCHEDULER = "parallel.pipeline_config.pipeline_scheduler"
+_EVALUATING_BETWEEN = {"eval_step_interval": 1}
 FEATURES: dict[str, dict[str, Any]] = {
     "dp": {"parallel_config.data_parallel": 2},
     "mp": {"parallel_config.model_parallel": 2},
@@ -32,6 +34,14 @@ FEATURES: dict[str, dict[str, Any]] = {
     "pp4": {
         "parallel_config.pipeline_stage": 4,
         "parallel_config.micro_batch_num": 4,
+    },
+    "chunks": {"model.model_config.pp_interleave_num": 2, **_EVALUATING_BETWEEN},
+    "gpipe": {_SCHEDULER: "gpipe"},
+    "zero_bubble": {_SCHEDULER: "zero_bubble_v", "parallel_config.micro_batch_num": 4, **_EVALUATING_BETWEEN},
+    "uneven_chunks": {
+        "model.model_config.num_hidden_layers": 5,
+        "model.model_config.offset": [[0, 0], [1, 0]],
+        "recompute_config.recompute": [[1, 0], [1, 1]],
     },
     "cp": {"parallel_config.context_parallel": 2},
     "cp4": {"parallel_config.context_parallel": 4},
@@ -50,6 +60,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "keep_comm": {"recompute_config.mp_comm_recompute": False, "recompute_config.recompute_slice_activation": True},
     "regather": {"recompute_config.parallel_optimizer_comm_recompute": True},
     "tied": {"model.model_config.tie_word_embeddings": True},
+    "odd_sizes": {"model.model_config.vocab_size": 261, "model.model_config.num_key_value_heads": 1},
     "uneven": {"model.model_config.num_hidden_layers": 3, "model.model_config.offset": [0, 1]},
     "whole_embedding": {"parallel_config.vocab_emb_dp": True},
     "full_batch": {"parallel.full_batch": True, "runner_config.sink_mode": False},
@@ -59,6 +70,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "no_flash": {"model.model_config.use_flash_attention": False},
     "shallow": {"model.model_config.num_hidden_layers": 1},
     "deep": {"model.model_config.num_hidden_layers": 5},
+    "deep_gpt": {"model.model_config.num_layers": 4},
     "one_graph": {"context.share_layer_graphs": True},
     "masked": {"model.model_config.mask_layerWithHead_config": "{0: [1], 2: [2]}"},
     "no_cache": {"model.model_config.use_past": False},
@@ -76,12 +88,17 @@ _EVERY_WAY = [
     "qwen3_moe pp4 deep tied",
     "mllama pp4 deep_text",
     "llama mp pp",
+    "qwen3 mp pp tied odd_sizes",
+    "mllama sp one_kv_head",
+    "qwen3 pp chunks tied uneven_chunks",
+    "qwen3_moe pp zero_bubble tied uneven_chunks",
     "pangu_alpha dp pp no_cache masked",
 ]
 # Prediction sets these features aside, or takes their ranks for data ranks, so it would repeat one of the cases above.
 _TRAINING_ONLY = [
     *(f"{family} cp {chip}" for chip in _CHIPS for family in FAMILIES),
     "qwen3_moe ep",
+    "qwen3 sp cp odd_sizes",
     "qwen3 dp accumulate full_batch",
     "qwen3 dp mode0 accumulate",
     "qwen3 shard mode0 no_sink",
@@ -95,12 +112,23 @@ _TRAINING_ONLY = [
     "qwen3_moe shard sp ep4",
     "qwen3_moe ep pp recompute",
     "qwen3_moe cp4 select",
+    "qwen3_moe ep pp chunks deep",
+    "qwen3_moe mp pp zero_bubble deep",
+    "qwen3_moe pp chunks gpipe deep",
+    "mllama pp chunks deep_text",
+    "mllama pp zero_bubble deep_text",
+    "pangu_alpha pp chunks deep_gpt",
+    "pangu_alpha pp zero_bubble deep_gpt",
+    "bloom pp chunks deep_gpt",
+    "qwen3 shard pp zero_bubble deep tied",
     "bloom mp recompute one_graph",
     "mllama cp one_kv_head cross_dropout",
     "mllama shard recompute frozen",
 ]
 CASES = {" ".join(case.split()): case in _EVERY_WAY for case in (*_EVERY_WAY, *_TRAINING_ONLY)}
 """Each with whether it predicts too."""
+RESUMED = ("qwen3 pp chunks tied uneven_chunks", "qwen3_moe pp zero_bubble tied uneven_chunks")
+"""These also resume from the checkpoint of a plain pipeline."""
 ROWS = 8
 """The global batch of every case."""
 

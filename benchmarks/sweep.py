@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from layouts import CASES, FAMILIES, ROWS, as_flags, chip_of, ranks_of, settings_of
+from layouts import CASES, FAMILIES, RESUMED, ROWS, as_flags, chip_of, ranks_of, settings_of
 
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.config.files import SHIPPED
@@ -29,6 +29,7 @@ from mindtrain.parallel.slices import whole
 
 LIMITS = {"loss": 0.01, "eval_loss": 0.02, "grad_norm": 0.03, "gradient": 0.15, "prediction": 0.03, "verify": 1e-4}
 """Relative differences. A router's gradient is the least exact, because rounding sends a few tokens elsewhere."""
+LIMITS |= {"grad_norm_after_eval": 0.05, "resumed_loss": 1e-4, "resumed_moments": 1e-2}
 _RANK = str(Path(__file__).resolve().with_name("sweep_rank.py"))
 _PROMPTS = 2
 _TRAINING = {
@@ -95,7 +96,9 @@ def on_cpu(case: str, settings: dict[str, Any], root: Path) -> Path:
 
 def _matters_on_a_cpu(key: str) -> bool:
     of_layouts = ("parallel", "recompute", "runner_", "context", "micro_batch", "predict_batch")
-    return not key.startswith(of_layouts) and not key.endswith(("_dtype", "offset", "flash_attention"))
+    return not key.startswith(of_layouts) and not key.endswith(
+        ("_dtype", "offset", "interleave_num", "flash_attention")
+    )
 
 
 def _difference(actual: Any, expected: Any, floor: float = 0) -> float:
@@ -103,9 +106,18 @@ def _difference(actual: Any, expected: Any, floor: float = 0) -> float:
     return float(np.nan_to_num(error, nan=np.inf))
 
 
-def _first_gradients(folder: Path) -> dict[str, np.ndarray]:
+def _worst_difference(actual: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> float:
+    floor = 1e-2 * max(map(np.linalg.norm, expected.values()))  # some tensors have no true gradient
+    return max(_difference(actual[name], expected[name], floor) for name in expected)
+
+
+def _metrics(folder: Path) -> list[dict[str, Any]]:
+    return [*map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())]
+
+
+def _first_moments(folder: Path, step: int = 1) -> dict[str, np.ndarray]:
     """Adam's steps hardly depend on a gradient's size, so a loss can hide a wrong one. The first moments cannot."""
-    checkpoint = Checkpoint(next((folder / "checkpoint").glob("*-00000001")))
+    checkpoint = Checkpoint(next((folder / "checkpoint").glob(f"*-{step:08}")))
     return {name: checkpoint.read(name, whole(shape)) for name, shape in checkpoint.shapes.items() if "adam_m/" in name}
 
 
@@ -124,14 +136,29 @@ def train(case: str, root: Path) -> dict[str, float]:
     """Train for two steps and evaluate. Return the differences from the CPU."""
     settings = training_settings(case)
     folders = on_cards(case, settings, root / case.replace(" ", "_") / "train"), on_cpu(case, settings, root)
-    ours, theirs = ([*map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())] for folder in folders)
-    gradients, expected = map(_first_gradients, folders)
-    floor = 1e-2 * max(map(np.linalg.norm, expected.values()))  # some tensors have no true gradient
-    return {
+    ours, theirs = map(_metrics, folders)
+    # An interleaved pipeline's evaluation makes gradients, none of which may reach the next step.
+    after_eval = {"grad_norm_after_eval": _difference(ours[1]["grad_norm"], theirs[1]["grad_norm"])}
+    return (after_eval if "eval_loss" in ours[0] else {}) | {
         "loss": max(_difference(a["loss"], b["loss"]) for a, b in zip(ours, theirs, strict=True)),
         "eval_loss": _difference(ours[-1]["eval_loss"], theirs[-1]["eval_loss"]),
         "grad_norm": _difference(ours[0]["grad_norm"], theirs[0]["grad_norm"]),
-        "gradient": max(_difference(gradients[name], expected[name], floor) for name in expected),
+        "gradient": _worst_difference(*map(_first_moments, folders)),
+    }
+
+
+def resume(case: str, root: Path) -> dict[str, float]:
+    """Take the second step from the checkpoint of a plain pipeline's first. Return the differences from its second."""
+    settings, folder = training_settings(case) | {"do_eval": False}, root / case.replace(" ", "_")
+    of_chunks = ("pipeline_interleave", "pipeline_scheduler", "pp_interleave_num", "offset", "recompute")
+    plain = {key: value for key, value in settings.items() if not key.endswith(of_chunks)}
+    first = on_cards(case, plain, folder / "plain")
+    start = {"resume_training": True, "load_checkpoint": next((first / "checkpoint").glob("*-00000001"))}
+    second = on_cards(case, settings | start, folder / "resumed")
+    (ours,), (_, theirs) = _metrics(second), _metrics(first)
+    return {
+        "resumed_loss": _difference(ours["loss"], theirs["loss"]),
+        "resumed_moments": _worst_difference(_first_moments(second, 2), _first_moments(first, 2)),
     }
 
 
@@ -169,6 +196,7 @@ def _run_case(case: str, root: Path, verifies: bool) -> bool:
             differences = max(found, key=lambda each: each["verify"])
         else:
             differences = train(case, root) | (predict(case, root) if CASES[case] else {})
+            differences |= resume(case, root) if case in RESUMED else {}
         passed, outcome = not beyond_limits(differences), ", ".join(f"{k} {v:.1e}" for k, v in differences.items())
     except Failure as failure:
         passed, outcome = False, str(failure)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,18 +23,37 @@ from mindspore.nn.wrap.cell_wrapper import _VirtualDatasetCell
 from mindspore.ops._grad_experimental.grad_base import bprop_getters
 from mindspore.ops.auto_generate import (
     AdamW,
+    BitwiseAndTensor,
+    BitwiseXorTensor,
+    CumsumExt,
+    EmbeddingDenseBackward,
     FlashAttentionScore,
     FlashAttentionScoreGrad,
+    FusedInferAttentionScore,
     GeluExt,
     GroupedMatmul,
+    IndexSelect,
     InplaceAddExt,
+    InplaceCopy,
+    KVCacheScatterUpdate,
     LayerNormExt,
+    LinalgVectorNorm,
+    MaxDim,
+    MeanExt,
     MoeTokenPermute,
     MoeTokenUnpermute,
+    Narrow,
     RmsNorm,
     RotaryPositionEmbedding,
+    Scatter,
+    SoftmaxBackward,
+    SplitWithSize,
+    StackExt,
+    SumExt,
     Swiglu,
+    TopkExt,
 )
+from mindspore.ops.operations._sequence_ops import TensorToTuple, TupleToTensor
 from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloatStatusV2
 from mindspore.parallel._auto_parallel_context import auto_parallel_context
 from mindspore.profiler import _ExperimentalConfig as ProfilerOptions
@@ -42,12 +62,30 @@ from mindspore.train.mind_ir_pb2 import AttributeProto, ModelProto, TensorProto
 
 __all__ = [
     "AdamW",
+    "BitwiseAndTensor",
+    "BitwiseXorTensor",
+    "CumsumExt",
+    "EmbeddingDenseBackward",
+    "IndexSelect",
+    "InplaceCopy",
+    "LinalgVectorNorm",
+    "MaxDim",
+    "MeanExt",
+    "Narrow",
+    "Scatter",
+    "SoftmaxBackward",
+    "SplitWithSize",
+    "StackExt",
+    "SumExt",
+    "TopkExt",
     "AttributeProto",
     "FlashAttentionScore",
     "FlashAttentionScoreGrad",
+    "FusedInferAttentionScore",
     "GeluExt",
     "GroupedMatmul",
     "InplaceAddExt",
+    "KVCacheScatterUpdate",
     "LayerNormExt",
     "ModelProto",
     "MoeTokenPermute",
@@ -59,6 +97,8 @@ __all__ = [
     "RotaryPositionEmbedding",
     "Swiglu",
     "TensorProto",
+    "TensorToTuple",
+    "TupleToTensor",
 ]
 
 
@@ -232,3 +272,9 @@ def overwrite(parameter: ms.Parameter, values: np.ndarray) -> None:
     # Converted on the host, so that no whole float32 copy is ever placed on the device.
     host = np.require(values, ms.dtype_to_nptype(parameter.dtype), ["C", "W"])
     parameter.set_data(ms.Tensor.from_numpy(host), slice_shape=parameter.sliced)
+
+
+def own_aicpu_operators() -> set[str]:
+    """Return the operators that MindSpore hands to AICPU kernels of its own. Their adapters' names begin with Cust."""
+    library = Path(ms.__file__).parent / "lib" / "plugin" / "ascend" / "libmindspore_ascend_res_manager.so"
+    return {name.decode() for name in re.findall(rb"OpAdapterINS1_\d+czCust([A-Za-z0-9]+?)EE", library.read_bytes())}

@@ -74,7 +74,7 @@ class Prompts(NamedTuple):
 
     @classmethod
     def of(cls, texts: Sequence[Sequence[int]], starts: np.ndarray, width: int, limit: int) -> "Prompts":
-        """Padding is cached too, but only where a real token will overwrite it first, or in the unread last slot."""
+        """Padding is cached too, but only where a real token will overwrite it first, or past the longest text."""
         starts = np.broadcast_to(starts, len(texts))
         input_ids, lengths = np.zeros((len(texts), width), np.int32), np.zeros((len(texts), 1), np.int32)
         for row, (text, start) in enumerate(zip(texts, starts)):

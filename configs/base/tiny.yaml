@@ -35,12 +35,14 @@ eval_dataset:
 
 runner_config:
   epochs: 1
+  batch_size: 1
 
 lr_schedule:
   learning_rate: 1e-2
   lr_end: 1e-3
 
 parallel:
+  dataset_strategy: [[2, 1], [2, 1], [2, 1], [2, 1], [2, 1, 1, 1]]
   parallel_optimizer_config:
     parallel_optimizer_threshold: 1
 
@@ -52,3 +54,4 @@ parallel_config:
 
 recompute_config:
   recompute: False
+  select_recompute: False

@@ -23,5 +23,17 @@ model:
       high_freq_factor: 4
       original_max_position_embeddings: 8192
 
+# The layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
 runner_config:
-  gradient_accumulation_steps: 8
+  batch_size: 2
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 8
+  model_parallel: 1
+
+recompute_config:
+  recompute: [10]  # layers
+  select_recompute: True

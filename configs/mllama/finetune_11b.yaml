@@ -146,7 +146,7 @@ trainer:
 
 runner_config:
   epochs: 1
-  batch_size: 1
+  batch_size: 2
   sink_mode: True
   sink_size: 1
 
@@ -194,11 +194,12 @@ parallel:
   full_batch: False  # each rank decodes only its own images
   search_mode: sharding_propagation
   enable_alltoall: False
-  enable_parallel_optimizer: True
+  enable_parallel_optimizer: False
 
+# The layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
 parallel_config:
-  data_parallel: 2
-  model_parallel: 4
+  data_parallel: 1
+  model_parallel: 8
   pipeline_stage: 1
   micro_batch_num: 2  # used only with a pipeline
   use_seq_parallel: True
@@ -207,7 +208,7 @@ parallel_config:
 micro_batch_interleave_num: 1
 
 recompute_config:
-  recompute: True
+  recompute: False
   select_recompute: False
   mp_comm_recompute: True
   parallel_optimizer_comm_recompute: False

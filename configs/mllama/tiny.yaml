@@ -66,8 +66,13 @@ lr_schedule:
   lr_end: 1e-3
 
 parallel:
+  enable_parallel_optimizer: True
   parallel_optimizer_config:
     parallel_optimizer_threshold: 1
 
 parallel_config:
+  data_parallel: 2
   model_parallel: 2
+
+recompute_config:
+  recompute: True

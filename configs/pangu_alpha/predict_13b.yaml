@@ -1,1 +1,1 @@
-base_config: [pretrain_13b.yaml, ../base/pangu_alpha_predict.yaml]
+base_config: [../base/pangu_alpha_13b.yaml, ../base/pangu_alpha_predict.yaml]

@@ -1,1 +1,1 @@
-base_config: [pretrain_2.6b.yaml, ../base/pangu_alpha_predict.yaml]
+base_config: [../base/pangu_alpha_2.6b.yaml, ../base/pangu_alpha_predict.yaml]

@@ -1,4 +1,4 @@
-base_config: [pretrain_200b.yaml, ../base/pangu_alpha_predict.yaml]
+base_config: [../base/pangu_alpha_200b.yaml, ../base/pangu_alpha_predict.yaml]
 
 parallel_config:
   pipeline_stage: 4

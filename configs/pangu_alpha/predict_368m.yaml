@@ -1,1 +1,1 @@
-base_config: [pretrain_368m.yaml, ../base/pangu_alpha_predict.yaml]
+base_config: [../base/pangu_alpha_368m.yaml, ../base/pangu_alpha_predict.yaml]

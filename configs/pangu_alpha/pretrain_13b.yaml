@@ -1,13 +1,16 @@
 # Pretrains PanGu-alpha 13B on 8 Ascend 910B cards.
-base_config: ../base/pangu_alpha.yaml
-output_dir: ./output/pangu_alpha_13b
+base_config: ../base/pangu_alpha_13b.yaml
 
-model:
-  model_config:
-    embedding_size: 5120
-    num_layers: 40
-    num_heads: 40
+# The layout that `mindtrain plan` ranks first. Run that again for another number of cards.
+runner_config:
+  batch_size: 2
+  gradient_accumulation_steps: 4
+
+parallel:
+  enable_parallel_optimizer: False
 
 parallel_config:
-  data_parallel: 1
-  model_parallel: 8
+  vocab_emb_dp: False
+
+recompute_config:
+  recompute: False

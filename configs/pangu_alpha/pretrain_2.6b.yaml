@@ -1,9 +1,6 @@
 # Pretrains PanGu-alpha 2.6B on 8 Ascend 910B cards.
-base_config: ../base/pangu_alpha.yaml
-output_dir: ./output/pangu_alpha_2.6b
+base_config: ../base/pangu_alpha_2.6b.yaml
 
-model:
-  model_config:
-    embedding_size: 2560
-    num_layers: 32
-    num_heads: 32
+# The layout that `mindtrain plan` ranks first. Run that again for another number of cards.
+recompute_config:
+  recompute: False

@@ -1,23 +1,16 @@
 # Pretrains PanGu-alpha 200B on 2,048 Ascend 910B cards.
-base_config: ../base/pangu_alpha.yaml
-output_dir: ./output/pangu_alpha_200b
+base_config: ../base/pangu_alpha_200b.yaml
 
+# The layout that `mindtrain plan` ranks first. Run that again for another number of cards.
 model:
   model_config:
-    embedding_size: 16384
-    num_layers: 64
-    num_heads: 128
+    pp_interleave_num: 4
 
 runner_config:
-  batch_size: 1
-
-lr_schedule:
-  learning_rate: 6e-5
-  lr_end: 6e-6
+  batch_size: 2
 
 parallel_config:
-  data_parallel: 16
-  model_parallel: 8
-  pipeline_stage: 16
-  micro_batch_num: 32
-  vocab_emb_dp: False
+  micro_batch_num: 16
+
+recompute_config:
+  recompute: False

@@ -1,12 +1,6 @@
 # Pretrains PanGu-alpha 368M on 8 Ascend 910B cards.
-base_config: ../base/pangu_alpha.yaml
-output_dir: ./output/pangu_alpha_368m
+base_config: ../base/pangu_alpha_368m.yaml
 
-model:
-  model_config:
-    embedding_size: 1280
-    num_layers: 16
-    num_heads: 32
-
-lr_schedule:
-  learning_rate: 1e-4
+# The layout that `mindtrain plan` ranks first. Run that again for another number of cards.
+recompute_config:
+  recompute: False

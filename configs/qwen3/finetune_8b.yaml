@@ -17,5 +17,17 @@ model:
     intermediate_size: 12288
     rope_theta: 1000000
 
+# The layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
 runner_config:
-  gradient_accumulation_steps: 8
+  batch_size: 2
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 8
+  model_parallel: 1
+
+recompute_config:
+  recompute: [16]  # layers
+  select_recompute: True

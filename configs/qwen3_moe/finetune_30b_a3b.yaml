@@ -32,12 +32,20 @@ model:
     moe_router_load_balancing_type: seq_aux_loss
     router_aux_loss_coef: 0.001
     moe_aux_loss_coeff: 0.001     # wins over router_aux_loss_coef
+    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    pp_interleave_num: 4
+    offset: [[0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 1, -2]]  # the head does the work of two layers
+
+runner_config:
+  batch_size: 4
+
+parallel:
+  dataset_strategy: null
 
 parallel_config:
-  data_parallel: 2
-  model_parallel: 4
+  data_parallel: 1
+  context_parallel: 8
+  model_parallel: 1
+  expert_parallel: 8
   pipeline_stage: 4
-  micro_batch_num: 16
-
-recompute_config:
-  recompute: True
+  micro_batch_num: 8

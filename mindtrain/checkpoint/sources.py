@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from mindtrain.errors import InputError
-from mindtrain.layers.weights import Role, WeightSpec, stored_name
+from mindtrain.layers.weights import Role, WeightSpec, stored_specs
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, as_index, shape_of
 
@@ -30,7 +30,9 @@ class WeightSource(Protocol):
 
 
 def specs_of(model: Model) -> dict[str, WeightSpec]:
-    return {stored_name(weight): weight.spec for weight in model.get_parameters() if weight.spec.role is not Role.CACHE}
+    """Return the tensors that files hold for a model, by name."""
+    weights = (weight for weight in model.get_parameters() if weight.spec.role is not Role.CACHE)
+    return {name: spec for weight in weights for name, spec in stored_specs(weight).items()}
 
 
 def some_of(names: list[str]) -> str:

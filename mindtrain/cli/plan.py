@@ -11,7 +11,7 @@ from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 
 if TYPE_CHECKING:
-    from mindtrain.planning.search import Plan
+    from mindtrain.planning.plan import Plan
 
 _MOST_REHEARSED = 3
 
@@ -40,7 +40,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     job = prepare_job(with_overrides(recipe, without_layout(recipe)), 1, options.chip, reads_inputs=False)
     job.problems.raise_any()
     search, subject = Search(job, written.global_batch, options.chip), Subject.of(job)
-    plans = search.ranked(devices)
+    plans = list(itertools.islice(search.ranked(devices), max(options.top, _MOST_REHEARSED * options.rehearse, 1)))
     # With no plan, the card is that of plain data parallelism, which has the fewest groups and so the most room.
     card = plans[0].card if plans else CardMemory.of(recipe, options.chip, Layout(devices, 1, 1, dp=devices))
     report |= subject.as_report() | card.as_report()
@@ -57,7 +57,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
             f"No layout of {devices} {card.chip} device(s) fits {subject} at a global batch of {written.global_batch}. "
             f"{advice} {rules}" + ("" if can_partition(devices) else f" {PARTITION_RULE}")
         )
-    report["plans"] = [_as_report(plan) for plan in plans[: max(options.top, _MOST_REHEARSED * options.rehearse, 1)]]
+    report["plans"] = [_as_report(plan) for plan in plans]
     report["chosen"] = _confirmed(recipe, plans, options.chip, report) if options.rehearse else 0
     report |= plans[report["chosen"]].card.as_report()
     path = make_output_dir(recipe) / f"planned_for_{devices}.yaml"
@@ -75,6 +75,7 @@ def _as_report(plan: "Plan") -> Report:
         "sharded": ["optimiser"] * layout.sharded_optimizer + ["gradient sums"] * plan.shards_sums,
         "layers": [stage.layers for stage in plan.stages],
         "recomputed": [stage.recomputed for stage in plan.stages],
+        "selectively_recomputed": [stage.selective for stage in plan.stages],
         "overrides": plan.overrides(),
     }
 
@@ -112,6 +113,8 @@ def _describe(report: Report) -> Iterator[str]:
         yield f"{number}. {plan['layout']}"
         sharded = ", ".join(plan["sharded"]) or "nothing"
         layers, recomputed = _runs(plan["layers"]), _runs(plan["recomputed"])
+        if any(plan["selectively_recomputed"]):
+            recomputed += f"; selectively: {_runs(plan['selectively_recomputed'])}"
         yield f"   layers: {layers}; recomputed: {recomputed}; sharded: {sharded}"
         yield (
             f"   estimated {plan['estimated_step_seconds']:.3g} s a step, and {plan['estimated_peak_mib']:,} MiB "

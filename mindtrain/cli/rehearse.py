@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_report_arguments(parser)
     parser.add_argument("--stages", type=int, nargs="+", metavar="N", help="only these pipeline stages, counted from 0")
-    return run_report(parser, words, {"fits": None, "ranks": []}, _fill, _describe)
+    return run_report(parser, words, {"fits": None, "ranks": [], "estimated_step": None}, _fill, _describe)
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
@@ -22,7 +22,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.parallel.layout import launched_ranks
     from mindtrain.planning.memory import estimate_memory
     from mindtrain.planning.subject import Subject
-    from mindtrain.rehearsal.rehearse import for_ascend, rehearse
+    from mindtrain.rehearsal.rehearse import for_ascend, rehearse_and_estimate
     from mindtrain.training.job import prepare_job
 
     job = prepare_job(for_ascend(recipe), options.devices or launched_ranks(), options.chip, fetch=False)
@@ -41,7 +41,8 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     subject, card = Subject.of(job), CardMemory.of(recipe, options.chip, job.layout)
     report |= subject.as_report() | card.as_report() | {"layout": str(job.layout)}
     report["assumes_even_experts"] = job.layout.ep > 1
-    report["ranks"] = ranks = rehearse(job, options.chip, options.stages)
+    report |= rehearse_and_estimate(job, options.chip, options.stages)
+    ranks = report["ranks"]
     if any(rank["peak_memory_mib"] is None for rank in ranks):
         raise MindtrainError("The job compiled, but MindSpore printed no memory plan. See the logs beside the graphs.")
     estimated = {stage.stage: stage.total_mib for stage in estimate_memory(job) if stage.stage in skipped}
@@ -77,14 +78,44 @@ def _describe(report: Report) -> Iterator[str]:
             "fused kernels": fused,
             "collectives": traffic,
             "slow path": rank["slow_operators"],
+            "on AICPU": rank["aicpu_operators"],
             "on the host": on_host,
         }
         yield from (f"  {label:<14} {', '.join(items) or 'none'}" for label, items in lists.items())
+        if rank["host_waits"] is not None:
+            yield f"  host waits     {rank['host_waits']:,} a step"
         if paired := ", ".join(f"{count} in {graph}" for graph, count in rank["paired_transfers"].items()):
             yield f"  paired         Sends and Receives: {paired}"
         yield f"  graph          {rank['graph']}"
     for stage, peak in report.get("estimated_stages", {}).items():
         yield f"Stage {stage} was not compiled: an estimated {peak:,} MiB of {report['memory_cap_mib']:,.0f}"
+    if report["estimated_step"]:
+        yield from _describe_estimate(report["estimated_step"])
     if report["fits"]:
         condition = " while every rank's experts are evenly loaded" * report["assumes_even_experts"]
         yield f"It fits{condition}. The planned peak leaves out operator workspace."
+
+
+def _describe_estimate(estimate: Report) -> Iterator[str]:
+    if estimate["step_seconds"] is None:
+        yield "Estimated times of the compiled stages, as if the others never kept them waiting"
+    else:
+        yield (
+            f"Estimated step: {1e3 * estimate['step_seconds']:,.1f} ms, {estimate['utilisation']:.1%} utilisation, "
+            f"{estimate['tokens_per_second_per_card']:,.0f} tokens/s a card"
+        )
+    for stage in estimate["stages"]:
+        for label, times in (
+            (f"stage {stage['stage']}, ms", stage["seconds"]),
+            ("  busiest", stage["busiest_operators"]),
+        ):
+            shown = [f"{name.replace('_', ' ')} {1e3 * seconds:,.1f}" for name, seconds in times.items()]
+            yield f"  {label:<14} {', '.join(shown[:6])}"
+    rates = estimate["assumed_rates"]
+    yield (
+        f"  assumed        {rates['peak_flops'] / 1e12:g} TFLOP/s, with matmuls at {rates['matmul_efficiency']:.0%} "
+        f"and attention at {rates['attention_efficiency']:.0%}; memory {rates['memory'] / 1e12:g} TB/s; "
+        f"{rates['launch_seconds'] * 1e6:g} us a launch; {rates['link'] / 1e9:g} GB/s to each card of a server, "
+        f"and {rates['network'] / 1e9:g} GB/s out of it"
+    )
+    yield f"  trace          {estimate['trace']}"

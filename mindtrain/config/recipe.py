@@ -17,6 +17,7 @@ from mindtrain.config.upstream import set_aside
 from mindtrain.errors import Problems, without_url_secrets
 
 _SECTION_OWNERS = {
+    "parallel_config": "parallel_config",
     "trainer": "trainer",
     "runner_config": "runner_config",
     "train_dataset": "dataset",

@@ -10,10 +10,12 @@ from mindtrain import limits
 from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
 from mindtrain.config.operations import OperationKeys
-from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Positive, Section
+from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Positive, Section, parse
 
 DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "data_parallel", "semi_auto_parallel", "auto_parallel"
 _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALLEL, "3": "hybrid_parallel"}
+ONE_F_ONE_B, GPIPE, ZERO_BUBBLE_V = "1f1b", "gpipe", "zero_bubble_v"
+_SEQUENCE_SCHEDULES = ("seqpipe", "seqvpp", "seqsmartvpp")
 _DATA_PATHS = ("dataset_dir", "data_files", "annotation_file")
 _EXECUTION_MODES = {"0": 0, "1": 1, "GRAPH_MODE": 0, "PYNATIVE_MODE": 1}
 
@@ -88,6 +90,21 @@ class StrategyFiles(Section):
     only_trainable_params: bool = True
 
 
+class PipelineOptions(Section):
+    pipeline_interleave: bool | None = None
+    pipeline_scheduler: Literal["1f1b", "gpipe", "zero_bubble_v"] = "1f1b"
+
+    @field_validator("pipeline_scheduler", mode="before")
+    @classmethod
+    def _of_whole_rows(cls, name: Any) -> Any:
+        if str(name).lower() in _SEQUENCE_SCHEDULES:
+            raise ValueError(
+                f"{name} needs a model that takes each row in pieces, and none here does. "
+                f"Use {ONE_F_ONE_B} or {ZERO_BUBBLE_V}, with context_parallel for long rows"
+            )
+        return name
+
+
 class Parallel(Section):
     parallel_mode: str = SEMI_AUTO_PARALLEL
     gradients_mean: bool = False
@@ -100,6 +117,7 @@ class Parallel(Section):
     enable_alltoall: bool = False
     enable_parallel_optimizer: bool = False
     parallel_optimizer_config: OptimizerSharding = OptimizerSharding()
+    pipeline_config: PipelineOptions = PipelineOptions()
     strategy_ckpt_save_file: str = ""
     strategy_ckpt_load_file: str = ""
     strategy_ckpt_config: StrategyFiles = StrategyFiles()
@@ -130,14 +148,16 @@ class Degrees(Section):
     micro_batch_num: Count = 1
     use_seq_parallel: bool = False
     vocab_emb_dp: bool = True
-    gradient_aggregation_group: Count = 4
+
+
+LayerCounts = bool | list[Index] | list[list[Index]]
 
 
 class Recompute(Section):
-    """`recompute` and `select_recompute` are a switch, or the number of layers for each stage."""
+    """`recompute` and `select_recompute` are a switch, or the number of layers for each stage or each chunk."""
 
-    recompute: bool | list[Index] = False
-    select_recompute: bool | list[Index] = False
+    recompute: LayerCounts = False
+    select_recompute: LayerCounts = False
     parallel_optimizer_comm_recompute: bool = False
     mp_comm_recompute: bool = True
     recompute_slice_activation: bool = False
@@ -154,10 +174,21 @@ class Architecture(Section):
     type: str
 
 
+class Interleaving(Section):
+    """The one key of `model_config` that decides the layout, which is worked out before the model is known."""
+
+    pp_interleave_num: Count | None = None
+
+
 class Model(Section):
     # Checked by the model's own config class, once pretrained_model_dir has been read.
     settings: dict[str, Any] = Field(default_factory=dict, alias="model_config")
     arch: Architecture | None = None
+
+    @property
+    def pp_interleave_num(self) -> int | None:
+        written = {key: self.settings.get(key) for key in Interleaving.model_fields}
+        return parse(Interleaving, written, "model.model_config").pp_interleave_num
 
 
 class Dataset(Section):

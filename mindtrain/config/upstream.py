@@ -31,6 +31,7 @@ WITHOUT_EFFECT = {
     "metric": "The model's task decides what an evaluation reports.",
     "trainer.model_name": "A label; `model` decides the network.",
     "runner_config.per_epoch_size": "Obsolete in MindFormers too; `sink_size` replaces it.",
+    "parallel_config.gradient_aggregation_group": "MindSpore sends each weight's gradient by itself.",
     "AdamW.learning_rate": _SCHEDULE_WINS,
     "FP32StateAdamWeightDecay.learning_rate": _SCHEDULE_WINS,
     "CheckpointMonitor.checkpoint_format": "Checkpoints are always safetensors.",

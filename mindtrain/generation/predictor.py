@@ -9,7 +9,7 @@ from mindspore import Tensor, nn
 from mindtrain import internals
 from mindtrain.generation.pictures import Pictures, with_images
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.layers.weights import Role, stored_name
+from mindtrain.layers.weights import Role
 from mindtrain.models.base import Model
 from mindtrain.parallel.device import compiled_splits, declare_inputs
 from mindtrain.parallel.layout import Layout
@@ -17,9 +17,9 @@ from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.pipeline import keeping_sends
 from mindtrain.rows import Prompts
 from mindtrain.tasks.predicting import build_predictors, call_widths
-from mindtrain.training.compile_cache import compile_cache
+from mindtrain.training.compile_cache import compiling
 from mindtrain.training.job import Job
-from mindtrain.training.state import Held, State, placement_of
+from mindtrain.training.state import State, held_weights
 
 PREFILL, DECODE = 0, 1
 
@@ -60,7 +60,7 @@ class Predictor:
         self.widths = call_widths(job.choice, job.task, job.rows.seq_length)
         self.graphs = [_graph(model, layout) for model in models]
         self.own_rows = shard_of(layout, rank)
-        self.has_results = mesh.stage == layout.pp - 1 and mesh.row.index == 0
+        self.has_results = mesh.stage == layout.loss_stage and mesh.row.index == 0
         """Whether this is the rank that reports its data shard's results."""
         self._weights = [weight for weight in models[0].weights_of(mesh.stage) if weight.spec.role is not Role.CACHE]
 
@@ -75,7 +75,7 @@ class Predictor:
         """Return this rank's weights, which are still all zero."""
         layout = self.job.layout
         is_compiled_whole = self.kernels.chip is not None and self.job.recipe.context.mode == ms.GRAPH_MODE
-        with compile_cache(self.job, self.rank, self.kernels):
+        with compiling(self.job, self.rank, self.kernels):
             for number, graph in enumerate(self.graphs if is_compiled_whole else ()):
                 blank = self.blank(number)
                 if layout.partitioned:
@@ -84,8 +84,7 @@ class Predictor:
                 graph.compile(*self._passed(blank))
         self.graphs[0].init_parameters_data()
         splits = compiled_splits(self.graphs[0]) if layout.partitioned else None
-        held = {stored_name(w): Held((w,), placement_of(w, splits, self.rank)) for w in self._weights}
-        return State(held, {}, {})
+        return State(held_weights(self._weights, splits, self.rank), {}, {})
 
     def _passed(self, columns: Sequence[np.ndarray]) -> list[Tensor]:
         return [Tensor(column[self.own_rows]) for column in columns]

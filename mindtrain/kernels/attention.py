@@ -4,7 +4,6 @@ A kernel is called as `kernel(q, k, v, seeds, *mask_inputs)`. q is [rows x queri
 [rows x keys, kv_heads, D]. `seeds` are for dropout.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,10 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
-from mindtrain.kernels.attention_masks import GivenMask, Mask, sample_numbers
+from mindtrain.kernels.attention_masks import GivenMask, Mask, causal_tile, sample_numbers
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
+from mindtrain.operators import as_lengths, count_true, narrow, split_evenly
 
 _MAX_SEQUENCES = 1024
 _HEAD_DIM_STEP = 16
@@ -32,12 +32,6 @@ class AttentionShape:
     rows: int
     queries: int
     keys: int
-
-
-@functools.cache
-def _causal_tile() -> Tensor:
-    """The kernel's causal modes read this fixed tile, whatever the sequence length. 1 discards."""
-    return Tensor(np.triu(np.ones((2048, 2048), np.uint8), 1))
 
 
 def _settings(shape: AttentionShape, mask: Mask, layout: str, sparse_mode: int) -> dict[str, Any]:
@@ -57,11 +51,11 @@ class _Flash(nn.Cell):
         super().__init__()
         self.head_dim = shape.head_dim
         self.padding = -shape.head_dim % _HEAD_DIM_STEP
-        self.tile = _causal_tile()
+        self.tile = causal_tile()
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor | None, *mask_inputs: Tensor) -> Tensor:
         mixed = self.attend(self.widen(q), self.widen(k), self.widen(v), seeds, *mask_inputs)
-        return ops.narrow(mixed, 2, 0, self.head_dim) if self.padding else mixed
+        return narrow(mixed, 2, 0, self.head_dim)
 
     def widen(self, x: Tensor) -> Tensor:
         if x.shape[2] == self.head_dim + self.padding:
@@ -103,50 +97,41 @@ class _CallWithLengths(nn.Cell):
         self.flash = internals.FlashAttentionScore(**settings)
         self.flash_grad = internals.FlashAttentionScoreGrad(**settings)
 
-    def construct(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, q_ends: Tensor, kv_ends: Tensor) -> Any:
-        return self.flash(q, k, v, None, None, None, tile, None, q_ends, kv_ends)
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, ends: Tensor) -> Any:
+        return self.flash(q, k, v, None, None, None, tile, None, ends, ends)
 
-    def bprop(
-        self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, q_ends: Tensor, kv_ends: Tensor, out: Any, dout: Any
-    ) -> Any:
+    def bprop(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, ends: Tensor, out: Any, dout: Any) -> Any:
         grads = self.flash_grad(
-            q, k, v, dout[3], None, None, None, tile, out[0], out[1], out[2], out[3], None, q_ends, kv_ends
+            q, k, v, dout[3], None, None, None, tile, out[0], out[1], out[2], out[3], None, ends, ends
         )
-        return grads[0], grads[1], grads[2], tile, q_ends, kv_ends
+        return grads[0], grads[1], grads[2], tile, ends
 
 
 class PackedFlashAttention(_Flash):
     """Attention over rows that hold several samples, which the kernel is given as cumulative lengths.
 
-    The list of lengths has a fixed size, so that the graph is static. The kernel allows a sequence
-    with no queries but not one with no keys, so the list's unused entries are given spare zero keys.
+    The list has a fixed size, so that the graph is static. Its unused entries come last and repeat the end, and CANN
+    leaves those out. Queries and keys share the list, which CANN's fastest backward kernel needs.
     """
 
     def __init__(self, shape: AttentionShape, mask: Mask) -> None:
         super().__init__(shape)
         self.call = _CallWithLengths(_settings(shape, mask, "TND", _BOTTOM_RIGHT_CAUSAL))
-        rows_that_fit = (_MAX_SEQUENCES - 1) // mask.most_samples
+        rows_that_fit = _MAX_SEQUENCES // mask.most_samples
         rows_a_call = max(n for n in range(1, rows_that_fit + 1) if shape.rows % n == 0)
         self.calls = shape.rows // rows_a_call
-        self.slots = rows_a_call * mask.most_samples + 1
-        self.slot_numbers = Tensor(np.arange(1, self.slots + 1, dtype=np.int32))
+        self.slot_numbers = Tensor(np.arange(rows_a_call * mask.most_samples, dtype=np.int32).reshape(-1, 1) + 1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         if self.calls == 1:
             return self.attend_once(q, k, v, positions)
-        split = ops.Split(0, self.calls)
-        parts = zip(split(q), split(k), split(v), split(positions))
+        parts = zip(*[split_evenly(whole, self.calls, 0) for whole in (q, k, v, positions)])
         return ops.concat([self.attend_once(part[0], part[1], part[2], part[3]) for part in parts])
 
     def attend_once(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
-        samples = sample_numbers(positions.reshape(-1))
-        q_ends = ops.cast(samples.reshape(1, -1) <= self.slot_numbers.reshape(-1, 1), ms.int32).sum(1)
-        unused = ops.cast(self.slot_numbers > samples.max(), ms.int32)
-        kv_ends = q_ends + unused * self.slot_numbers
-        spare = ops.zeros((self.slots,) + k.shape[1:], k.dtype)
-        k, v = ops.concat((k, spare)), ops.concat((v, spare))
-        q_ends, kv_ends = ops.cast(q_ends, ms.int64), ops.cast(kv_ends, ms.int64)
-        return self.call(q, k, v, self.tile, q_ends, kv_ends)[3]
+        ends = count_true(sample_numbers(positions.reshape(1, -1)) <= self.slot_numbers, 1)
+        # CANN reads the list on the host. The compiler merges every layer's copy of it into one.
+        return self.call(q, k, v, self.tile, as_lengths(ends))[3]
 
 
 class PortableAttention(nn.Cell):
@@ -171,9 +156,9 @@ class PortableAttention(nn.Cell):
         stacked = self.heads_first(q * self.scale, rows).reshape(rows, kv_heads, -1, head_dim)
         scores = ops.BatchMatMul(transpose_b=True)(stacked, self.heads_first(k, rows))
         masked = ops.cast(scores, self.softmax_dtype).reshape(rows, heads, queries, -1) + self.added(*mask_inputs)
-        weights = ops.cast(ops.Softmax()(masked), v.dtype)
+        weights = ops.cast(ops.Softmax()(masked.reshape(-1, scores.shape[3])), v.dtype)
         if self.dropout is not None:
-            weights = self.dropout(weights.reshape(-1, scores.shape[3]), seeds)
+            weights = self.dropout(weights, seeds)
         mixed = ops.BatchMatMul()(weights.reshape(scores.shape), self.heads_first(v, rows))
         return ops.transpose(mixed.reshape(rows, heads, queries, head_dim), (0, 2, 1, 3)).reshape(q.shape)
 
@@ -206,7 +191,7 @@ def attention(
         f"{shape.heads} heads a rank are more than 256": shape.heads > 256,
         f"{shape.rows} rows a micro-batch are more than 2,000": shape.rows > 2000,
         f"seq_length {longest} is above 512k": longest > 512 * 1024,
-        f"a row holds {samples} samples, more than {_MAX_SEQUENCES - 1:,}": samples >= _MAX_SEQUENCES,
+        f"a row holds {samples} samples, more than {_MAX_SEQUENCES:,}": samples > _MAX_SEQUENCES,
     }
     if not choice.fuses(name, limits):
         return PortableAttention(shape, mask, softmax_dtype, dropout)

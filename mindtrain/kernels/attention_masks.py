@@ -3,10 +3,13 @@
 A mask is worked out on the device, from a tuple of tensors that the kernel hands on to it.
 """
 
+import functools
+
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain.operators import narrow, running_total
 from mindtrain.rows import RowShape
 
 
@@ -17,9 +20,15 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return 2.0 ** (-8 * exponents / first)
 
 
+@functools.cache
+def causal_tile() -> Tensor:
+    """The fused kernels' causal modes read this fixed tile, whatever the sequence length. 1 discards."""
+    return Tensor(np.triu(np.ones((2048, 2048), np.uint8), 1))
+
+
 def sample_numbers(positions: Tensor) -> Tensor:
     """Number the samples along the last axis from 1. Each row must start at position 0."""
-    return ops.CumSum()(ops.cast(positions == 0, ms.int32), positions.ndim - 1)
+    return running_total(ops.cast(positions == 0, ms.int32), positions.ndim - 1)
 
 
 def _of_queries(per_token: Tensor) -> Tensor:
@@ -28,6 +37,12 @@ def _of_queries(per_token: Tensor) -> Tensor:
 
 def _of_keys(per_token: Tensor) -> Tensor:
     return per_token.reshape(per_token.shape[0], 1, 1, -1)
+
+
+def _alibi(keys: Tensor, queries: Tensor, slopes: Tensor, dtype: ms.dtype.Type) -> Tensor:
+    """Return [rows or 1, heads, queries, keys]. It is 0 at the query, so 16 bits resolve the keys that matter."""
+    distances = ops.cast(_of_keys(keys) - _of_queries(queries), ms.float32)
+    return ops.stop_gradient(ops.cast(distances * slopes, dtype))
 
 
 class Mask(nn.Cell):
@@ -54,25 +69,24 @@ class GivenMask(Mask):
 class CausalMask(Mask):
     """Its inputs are `positions`, [rows, S], in which a 0 starts a sample; and `lengths`, if padding is masked.
 
-    With a cache, the keys are the cache's slots, and slot i holds position i. `slopes` are ALiBi's, one for each head.
+    `slopes` are ALiBi's, one for each head.
     """
 
-    def __init__(self, rows: RowShape, slopes: tuple[float, ...] = (), cache_length: int = 0) -> None:
+    def __init__(self, rows: RowShape, slopes: tuple[float, ...] = ()) -> None:
         super().__init__()
         self.most_samples, self.packed, self.masks_padding = (
             rows.max_documents,
             rows.max_documents > 1,
             rows.masks_padding,
         )
-        self.cached, self.has_bias = cache_length > 0, len(slopes) > 0
-        self.is_triangular = not self.cached
-        self.is_only_causal = not (self.packed or self.masks_padding or self.cached)
-        self.columns = Tensor(np.arange(cache_length or rows.seq_length, dtype=np.int32).reshape(1, -1))
+        self.has_bias, self.is_triangular = len(slopes) > 0, True
+        self.is_only_causal = not (self.packed or self.masks_padding)
+        self.columns = Tensor(np.arange(rows.seq_length, dtype=np.int32).reshape(1, -1))
         if self.has_bias:
             self.slopes = Tensor(np.reshape(slopes, (1, -1, 1, 1)), ms.float32)
 
     def blocked(self, positions: Tensor, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        blocked = _of_keys(self.columns) > _of_queries(positions if self.cached else self.columns)
+        blocked = _of_keys(self.columns) > _of_queries(self.columns)
         if self.packed:
             samples = sample_numbers(positions)
             blocked = ops.logical_or(blocked, _of_keys(samples) != _of_queries(samples))
@@ -81,13 +95,26 @@ class CausalMask(Mask):
         return blocked
 
     def bias(self, dtype: ms.dtype.Type, positions: Tensor, lengths: Tensor = None) -> Tensor:
-        """Return [rows or 1, heads, queries, keys]. It is 0 at the query, so 16 bits resolve the keys that matter."""
-        if self.cached:
-            keys, queries = self.columns, positions
-        elif self.masks_padding:
+        if self.masks_padding:
             # Padding counts from the last key that it can see.
             keys, queries = positions, ops.minimum(positions, lengths - 1)
         else:
-            keys = queries = positions if self.packed else ops.narrow(positions, 0, 0, 1)
-        distances = ops.cast(_of_keys(keys) - _of_queries(queries), ms.float32)
-        return ops.stop_gradient(ops.cast(distances * self.slopes, dtype))
+            keys = queries = positions if self.packed else narrow(positions, 0, 0, 1)
+        return _alibi(keys, queries, self.slopes, dtype)
+
+
+class CachedMask(Mask):
+    """A causal mask over a cache, in which slot i holds position i. Its input is the queries' `positions`."""
+
+    def __init__(self, slots: int, slopes: tuple[float, ...] = ()) -> None:
+        super().__init__()
+        self.head_slopes, self.has_bias = slopes, len(slopes) > 0
+        self.columns = Tensor(np.arange(slots, dtype=np.int32).reshape(1, -1))
+        if self.has_bias:
+            self.slopes = Tensor(np.reshape(slopes, (1, -1, 1, 1)), ms.float32)
+
+    def blocked(self, positions: Tensor) -> Tensor:  # type: ignore[override]
+        return _of_keys(self.columns) > _of_queries(positions)
+
+    def bias(self, dtype: ms.dtype.Type, positions: Tensor) -> Tensor:
+        return _alibi(self.columns, positions, self.slopes, dtype)

@@ -21,6 +21,8 @@ class KernelChoice:
     """Whether the graph is for `verify`: all in float32, with the fused kernels whatever their dtype limits."""
     assumes_balance: bool = False
     """Whether expert ranks send each other equal shares. The dry run needs that, as it refuses sizes that vary."""
+    packs_weights: bool = False
+    """Whether a layer may hold several weights as one. That is faster, but an optimiser then sees them as one too."""
     is_quiet: bool = False
     notes: list[str] = field(default_factory=list)
 

@@ -12,6 +12,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain import internals
+from mindtrain.operators import look_up, narrow, on_ascend
 from mindtrain.parallel.group import Group
 
 _MULTIPLIER = 73244475
@@ -46,9 +48,17 @@ def _noise(salt: int, axis: int, count: int) -> np.ndarray:
     return np.random.RandomState([salt, axis]).randint(-(2**31), 2**31, count, np.int32)
 
 
+def _and(a: Tensor, b: Tensor) -> Tensor:
+    return internals.BitwiseAndTensor()(a, b) if on_ascend() else ops.BitwiseAnd()(a, b)
+
+
+def _xor(a: Tensor, b: Tensor) -> Tensor:
+    return internals.BitwiseXorTensor()(a, b) if on_ascend() else ops.BitwiseXor()(a, b)
+
+
 def _high_part(z: Tensor, power_of_two: int) -> Tensor:
     """Return z // power_of_two. A 910B may divide integers in float32, which is exact once the low bits are clear."""
-    return ops.BitwiseAnd()(z, Tensor(-power_of_two, ms.int32)) // power_of_two
+    return _and(z, Tensor(-power_of_two, ms.int32)) // power_of_two
 
 
 class HashedDropout(nn.Cell):
@@ -70,20 +80,21 @@ class HashedDropout(nn.Cell):
 
     def construct(self, x: Tensor, seeds: Tensor) -> Tensor:
         """`seeds` is int32 [rows, 1]. A row whose seed is 0 is left as it is."""
-        factors = ops.gather(self.factors, self.entries(x, seeds), 0).reshape(x.shape[0], -1)
-        return x * ops.stop_gradient(ops.narrow(factors, 1, 0, self.columns) if self.columns % 8 else factors)
+        factors = look_up(self.factors, self.entries(x, seeds).reshape(-1)).reshape(x.shape[0], -1)
+        return x * ops.stop_gradient(narrow(factors, 1, 0, self.columns))
 
     def packed_mask(self, after: Tensor, seeds: Tensor) -> Tensor:
         """Return uint8 [rows x lines, columns / 8]."""
-        return ops.stop_gradient(ops.gather(self.bytes, self.entries(after, seeds), 0))
+        entries = self.entries(after, seeds)
+        return look_up(self.bytes, entries.reshape(-1)).reshape(entries.shape)
 
     def entries(self, after: Tensor, seeds: Tensor) -> Tensor:
         # With nothing to wait for, the compiler would work out every layer's mask at the start of the step.
         seeds = ops.stop_gradient(ops.depend(seeds, after))
-        keys = ops.BitwiseXor()(self.line_noise, seeds) * _MULTIPLIER
+        keys = _xor(self.line_noise, seeds) * _MULTIPLIER
         middles = ops.broadcast_to(ops.cast(seeds != 0, ms.int32) * _PATTERNS + _PATTERNS // 2, keys.shape)
         z = self.of_own_lines(keys) + self.column_noise
-        z = ops.BitwiseXor()(z, _high_part(z, 2**16)) * _MULTIPLIER
+        z = _xor(z, _high_part(z, 2**16)) * _MULTIPLIER
         return ops.stop_gradient(_high_part(z, 2**32 // _PATTERNS) + self.of_own_lines(middles))
 
     def of_own_lines(self, per_line: Tensor) -> Tensor:

@@ -9,19 +9,24 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from mindtrain import internals
+from mindtrain.operators import on_ascend
+
 each = ops.Map()
 """each(function, *tuples) calls the function on their items in step, and returns a tuple."""
 
-_cast, _square, _sum, _multiply = ops.Cast(), ops.Square(), ops.ReduceSum(), ops.Mul()
-_assign, _assign_add = ops.Assign(), ops.AssignAdd()
+_cast, _multiply, _assign, _assign_add = ops.Cast(), ops.Mul(), ops.Assign(), ops.AssignAdd()
 
 
 def as_float32(x: Tensor) -> Tensor:
     return _cast(x, ms.float32)
 
 
-def sum_of_squares(x: Tensor) -> Tensor:
-    return _sum(_square(x))
+def l2_norm(x: Tensor) -> Tensor:
+    if on_ascend():
+        return internals.LinalgVectorNorm()(x)
+    # The CPU sums along a matrix's rows ten times as fast as over anything else.
+    return ops.Sqrt()(ops.ReduceSum()(ops.ReduceSum()(ops.Reshape()(ops.Square()(x), (-1, x.shape[-1])), 1)))
 
 
 def times(factor: Tensor, x: Tensor) -> Tensor:
@@ -29,8 +34,8 @@ def times(factor: Tensor, x: Tensor) -> Tensor:
 
 
 def copy_into(target: ms.Parameter, value: Tensor) -> Any:
-    return _assign(target, _cast(value, target.dtype))
+    return internals.InplaceCopy()(target, value) if on_ascend() else _assign(target, _cast(value, target.dtype))
 
 
 def add_into(target: ms.Parameter, value: Tensor) -> Any:
-    return _assign_add(target, _cast(value, ms.float32))
+    return internals.InplaceAddExt()(target, value) if on_ascend() else _assign_add(target, _cast(value, ms.float32))

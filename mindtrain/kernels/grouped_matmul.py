@@ -6,6 +6,7 @@
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
+from mindtrain.operators import take_rows
 
 MAX_FUSED_EXPERTS = 1024
 MAX_FUSED_WIDTH = 65535
@@ -24,4 +25,4 @@ class FusedGroupedMatmul(nn.Cell):
 class PortableGroupedMatmul(nn.Cell):
     def construct(self, rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
         blocks = rows.reshape(groups.shape[0], -1, rows.shape[1])
-        return ops.BatchMatMul()(blocks, ops.gather(weights, groups, 0)).reshape(rows.shape[0], -1)
+        return ops.BatchMatMul()(blocks, take_rows(weights, groups)).reshape(rows.shape[0], -1)

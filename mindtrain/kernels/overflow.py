@@ -5,6 +5,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
+from mindtrain.operators import total
 
 
 class OverflowFlag(nn.Cell):
@@ -15,7 +16,7 @@ class OverflowFlag(nn.Cell):
     def construct(self, after: Tensor) -> Tensor:
         """Return float32 [1]: above 0 if anything has overflowed by the time that `after` is computed."""
         flags = internals.NPUGetFloatStatusV2()(ops.depend(self.no_flags, after))
-        return ops.ReduceSum(True)(ops.cast(flags != self.no_flags, ms.float32), 0)
+        return total(ops.cast(flags != self.no_flags, ms.float32), 0, True)
 
     def clear(self) -> None:
         """Call this before each step. The last update, or an evaluation since, may have raised the flag."""

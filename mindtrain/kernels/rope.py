@@ -1,13 +1,14 @@
-"""Rotary embedding, half-split: x is [tokens, heads, D], and cos and sin are [tokens, 1, D]."""
+"""Rotary embedding, half-split: x is [tokens, heads, D], and cos and sin are [tokens, 1, D], with equal halves."""
 
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.operators import split_evenly
 
 
 class FusedRope(nn.Cell):
-    cheap_to_recompute = True
+    """Its gradient turns back by the same angles. The stock one keeps x, for gradients of cos and sin."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -18,12 +19,15 @@ class FusedRope(nn.Cell):
         table = (1,) + cos.shape
         return self.rotate(x.reshape((1,) + x.shape), cos.reshape(table), sin.reshape(table), 0).reshape(x.shape)
 
+    def bprop(self, x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        table = (1,) + cos.shape
+        turned = self.rotate(dout.reshape((1,) + dout.shape), cos.reshape(table), (-sin).reshape(table), 0)
+        return turned.reshape(dout.shape), cos, sin
+
 
 class PortableRope(nn.Cell):
-    cheap_to_recompute = True
-
     def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        first, second = ops.Split(2, 2)(x)
+        first, second = split_evenly(x, 2, 2)
         return x * cos + ops.concat((-second, first), 2) * sin
 
 

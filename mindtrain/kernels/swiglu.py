@@ -4,6 +4,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.operators import split_evenly
 
 
 class FusedSwiglu(nn.Cell):
@@ -21,7 +22,7 @@ class PortableSwiglu(nn.Cell):
     cheap_to_recompute = True
 
     def construct(self, x: Tensor) -> Tensor:
-        gate, up = ops.Split(x.ndim - 1, 2)(x)
+        gate, up = split_evenly(x, 2, x.ndim - 1)
         return gate * ops.sigmoid(gate) * up
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
+from mindtrain.operators import count_true, running_total, take_rows, total
 
 MAX_FUSED_CHOICES = 512
 
@@ -20,9 +21,6 @@ class _Permutation(nn.Cell):
         super().__init__()
         self.experts = experts
         self.expert_numbers = Tensor(np.arange(experts, dtype=np.int32).reshape(1, -1))
-
-    def one_hot(self, chosen: Tensor) -> Tensor:
-        return ops.cast(chosen.reshape(-1, 1) == self.expert_numbers, ms.int32)
 
 
 class FusedPermutation(_Permutation):
@@ -34,10 +32,10 @@ class FusedPermutation(_Permutation):
         self.unsort = internals.MoeTokenUnpermute()
 
     def count(self, chosen: Tensor) -> Tensor:
-        return ops.ReduceSum()(self.one_hot(chosen), 0)
+        return count_true(chosen.reshape(-1, 1) == self.expert_numbers, 0)
 
     def groups(self, chosen: Tensor) -> Tensor:
-        return ops.cast(ops.CumSum()(self.count(chosen), 0), ms.int64)
+        return ops.cast(count_true(chosen.reshape(-1, 1) <= self.expert_numbers, 0), ms.int64)
 
     def permute(self, tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, slots = self.sort(tokens, chosen)
@@ -75,17 +73,18 @@ class PortablePermutation(_Permutation):
         self.assignment_numbers = Tensor(np.arange(assignments, dtype=np.int32))
 
     def permute(self, tokens: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        total = ops.ReduceSum()
-        one_hot = self.one_hot(chosen)
+        one_hot = ops.cast(chosen.reshape(-1, 1) == self.expert_numbers, ms.int32)
         padded = (total(one_hot, 0) + (self.block_rows - 1)) // self.block_rows * self.block_rows
-        ends = ops.CumSum()(padded, 0)
-        slots = ops.stop_gradient(total((ops.CumSum()(one_hot, 0) + (ends - padded - 1)) * one_hot, 1))
-        block_experts = ops.minimum(total(ops.cast(self.block_starts >= ends, ms.int32), 1), self.experts - 1)
+        ends = running_total(padded, 0)
+        slots = ops.stop_gradient(total((running_total(one_hot, 0) + (ends - padded - 1)) * one_hot, 1))
+        block_experts = ops.minimum(count_true(self.block_starts >= ends, 1), self.experts - 1)
         # A padding row repeats token 0. Nothing reads its result, so it adds nothing to any gradient.
         owners = self.assignment_numbers // chosen.shape[1]
         sources = ops.ScatterNd()(slots.reshape(-1, 1), owners, (self.blocks * self.block_rows,))
-        return ops.gather(tokens, ops.stop_gradient(sources), 0), ops.stop_gradient(block_experts), slots
+        return take_rows(tokens, ops.stop_gradient(sources)), ops.stop_gradient(block_experts), slots
 
     def unpermute(self, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        results = ops.gather(rows, slots, 0).reshape(weights.shape + (-1,))
-        return ops.ReduceSum()(results * ops.cast(weights, rows.dtype).expand_dims(2), 1)
+        # With one choice after another, the sum and its gradient are over matrices, where the CPU is quick.
+        by_choice = ops.stop_gradient(slots.reshape(weights.shape).T.reshape(-1))
+        results = take_rows(rows, by_choice) * ops.cast(weights, rows.dtype).T.reshape(-1, 1)
+        return total(results.reshape(weights.shape[1], -1), 0).reshape(weights.shape[0], -1)

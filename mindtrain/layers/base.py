@@ -81,11 +81,11 @@ class Layer(nn.Cell):
         inputs: Sequence[Split],
         output: Output,
         reads: Callable[[], dict[str, ms.Parameter]] | None = None,
-        writes: str | None = None,
+        writes: str | tuple[str, ...] | None = None,
     ) -> "PerRank":
         """Return `function(weights, *inputs)`, which is written for one rank's slices, as an operator on `inputs`.
 
-        It is given the weights that `reads` returns, or else all of this layer's. `writes` names one that it changes.
+        It is given the weights that `reads` returns, or else all of this layer's. `writes` names any that it changes.
         """
         return PerRank(mesh, function, inputs, output, reads or self.weights, writes)
 
@@ -110,10 +110,10 @@ class PerRank:
         inputs: Sequence[Split],
         output: Output,
         reads: Callable[[], dict[str, ms.Parameter]],
-        writes: str | None,
+        writes: str | tuple[str, ...] | None,
     ) -> None:
         self.mesh, self.function, self.inputs, self.output = mesh, function, tuple(inputs), output
-        self.reads, self.writes = reads, writes
+        self.reads, self.writes = reads, (writes,) if isinstance(writes, str) else writes or ()
         self.bind()
 
     def bind(self) -> None:
@@ -125,7 +125,7 @@ class PerRank:
 
         splits = [*self.inputs, *(weight.spec.split for weight in weights.values())]
         output = self.output._replace(shape=lambda *shapes: shape(*shapes[:count]))
-        written = None if self.writes is None else count + names.index(self.writes)
+        written = tuple(count + names.index(name) for name in self.writes)
         self.weights, self.operator = tuple(weights.values()), self.mesh.per_rank(with_names, splits, output, written)
 
     def __call__(self, *inputs: Tensor) -> Tensor:

@@ -3,8 +3,10 @@
 from mindspore import Tensor, ops
 
 from mindtrain.layers.base import Layer, Weights
+from mindtrain.layers.packing import padded
 from mindtrain.layers.setup import Setup
-from mindtrain.layers.weights import Role
+from mindtrain.layers.weights import Role, WeightSpec
+from mindtrain.operators import take_rows
 from mindtrain.parallel.mesh import ROWS, Output
 
 
@@ -26,7 +28,9 @@ class Embedding(Layer):
         self.split_rows = mesh.layout.mp > 1 and not is_whole
         self.compute_dtype = setup.precision.compute
         shape, split = (vocab_size, hidden_size), ("mp" if self.split_rows else None, None)
-        self.weight = setup.matrix(shape, split, setup.precision.embedding, name="weight", role=Role.EMBEDDING)
+        spec = WeightSpec(shape, split, 0.0, setup.init_std, Role.EMBEDDING, "weight")
+        # Even of a whole table, a tied head takes one part on each rank.
+        self.weight = setup.weight(padded(spec, mesh.layout.mp), setup.precision.embedding)
         hidden = Output(mesh.hidden, self.compute_dtype, lambda ids: (ids[0] * ids[1], hidden_size))
         self.run = self.per_rank(mesh, self.local, [ROWS], hidden)
 
@@ -36,9 +40,9 @@ class Embedding(Layer):
     def local(self, weights: Weights, input_ids: Tensor) -> Tensor:
         table, ids = weights["weight"], self.context.own_part(input_ids.reshape(-1))
         if not self.split_rows:
-            return ops.cast(ops.gather(table, self.tokens.own_part(ids), 0), self.compute_dtype)
+            return ops.cast(take_rows(table, self.tokens.own_part(ids)), self.compute_dtype)
         rows, held = own_rows(ids, table.shape[0], self.tensor.index)
-        found = ops.cast(ops.gather(table, rows, 0), self.compute_dtype)
+        found = ops.cast(take_rows(table, rows), self.compute_dtype)
         return self.tokens.reduce(found * ops.cast(held, self.compute_dtype).reshape(-1, 1))
 
 

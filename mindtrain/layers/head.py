@@ -1,78 +1,25 @@
 """Heads turn hidden states into a number for each token. The language model's is split over the vocabulary."""
 
-from typing import Any
-
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+import numpy as np
+from mindspore import Tensor, ops
 
+from mindtrain.kernels.logits import HIDDEN_LOGIT, LogitSummary
 from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.embedding import own_rows
 from mindtrain.layers.linear import Linear
+from mindtrain.layers.packing import padded
 from mindtrain.layers.setup import Setup
-from mindtrain.layers.weights import Role
+from mindtrain.layers.weights import Role, WeightSpec
+from mindtrain.operators import narrow, take_rows, total
 from mindtrain.parallel.mesh import ROWS, Output
-
-_CHUNKS, _CHUNKED_ABOVE_BYTES = 4, 2**28
-
-
-def _log_sum_exp(x: Tensor, axis: int) -> Tensor:
-    peak = ops.stop_gradient(ops.ReduceMax(True)(x, axis))
-    return ops.log(ops.ReduceSum(True)(ops.exp(x - peak), axis)) + peak
 
 
 def last_tokens(x: Tensor, lengths: Tensor) -> Tensor:
     """From x [rows x S, width], return [rows, width] at each row's last real token."""
     rows = lengths.shape[0]
     starts = ops.arange(0, x.shape[0], x.shape[0] // rows, dtype=ms.int32)
-    return ops.gather(x, ops.stop_gradient(starts + ops.maximum(lengths.reshape(-1) - 1, 0)), 0)
-
-
-def _spread(logits: Tensor, normaliser: Tensor, weight: Tensor) -> Tensor:
-    return ops.cast(ops.exp(ops.cast(logits, ms.float32) - normaliser) * weight, logits.dtype)
-
-
-def _with_targets(spread: Tensor, columns: Tensor, out: Any, dout: Any) -> tuple[Tensor, Tensor]:
-    """Write each label's gradient into `spread`. Its two terms nearly cancel, so they are added in float32."""
-    at_targets = ops.cast(ops.exp(out[1] - out[0]) * dout[0] + dout[1], spread.dtype)
-    return ops.TensorScatterElements(1)(spread, columns, at_targets), columns
-
-
-class _LogitSummary(nn.Cell):
-    """Returns each row's log-sum-exp and its logit at `columns`, in float32.
-
-    The gradient is written out so that only the logits are kept for it, and no one-hot is built.
-    """
-
-    def construct(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        picked = ops.gather_elements(logits, 1, columns)
-        return _log_sum_exp(ops.cast(logits, ms.float32), 1), ops.cast(picked, ms.float32)
-
-    def bprop(self, logits: Tensor, columns: Tensor, out: Any, dout: Any) -> tuple[Tensor, Tensor]:
-        return _with_targets(_spread(logits, out[0], dout[0]), columns, out, dout)
-
-
-class _ChunkedLogitSummary(nn.Cell):
-    """Like `_LogitSummary`, a chunk of rows at a time. Each waits for the last, so that only one is in float32."""
-
-    def __init__(self, tokens: int) -> None:
-        super().__init__()
-        self.rows = tokens // _CHUNKS
-        self.starts = tuple(range(0, tokens, self.rows))
-
-    def construct(self, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        parts: tuple[Tensor, ...] = (ops.cast(ops.gather_elements(logits, 1, columns), ms.float32),)
-        for start in self.starts:
-            chunk = ops.narrow(ops.depend(logits, parts[-1]), 0, start, self.rows)
-            parts += (_log_sum_exp(ops.cast(chunk, ms.float32), 1),)
-        return ops.concat(parts[1:]), parts[0]
-
-    def bprop(self, logits: Tensor, columns: Tensor, out: Any, dout: Any) -> tuple[Tensor, Tensor]:
-        split = ops.Split(0, _CHUNKS)
-        parts: tuple[Tensor, ...] = (dout[0],)
-        for start, normaliser, weight in zip(self.starts, split(out[0]), split(dout[0])):
-            chunk = ops.Slice()(ops.depend(logits, parts[-1]), (start, 0), (self.rows, logits.shape[1]))
-            parts += (_spread(chunk, normaliser, weight),)
-        return _with_targets(ops.Concat()(parts[1:]), columns, out, dout)
+    return take_rows(x, ops.stop_gradient(starts + ops.maximum(lengths.reshape(-1) - 1, 0)))
 
 
 class Head(Layer):
@@ -92,10 +39,19 @@ class _VocabularyLinear(Linear):
     def __init__(self, setup: Setup, hidden_size: int, vocab_size: int, tied_to: ms.Parameter | None) -> None:
         super().__init__(setup, "", hidden_size, vocab_size, "column", role=Role.HEAD, tied_to=tied_to)
         self.tensor, self.is_whole = setup.mesh.tensor, self.split[0] is None
+        self.own_words = self.weight.spec.shape[0] // self.tensor.size
+        is_padding = np.arange(self.own_words) + self.tensor.index * self.own_words >= vocab_size
+        self.has_padding = bool(is_padding.any())
+        if self.has_padding:
+            self.hides_padding = Tensor(np.float32(is_padding * HIDDEN_LOGIT), setup.precision.compute)
+
+    def as_held(self, setup: Setup, stored: WeightSpec) -> WeightSpec:
+        return padded(stored, setup.mesh.layout.mp)
 
     def product(self, x: Tensor, weights: Weights) -> Tensor:
         table = self.tensor.own_part(weights["weight"]) if self.is_whole else weights["weight"]
-        return ops.MatMul(transpose_b=True)(x, ops.cast(table, x.dtype))
+        logits = ops.MatMul(transpose_b=True)(x, ops.cast(table, x.dtype))
+        return logits + self.hides_padding if self.has_padding else logits
 
 
 class LanguageModelHead(Head):
@@ -108,13 +64,9 @@ class LanguageModelHead(Head):
         mesh = setup.mesh
         self.tensor, self.context, self.tokens = mesh.tensor, mesh.context, mesh.tokens
         self.projection = _VocabularyLinear(setup, hidden_size, vocab_size, tied_to)
-        wide_logits = setup.activation_bytes(vocab_size / mesh.layout.mp, ms.float32)
-        # A verified job is small, but takes the path of a large one, so that this is checked too.
-        is_large = wide_logits > _CHUNKED_ABOVE_BYTES or (setup.kernels.verifies and setup.kernels.chip is not None)
-        is_chunked = is_large and setup.tokens % _CHUNKS == 0
-        self.summary = _ChunkedLogitSummary(setup.tokens) if is_chunked else _LogitSummary()
-        self.kept_bytes = setup.activation_bytes(hidden_size + vocab_size / mesh.layout.mp)
-        self.passing_bytes = int(wide_logits * (0.75 if is_chunked else 2))
+        self.summary, self.vocab_size = LogitSummary(), vocab_size
+        self.kept_bytes = setup.activation_bytes(hidden_size + self.projection.own_words)
+        self.passing_bytes = setup.activation_bytes(self.projection.own_words)
         logits = Output(ROWS, ms.float32, lambda x, lengths: (lengths[0], vocab_size))
         self.run_at_ends = self.per_rank(mesh, self.logits_at_ends, [mesh.hidden, ROWS], logits)
 
@@ -122,17 +74,18 @@ class LanguageModelHead(Head):
         logits = self.projection(last_tokens(x, lengths), weights)
         if self.tensor.size > 1:
             logits = ops.transpose(self.tensor.gather(ops.transpose(logits, (1, 0))), (1, 0))
-        return ops.cast(logits, ms.float32)
+        return ops.cast(narrow(logits, 1, 0, self.vocab_size), ms.float32)
 
     def per_token(self, weights: Weights, x: Tensor, batch: dict[str, Tensor]) -> Tensor:
         logits = self.projection(self.tokens.gather(x), weights)
         labels = self.context.own_part(batch["labels"].reshape(-1, 1))
         columns, held = own_rows(labels, logits.shape[1], self.tensor.index)
-        normaliser, picked = self.summary(logits, columns)
-        if self.tensor.size > 1:
-            normaliser = _log_sum_exp(self.tensor.gather(normaliser.reshape(1, -1)), 0).reshape(-1, 1)
+        summary = self.summary(logits, columns)[0]
+        of_all_ranks = self.tensor.gather(summary.reshape(1, -1, 2))
+        peak = ops.stop_gradient(ops.ReduceMax(True)(of_all_ranks, (0, 2)))
+        normaliser = (ops.log(total(ops.exp(of_all_ranks - peak), (0, 2), True)) + peak).reshape(-1, 1)
         # The rank that holds a label's word gives its log-probability. No rank holds IGNORED.
-        own = (picked - normaliser) * ops.cast(held, ms.float32)
+        own = (narrow(summary, 1, 0, 1) - normaliser) * ops.cast(held, ms.float32)
         return self.context.in_place_among_zeros(own).reshape(batch["labels"].shape)
 
 

@@ -12,9 +12,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain.config.sections import ZERO_BUBBLE_V
 from mindtrain.layers.base import Flops, Projection, Weights
+from mindtrain.layers.packing import joined, with_slots_merged
 from mindtrain.layers.setup import Setup
 from mindtrain.layers.weights import Role, WeightSpec
+from mindtrain.operators import split
 from mindtrain.parallel.mesh import Split
 
 Parallel = Literal["column", "row"] | None
@@ -29,8 +32,8 @@ class Matrix:
     outputs: int
     inputs: int
     expert: int | None = None
-    slots: range | None = None
-    """Which slots of a fused weight it fills."""
+    slot: int | None = None
+    """Which slot of a fused weight it fills."""
 
 
 class Linear(Projection):
@@ -59,13 +62,18 @@ class Linear(Projection):
         self.weight_name, self.bias_name = (name, f"{name}_bias") if name else ("weight", "bias")
         self.tokens, self.reduces = setup.mesh.tokens, parallel == "row"
         axes = self.axes("mp" if parallel == "row" else None, "mp" if parallel == "column" else None)
-        shape, split = zip(*axes.values())
+        shape, splits = zip(*axes.values())
         std = setup.init_std if std is None else std
-        spec = WeightSpec(shape, split, 0.0, std, role, self.weight_name, is_new, is_reshaped="slots" in axes)
+        spec = WeightSpec(shape, splits, 0.0, std, role, self.weight_name, is_new, is_reshaped="slots" in axes)
+        spec = self.as_held(setup, spec)
         self.weight = setup.weight(spec, dtype or setup.precision.compute) if tied_to is None else setup.shared(tied_to)
         if bias:
-            shape, split = zip(*(axis for meaning, axis in axes.items() if meaning != "inputs"))
-            self.bias = setup.bias(shape, split, name=self.bias_name)
+            shape, splits = zip(*(axis for meaning, axis in axes.items() if meaning != "inputs"))
+            self.bias = setup.bias(shape, splits, name=self.bias_name)
+
+    def as_held(self, setup: Setup, stored: WeightSpec) -> WeightSpec:
+        """Return the form in which a device holds the stored weight."""
+        return with_slots_merged(stored) if stored.is_reshaped and setup.kernels.packs_weights else stored
 
     def axes(self, by_input: str | None, by_output: str | None) -> dict[str, tuple[int, str | None]]:
         """Return the size and the split of each stored axis, in order, by what it counts."""
@@ -95,36 +103,85 @@ class Linear(Projection):
         return ops.MatMul(transpose_b=True)(x, weights[self.weight_name])
 
 
-class FusedLinear(Linear):
-    """Several column projections of one input, stored as [inputs, slots, width] and computed as one matmul.
+class ColumnLinears(Projection):
+    """Column projections of one input that files keep apart, as q, k and v. It returns a result for each.
 
-    A split of the width gives a rank its share of each. `parts` says how many slots each fills: one each for gate and
-    up; or, with a group for each KV head, one each for k and v, and for q as many as there are queries to a KV head.
+    Where weights are packed, they are one matrix and one matmul.
     """
 
     def __init__(
-        self, setup: Setup, inputs: int, width: int, parts: Mapping[str, int], bias: bool = False, groups: int = 1
+        self, setup: Setup, inputs: int, outputs: Mapping[str, int], bias: bool = False, std: float | None = None
     ) -> None:
-        self.parts, self.groups = tuple(parts.items()), groups
-        super().__init__(setup, "_".join(parts), inputs, width, "column", bias)
-
-    def axes(self, by_input: str | None, by_output: str | None) -> dict[str, tuple[int, str | None]]:
-        slots = sum(count for _, count in self.parts)
-        return {"inputs": (self.inputs, by_input), "slots": (slots, None), "outputs": (self.outputs, by_output)}
+        super().__init__()
+        ranks, std = setup.mesh.layout.mp, setup.init_std if std is None else std
+        self.inputs, self.outputs = inputs, tuple(outputs.items())
+        self.widths = tuple(size // ranks for size in outputs.values())
+        specs = [WeightSpec((size, inputs), ("mp", None), 0.0, std, Role.MATRIX, name) for name, size in self.outputs]
+        if setup.kernels.packs_weights:
+            specs = [joined(specs, ranks)]
+        self.weight_names = tuple(spec.name for spec in specs)
+        self.bias_names = tuple(f"{name}_bias" for name in outputs if bias)
+        for spec in specs:
+            setattr(self, spec.name, setup.weight(spec, setup.precision.compute))
+        for name, size in zip(self.bias_names, outputs.values()):
+            setattr(self, name, setup.bias((size,), ("mp",), name=name))
 
     def matrices(self) -> list[Matrix]:
-        ends = np.cumsum([count for _, count in self.parts]).tolist()
-        return [
-            Matrix(name, count * self.outputs, self.inputs, slots=range(end - count, end))
-            for (name, count), end in zip(self.parts, ends)
-        ]
+        return [Matrix(name, size, self.inputs) for name, size in self.outputs]
+
+    def construct(self, x: Tensor, weights: Weights) -> tuple[Tensor, ...]:
+        results = self.products(x, weights)
+        if len(self.bias_names) == 0:
+            return results
+        return tuple([result + weights[name] for result, name in zip(results, self.bias_names)])
+
+    def products(self, x: Tensor, weights: Weights) -> tuple[Tensor, ...]:
+        products = tuple([ops.MatMul(transpose_b=True)(x, weights[name]) for name in self.weight_names])
+        return products if len(products) == len(self.widths) else split(products[0], self.widths, 1)
+
+
+class _PostponableProduct(nn.Cell):
+    """x times a weight of [inputs, outputs], with a gradient that the zero-bubble schedule can put off.
+
+    The schedule takes the first factor of a weight's gradient for `dout`. Where it is not, the schedule repeats the
+    chunk's backward pass to get `dout`, and does so wrongly if several tensors leave the chunk.
+    """
+
+    def construct(self, x: Tensor, weight: Tensor) -> Tensor:
+        return ops.MatMul()(x, weight)
+
+    def bprop(self, x: Tensor, weight: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor, Tensor]:
+        transposed = ops.MatMul(transpose_a=True)(dout, x)
+        return ops.MatMul(transpose_b=True)(dout, weight), ops.Transpose()(transposed, (1, 0))
+
+
+class FusedLinear(Linear):
+    """Column projections of one input and one width, stored as [inputs, slots, width] and computed as one matmul.
+
+    A split of the width gives a rank its share of each.
+    """
+
+    def __init__(self, setup: Setup, inputs: int, width: int, parts: tuple[str, ...], bias: bool = False) -> None:
+        self.parts = parts
+        super().__init__(setup, "_".join(parts), inputs, width, "column", bias)
+        self.matmul = _PostponableProduct() if setup.mesh.layout.pp_schedule == ZERO_BUBBLE_V else ops.MatMul()
+
+    def axes(self, by_input: str | None, by_output: str | None) -> dict[str, tuple[int, str | None]]:
+        return {
+            "inputs": (self.inputs, by_input),
+            "slots": (len(self.parts), None),
+            "outputs": (self.outputs, by_output),
+        }
+
+    def matrices(self) -> list[Matrix]:
+        return [Matrix(name, self.outputs, self.inputs, slot=slot) for slot, name in enumerate(self.parts)]
 
     def values_of(self, matrix: Matrix, stored: np.ndarray) -> np.ndarray:
-        by_group = stored[:, matrix.slots].reshape(self.inputs, -1, self.groups, self.outputs // self.groups)
-        return by_group.transpose(2, 1, 3, 0).reshape(matrix.outputs, matrix.inputs)
+        return stored[:, matrix.slot].T
 
     def product(self, x: Tensor, weights: Weights) -> Tensor:
-        return ops.MatMul()(x, weights[self.weight_name].reshape(x.shape[1], -1))
+        weight = weights[self.weight_name]
+        return self.matmul(x, weight.reshape(x.shape[1], -1) if weight.ndim > 2 else weight)
 
 
 class GroupedLinear(Linear):
@@ -156,14 +213,13 @@ class GroupedLinear(Linear):
 
     def matrices(self) -> list[Matrix]:
         return [
-            Matrix(name, self.outputs, self.inputs, expert, range(slot, slot + 1))
+            Matrix(name, self.outputs, self.inputs, expert, slot)
             for expert in range(self.experts)
             for slot, name in enumerate(self.parts)
         ]
 
     def values_of(self, matrix: Matrix, stored: np.ndarray) -> np.ndarray:
-        by_slot = stored[matrix.expert].reshape(self.inputs, -1, self.outputs)
-        return by_slot[:, matrix.slots].reshape(self.inputs, -1).T
+        return stored[matrix.expert].reshape(self.inputs, -1, self.outputs)[:, matrix.slot].T
 
     def flops(self) -> Flops:
         return Flops(super().flops().per_token * self.share_used)

@@ -35,7 +35,7 @@ class GatedMLP(Layer):
         super().__init__()
         mesh = setup.mesh
         self.tokens = mesh.tokens
-        self.gate_up = FusedLinear(setup, hidden_size, width, {"gate": 1, "up": 1}, bias)
+        self.gate_up = FusedLinear(setup, hidden_size, width, ("gate", "up"), bias)
         self.down = Linear(setup, "down", width, hidden_size, "row", bias)
         self.activation = swiglu(setup.kernels)
         self.kept_bytes = setup.activation_bytes(hidden_size + 3 * width / mesh.layout.mp)

@@ -17,8 +17,12 @@ from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.linear import GroupedLinear
 from mindtrain.layers.router import Router, Routing
 from mindtrain.layers.setup import Setup
+from mindtrain.operators import narrow, split_evenly, total
 from mindtrain.parallel.group import Group
 from mindtrain.parallel.mesh import EVERY_EXPERT_RANK, EVERY_RANK, Output, Split
+
+_EXCHANGED_COPIES = 2.5
+"""An allowance, in copies of a layer's rows, for what more the compiler keeps under expert parallelism."""
 
 
 class _UnevenAllToAll(nn.Cell):
@@ -30,11 +34,11 @@ class _UnevenAllToAll(nn.Cell):
 
     def sizes(self, counts: Tensor) -> tuple[Tensor, Tensor]:
         """From [peers, experts each] row counts, return the rows to send to and expect from each peer, on the host."""
-        counts = ops.cast(counts, ms.int64)
-        sending, arriving = counts.sum(1), self.peers.all_to_all(counts, 0, 0).sum(1)
-        return ops.stop_gradient(ops.MoveTo()(sending, "CPU", True)), ops.stop_gradient(
-            ops.MoveTo()(arriving, "CPU", True)
-        )
+        sending = ops.cast(total(counts, 1), ms.int64)
+        arriving = self.peers.all_to_all(sending, 0, 0)
+        # Both are read at one point, so that the host waits once.
+        both = ops.depend(sending, arriving), arriving
+        return tuple([ops.stop_gradient(ops.MoveTo()(sizes, "CPU", True)) for sizes in both])
 
     def construct(self, rows: Tensor, width: int, sending: Tensor, arriving: Tensor) -> Tensor:
         if not self.assumes_balance:
@@ -45,7 +49,7 @@ class _UnevenAllToAll(nn.Cell):
 
 
 def _gates_and_experts(routes: Tensor) -> tuple[Tensor, Tensor]:
-    gates, chosen = ops.Split(1, 2)(routes)
+    gates, chosen = split_evenly(routes, 2, 1)
     return gates, ops.stop_gradient(ops.cast(chosen, ms.int32))
 
 
@@ -98,6 +102,8 @@ class Experts(Layer):
             (2 * hidden_size + 3 * width) / layout.mp if layout.ep > 1 else 2 * hidden_size + 3 * width / layout.mp
         )
         self.kept_bytes = self.passing_bytes = setup.activation_bytes(routing.choices * per_assignment)
+        if layout.ep > 1:
+            self.kept_bytes += setup.activation_bytes(routing.choices * _EXCHANGED_COPIES * hidden_size / layout.mp)
         self.experts_a_token = routing.choices
 
         self.route_split: Split = EVERY_RANK if layout.ep > 1 else (("dp", "cp"), None)
@@ -112,7 +118,7 @@ class Experts(Layer):
             return self.tokens.reduce(self.mix(weights, self.tokens.gather(x), *_gates_and_experts(routes)))
         padded = ops.concat((x, ops.zeros((self.fillers.shape[0], x.shape[1]), x.dtype)))
         mixed = self.mix_remotely(weights, padded, *_gates_and_experts(ops.concat((routes, self.fillers))))
-        return ops.narrow(mixed, 0, 0, x.shape[0])
+        return narrow(mixed, 0, 0, x.shape[0])
 
     def mix(self, weights: Weights, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         rows, groups, slots = self.permutation.permute(x, chosen)

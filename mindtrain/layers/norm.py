@@ -1,5 +1,6 @@
 """The operations on the residual stream that treat each token alone."""
 
+import mindspore as ms
 from mindspore import Tensor
 
 from mindtrain.kernels.layer_norm import layer_norm
@@ -10,11 +11,11 @@ from mindtrain.parallel.mesh import Output
 
 
 class _Norm(Layer):
-    def __init__(self, setup: Setup, size: int, has_bias: bool) -> None:
+    def __init__(self, setup: Setup, size: int, has_bias: bool, kept_dtype: ms.dtype.Type | None) -> None:
         super().__init__()
         mesh, precision = setup.mesh, setup.precision
         held = size / (mesh.layout.mp if mesh.layout.sequence_parallel else 1)
-        self.input_bytes, self.kept_bytes = setup.activation_bytes(held), setup.activation_bytes(held, precision.norm)
+        self.input_bytes, self.kept_bytes = setup.activation_bytes(held), setup.activation_bytes(held, kept_dtype)
         self.weight = setup.gain(size, "weight")
         if has_bias:
             self.bias = setup.bias((size,), (None,), precision.norm, "bias")
@@ -26,8 +27,9 @@ class _Norm(Layer):
 
 class RMSNorm(_Norm):
     def __init__(self, setup: Setup, size: int, eps: float) -> None:
-        super().__init__(setup, size, has_bias=False)
-        self.kernel = rms_norm(setup.kernels, eps)
+        kernel = rms_norm(setup.kernels, eps)
+        super().__init__(setup, size, has_bias=False, kept_dtype=kernel.kept_dtype)
+        self.kernel = kernel
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
         return self.kernel(x, weights["weight"])
@@ -35,7 +37,7 @@ class RMSNorm(_Norm):
 
 class LayerNorm(_Norm):
     def __init__(self, setup: Setup, size: int, eps: float) -> None:
-        super().__init__(setup, size, has_bias=True)
+        super().__init__(setup, size, has_bias=True, kept_dtype=setup.precision.norm)
         self.kernel = layer_norm(setup.kernels, eps)
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ class Relay(Layer):
 
     def __init__(self, setup: Setup, kind: Output) -> None:
         super().__init__()
-        self.has_middle_stages = setup.mesh.layout.pp > 2
+        self.has_middle_stages = setup.mesh.layout.pp * setup.mesh.layout.pp_chunks > 2
         if self.has_middle_stages:
             self.run = setup.mesh.per_rank(self.local, [kind.split], Output(kind.split, kind.dtype))
 

@@ -11,10 +11,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain.kernels.routing import ExpectedCost, TopSoftmax
 from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.linear import Linear
 from mindtrain.layers.setup import Setup
 from mindtrain.layers.weights import Role
+from mindtrain.operators import largest, narrow, running_total, scatter, split, total
 from mindtrain.parallel.mesh import EVERY_RANK, ROWS, Output, Split
 
 
@@ -42,21 +44,22 @@ class _Routed(nn.Cell):
         super().__init__()
         self.experts, self.choices = routing.experts, routing.choices
         self.columns = Tensor(np.arange(setup.rows.seq_length, dtype=np.int32).reshape(1, -1, 1))
-        self.expert_numbers = Tensor(np.arange(routing.experts, dtype=np.int32))
 
     def top(self, logits: Tensor) -> Tensor:
-        return ops.stop_gradient(ops.TopK()(ops.stop_gradient(logits), self.choices)[1])
-
-    def one_hot(self, chosen: Tensor) -> Tensor:
-        return ops.cast(chosen.expand_dims(2) == self.expert_numbers, ms.float32)
+        return ops.stop_gradient(largest(logits, self.choices)[1])
 
     def real(self, lengths: Tensor) -> Tensor:
         """[rows, S, 1]: 0 on padding."""
         return ops.cast(self.columns < lengths.expand_dims(2), ms.float32)
 
-    def by_row(self, per_token: Tensor, lengths: Tensor) -> Tensor:
-        """[tokens, experts] as [rows, S, experts], with 0 on padding."""
-        return per_token.reshape(lengths.shape[0], -1, self.experts) * self.real(lengths)
+    def by_expert(self, chosen: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
+        """Return [rows, S, experts]: each choice's value under its expert, and 0 elsewhere and on padding."""
+        of_real_tokens = ops.stop_gradient(values * self.real(lengths).reshape(-1, 1))
+        placed = scatter(ops.zeros((chosen.shape[0], self.experts), ms.float32), chosen, of_real_tokens)
+        return ops.stop_gradient(placed.reshape(lengths.shape[0], -1, self.experts))
+
+    def assigned(self, chosen: Tensor, lengths: Tensor) -> Tensor:
+        return self.by_expert(chosen, ops.ones(chosen.shape, ms.float32), lengths)
 
 
 class _Choose(_Routed):
@@ -66,6 +69,7 @@ class _Choose(_Routed):
         super().__init__(setup, routing)
         mesh, length = setup.mesh, setup.rows.seq_length
         self.normalise, self.scale = routing.normalise, routing.scale
+        self.top_softmax = TopSoftmax(routing.choices)
         self.drops_lightest = routing.drop_policy == "probs"
         fair_share = length * routing.choices / routing.experts
         self.capacity = math.ceil(fair_share * routing.capacity_factor) if routing.capacity_factor else length
@@ -78,30 +82,32 @@ class _Choose(_Routed):
         return self.run(logits, lengths)
 
     def local(self, logits: Tensor, lengths: Tensor) -> Tensor:
-        chosen = self.top(logits)
-        weights = ops.gather_elements(ops.Softmax()(logits), 1, chosen)
         if self.normalise:
-            weights = weights / ops.ReduceSum(True)(weights, 1)
+            weights, chosen = self.top_softmax(logits)
+            chosen = ops.stop_gradient(chosen)
+        else:
+            chosen = self.top(logits)
+            weights = ops.gather_elements(ops.Softmax()(logits), 1, chosen)
         if self.drops:
-            kept = self.within_capacity(ops.stop_gradient(weights), self.one_hot(chosen), lengths)
+            kept = self.within_capacity(weights, chosen, lengths)
             weights = weights * ops.stop_gradient(ops.gather_elements(kept.reshape(logits.shape), 1, chosen))
         if self.scale != 1:
             weights = weights * self.scale
         return self.holders.own_part(ops.concat((weights, ops.cast(chosen, ms.float32)), 1))
 
-    def within_capacity(self, weights: Tensor, one_hot: Tensor, lengths: Tensor) -> Tensor:
+    def within_capacity(self, weights: Tensor, chosen: Tensor, lengths: Tensor) -> Tensor:
         """Return [rows, S, experts]: 1 for the assignments that each expert keeps."""
-        assigned = self.by_row(ops.ReduceSum()(one_hot, 1), lengths)
+        assigned = self.assigned(chosen, lengths)
         if not self.drops_lightest:
-            return assigned * ops.cast(ops.CumSum()(assigned, 1) <= self.capacity, ms.float32)
-        claims = self.by_row(ops.ReduceSum()(one_hot * weights.expand_dims(2), 1), lengths)
-        heaviest = ops.TopK()(ops.transpose(claims, (0, 2, 1)), self.capacity)[0]
+            return assigned * ops.cast(running_total(assigned, 1) <= self.capacity, ms.float32)
+        claims = self.by_expert(chosen, weights, lengths)
+        heaviest = largest(ops.transpose(claims, (0, 2, 1)), self.capacity)[0]
         cutoff = ops.ReduceMin()(heaviest, 2).expand_dims(1)
         above = ops.cast(claims > cutoff, ms.float32)
         # Equal weights are common (repeated prompts, or a single choice); the earliest fill what room is left.
         tied = assigned * ops.cast(claims == cutoff, ms.float32)
-        room = self.capacity - ops.ReduceSum(True)(above, 1)
-        return above + tied * ops.cast(ops.CumSum()(tied, 1) <= room, ms.float32)
+        room = self.capacity - total(above, 1, True)
+        return above + tied * ops.cast(running_total(tied, 1) <= room, ms.float32)
 
 
 class _Balance(_Routed):
@@ -114,7 +120,7 @@ class _Balance(_Routed):
         super().__init__(setup, routing)
         mesh, layout = setup.mesh, setup.mesh.layout
         self.parts, self.over_batch = routing.balance_parts, routing.balance_over_batch
-        self.factor = routing.experts / mesh.row.size
+        self.factor, self.expected_cost = routing.experts / mesh.row.size, ExpectedCost()
         self.data_shards = mesh.group(layout.dp if self.over_batch else 1, stride=mesh.row.size)
         shares = BALANCE._replace(shape=lambda *_: (layout.stage_ranks, 1 + routing.experts))
         self.run = mesh.per_rank(self.local, [ROWS, ROWS, ROWS], shares)
@@ -123,17 +129,22 @@ class _Balance(_Routed):
         return self.run(logits, lengths, row_weights)
 
     def local(self, logits: Tensor, lengths: Tensor, row_weights: Tensor) -> Tensor:
-        total = ops.ReduceSum()
-        by_part = (lengths.shape[0], self.parts, -1, self.experts)
-        counts = total(self.by_row(total(self.one_hot(self.top(logits)), 1), lengths).reshape(by_part), 2)
+        by_part = (lengths.shape[0], self.parts, -1)
+        counts = total(self.assigned(self.top(logits), lengths).reshape(by_part + (self.experts,)), 2, True)
+        # What follows from the lengths alone is the same in every layer, so the compiler works it out once.
+        real = self.real(lengths).reshape(by_part + (1,))
+        assignments = total(real, 2, True) * self.choices
         # Dividing by the whole row's length weights each part by its real tokens.
-        token_weights = (row_weights / ops.maximum(ops.cast(lengths, ms.float32), 1.0)).expand_dims(2)
-        load = ops.stop_gradient(total(counts * token_weights, (0, 1)).reshape(1, -1))
+        token_weights = (row_weights * self.factor / ops.maximum(ops.cast(lengths, ms.float32), 1.0)).reshape(
+            -1, 1, 1, 1
+        )
+        load = total(counts * token_weights, (0, 1, 2)).reshape(1, -1)
         if self.over_batch:
-            counts = self.data_shards.sum(total(counts, 0))
-        shares = ops.stop_gradient(counts / ops.maximum(ops.ReduceSum(True)(counts, -1), 1.0))
-        probabilities = total(self.by_row(ops.Softmax()(logits), lengths).reshape(by_part), 2)
-        return ops.concat((total(probabilities * shares * token_weights).reshape(1, 1), load), 1) * self.factor
+            counts = self.data_shards.sum(total(counts, 0, True))
+            assignments = total(counts, 3, True)
+        costs = counts * (real * (token_weights / ops.maximum(assignments, 1.0)))
+        loss = self.expected_cost(logits, ops.stop_gradient(costs.reshape(logits.shape)))[0]
+        return ops.concat((loss, ops.stop_gradient(load)), 1)
 
 
 class Tally(Layer):
@@ -158,12 +169,10 @@ class Tally(Layer):
     def local(self, earlier: Tensor, own: Tensor) -> Tensor:
         if self.arriving < self.room:
             earlier = ops.concat((ops.zeros((1, self.room - self.arriving), earlier.dtype), earlier), 1)
-        joined = ops.concat((earlier, own), 1)
         if not self.is_last:
-            return ops.narrow(joined, 1, 1 + self.experts, self.room)
-        by_layer = joined.reshape(-1, 1 + self.experts)
-        loads = ops.stop_gradient(ops.narrow(by_layer, 1, 1, self.experts)).reshape(1, -1)
-        return ops.concat((ops.ReduceSum(True)(ops.narrow(by_layer, 1, 0, 1), 0), loads), 1)
+            return ops.concat((narrow(earlier, 1, 1 + self.experts, self.room - 1 - self.experts), own), 1)
+        losses, loads = split(ops.concat((earlier, own), 1).reshape(-1, 1 + self.experts), (1, self.experts), 1)
+        return ops.concat((total(losses, 0, True), ops.stop_gradient(loads).reshape(1, -1)), 1)
 
 
 class Router(Layer):

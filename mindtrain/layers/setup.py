@@ -92,9 +92,9 @@ class Setup:
         """Return a weight of the first pipeline stage, for the last to use too.
 
         The last stage gets a copy. The step adds the two gradients, so both get the same update, and only
-        a gradient crosses the pipeline, once a step.
+        a gradient crosses the pipeline, once a step. A pipeline that ends on its first stage needs no copy.
         """
-        if self.mesh.layout.pp == 1:
+        if self.mesh.layout.loss_stage == 0:
             return weight
         return self.weight(replace(weight.spec, copy_of=weight), weight.dtype)
 

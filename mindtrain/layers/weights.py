@@ -1,13 +1,17 @@
 """What is stated about a weight when it is made, and the name that it is stored under."""
 
 import enum
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mindspore as ms
+import numpy as np
 from mindspore.common.initializer import initializer
 from mindspore.nn.utils import no_init_parameters
 
 from mindtrain.parallel.mesh import Split
+from mindtrain.parallel.slices import Region
 
 
 class Role(enum.Enum):
@@ -44,6 +48,27 @@ class WeightSpec:
     """Whether its layer reshapes it before use, which takes the memory of a copy."""
     copy_of: ms.Parameter | None = field(default=None, compare=False, repr=False)
     """For the last pipeline stage's copy of a tied table, the original in the first stage."""
+    packing: "Packing | None" = None
+    """Set where files hold it in another form."""
+
+
+class StoredPart(NamedTuple):
+    """The region of one stored tensor that lies in a rank's slice of a weight."""
+
+    spec: WeightSpec
+    region: Region
+    view: Callable[[np.ndarray], np.ndarray]
+    """Given the slice, it returns that part of the same memory."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a weight is made of the tensors that files hold. `packing.py` has the kinds."""
+
+    stored: tuple[WeightSpec, ...]
+
+    def parts(self, region: Region) -> Iterator[StoredPart]:
+        raise NotImplementedError
 
 
 def lazy_weight(spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
@@ -56,5 +81,16 @@ def lazy_weight(spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
 
 
 def stored_name(weight: ms.Parameter) -> str:
-    """Return the name under which a weight is loaded and saved."""
+    """Return the name that both copies of a tied table go by. A weight that is not packed is saved under it."""
     return weight.name if weight.spec.copy_of is None else weight.spec.copy_of.name
+
+
+def stored_specs(weight: ms.Parameter) -> dict[str, WeightSpec]:
+    """Return the tensors that files hold for a weight, by name."""
+    if weight.spec.packing is None:
+        return {stored_name(weight): weight.spec}
+    return {name_of_part(weight, spec): spec for spec in weight.spec.packing.stored}
+
+
+def name_of_part(weight: ms.Parameter, part: WeightSpec) -> str:
+    return stored_name(weight).removesuffix(weight.spec.name) + part.name

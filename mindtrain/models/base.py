@@ -52,7 +52,8 @@ class ModelConfig(GenerationKeys):
     checkpoint_name_or_path: str = ""
     ignore_tensors: list[re.Pattern[str]] = Field([], exclude=True)
     """Tensors of imported files to do without. They are no part of the model, so a checkpoint does not record them."""
-    offset: Integer | list[Integer] = 0
+    offset: Integer | list[Integer] | list[list[Integer]] = 0
+    pp_interleave_num: Count | None = None
     use_flash_attention: bool = True
 
     compute_dtype: Dtype = "bfloat16"

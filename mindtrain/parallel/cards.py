@@ -63,7 +63,7 @@ def communication_groups(layout: Layout, weight_shards: int = -1) -> int:
     # The compiler makes its own groups for the copies, even where a layer has one of the same ranks.
     partial = sum(1 < size < layout.ranks for size, _ in (*of_layers, *of_copies))
     # A stage has a group with each neighbour, and the two ends have one to add up the gradients of a tied table.
-    return (layout.ranks > 1) + partial + (min(layout.pp, 3) if layout.pp > 1 else 0)
+    return (layout.ranks > 1) + partial + min(layout.pp - 1, 2) + (layout.loss_stage > 0)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Handing a recipe's `context` and `parallel` sections to MindSpore, and joining the other ranks."""
 
 import contextlib
+import json
 import logging
 import os
+import tempfile
 from pathlib import Path
 
 import mindspore as ms
@@ -15,6 +17,7 @@ from mindtrain.machine import usable_cores
 from mindtrain.parallel.cards import CardMemory, full_chip_name
 from mindtrain.parallel.layout import Layout, launched_ranks, plan_layout
 from mindtrain.parallel.leaving import leave_cluster_at_exit
+from mindtrain.parallel.overlap import own_options, speed_up_options
 from mindtrain.parallel.slices import CompiledSplit
 
 logger = logging.getLogger(__name__)
@@ -48,8 +51,13 @@ def device_problems(context: Context) -> list[str]:
 
 
 def speed_up_problems(context: Context) -> list[str]:
-    missing = missing_speed_up_file(context)
-    return [f"context.ascend_config.parallel_speed_up_json_path: there is no file '{missing}'."] if missing else []
+    if missing := missing_speed_up_file(context):
+        return [f"context.ascend_config.parallel_speed_up_json_path: there is no file '{missing}'."]
+    try:
+        own_options(context)
+    except InputError as error:
+        return list(error.problems)
+    return []
 
 
 def missing_speed_up_file(context: Context) -> str | None:
@@ -57,8 +65,13 @@ def missing_speed_up_file(context: Context) -> str | None:
     return path if path and not Path(path).is_file() else None
 
 
-def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> tuple[int, str | None]:
-    """Configure MindSpore; return this process's rank, and the Ascend chip's name if there is one."""
+def start_device(
+    recipe: Recipe, layout: Layout, as_scheduler: bool = False, chip: str | None = None
+) -> tuple[int, str | None]:
+    """Configure MindSpore; return this process's rank, and the Ascend chip's name if there is one.
+
+    A dry run has no card to ask, so it names the `chip` that it compiles for.
+    """
     context = recipe.context
     on_ascend = context.device_target == "Ascend"
     ms.set_context(mode=context.mode, jit_config={"jit_level": context.jit_config.jit_level if on_ascend else "O0"})
@@ -66,6 +79,7 @@ def start_device(recipe: Recipe, layout: Layout, as_scheduler: bool = False) -> 
     _set_compiler_variables(context)
     if on_ascend:
         _start_ascend(context, _pool_size(recipe, layout), alone=layout.ranks == 1)
+        _set_speed_up_options(speed_up_options(recipe, layout, chip or known_chip()))
     else:
         _start_cpu(layout.ranks)
     if layout.ranks > 1 or "MS_ROLE" in os.environ:
@@ -148,8 +162,20 @@ def _start_ascend(context: Context, pool_size: str | None, alone: bool) -> None:
     options = context.ascend_config
     if options.precision_mode:
         ms.device_context.ascend.op_precision.precision_mode(options.precision_mode)
-    if options.parallel_speed_up_json_path:
-        ms.set_context(ascend_config={"parallel_speed_up_json_path": options.parallel_speed_up_json_path})
+
+
+def _set_speed_up_options(options: dict[str, object]) -> None:
+    """MindSpore takes these only from a file, which it reads at once."""
+    if not any(options.values()):
+        return
+    with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
+        json.dump(options, file)
+        file.flush()
+        try:
+            ms.set_context(ascend_config={"parallel_speed_up_json_path": file.name})
+        except ValueError as error:
+            reason = str(error).splitlines()[0]
+            raise InputError(f"context.ascend_config.parallel_speed_up_json_path: {reason}") from None
 
 
 def _parallel_options(recipe: Recipe, layout: Layout, rank: int) -> dict[str, object]:
@@ -164,6 +190,8 @@ def _parallel_options(recipe: Recipe, layout: Layout, rank: int) -> dict[str, ob
         "enable_alltoall": parallel.enable_alltoall,
         "enable_parallel_optimizer": layout.sharded_optimizer,
     }
+    if layout.pp_chunks > 1:
+        options["pipeline_config"] = {"pipeline_interleave": True, "pipeline_scheduler": layout.pp_schedule}
     if layout.sharded_optimizer:
         sharding = parallel.parallel_optimizer_config.model_dump()
         if layout.regathers_weights:

@@ -12,6 +12,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from mindtrain import internals
+from mindtrain.config.sections import ZERO_BUBBLE_V
 
 Rule = Callable[..., Any]
 _cast = ops.Cast()
@@ -29,6 +30,11 @@ def _over_optimizer_shards(gather: ops.Primitive, stock: Rule) -> Rule:
     return _over_copies(gather, stock) if internals.gathers_a_weight(gather) else stock
 
 
+def _add_postponably(running_sum: Tensor, term: Tensor) -> Tensor:
+    """The zero-bubble schedule finds the weights' gradients by AssignAdd. The Depend saves the cast from removal."""
+    return ops.AssignAdd()(running_sum, ops.depend(_cast(term, ms.float32), running_sum))
+
+
 def _over_micro_batches(accumulate: ops.Primitive, stock: Rule) -> Rule:
     """MindSpore's rule gives AssignAdd two dtypes, which only some versions of CANN accept.
 
@@ -36,7 +42,8 @@ def _over_micro_batches(accumulate: ops.Primitive, stock: Rule) -> Rule:
     """
     if accumulate.get_attr_dict().get("group"):
         return stock  # With sharded sums, it widens the gradient to reduce it over ranks first.
-    add, placeholder = internals.InplaceAddExt(), Tensor(0.0, ms.float16)
+    is_zero_bubble = ms.get_auto_parallel_context("pipeline_scheduler") == ZERO_BUBBLE_V
+    add, placeholder = _add_postponably if is_zero_bubble else internals.InplaceAddExt(), Tensor(0.0, ms.float16)
 
     def bprop(weight: Tensor, running_sum: Tensor, out: Tensor, dout: Tensor) -> Any:
         unused = _cast(placeholder, weight.dtype), _cast(placeholder, running_sum.dtype)

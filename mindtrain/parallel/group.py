@@ -10,6 +10,8 @@ import mindspore as ms
 from mindspore import Tensor, ops
 from mindspore.communication import GlobalComm, create_group, get_group_size
 
+from mindtrain.operators import narrow
+
 
 @functools.cache
 def _group_name(ranks: tuple[int, ...]) -> str:
@@ -52,7 +54,7 @@ class Group:
         if self.size == 1:
             return x
         length = x.shape[0] // self.size
-        return ops.narrow(x, 0, self.index * length, length)
+        return narrow(x, 0, self.index * length, length)
 
     def in_place_among_zeros(self, part: Tensor) -> Tensor:
         """Return a tensor with this rank's part where `own_part` would take it from, so that a sum joins the parts."""

@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from mindtrain.config.sections import AUTO_PARALLEL, DATA_PARALLEL, Recipe
+from mindtrain.config.sections import AUTO_PARALLEL, DATA_PARALLEL, GPIPE, ONE_F_ONE_B, ZERO_BUBBLE_V, Recipe
 from mindtrain.errors import InputError, Problems
 
 CARDS_A_SERVER = 8
+_MOST_LAYERS_WITH_SHARDED_SUMS = 8
 PARTITION_RULE = "MindSpore splits a model or its optimiser only over 2 or 4 devices, or a multiple of 8."
 
 
@@ -28,6 +30,9 @@ class Layout:
     mp: int = 1
     pp: int = 1
     ep: int = 1
+    pp_chunks: int = 1
+    """How many separate runs of layers each pipeline stage holds."""
+    pp_schedule: str = ONE_F_ONE_B
     micro_interleave: int = 1
     """How many micro-batches are interleaved as one, so that one computes while another communicates."""
     sequence_parallel: bool = False
@@ -54,6 +59,11 @@ class Layout:
         """The number of rows that a data shard is given each step. Filler rows make up any shortfall."""
         return self.micro_batches * self.micro_interleave * self.micro_rows
 
+    @property
+    def loss_stage(self) -> int:
+        """The stage that holds the head. A V-shaped pipeline ends where it began."""
+        return 0 if self.pp_schedule == ZERO_BUBBLE_V else self.pp - 1
+
     def stage_of(self, rank: int) -> int:
         return rank // self.stage_ranks
 
@@ -79,11 +89,17 @@ class Layout:
     def __str__(self) -> str:
         degrees = {"dp": self.dp, "cp": self.cp, "mp": self.mp, "pp": self.pp}
         split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one device"
+        chunks = f" ({self.pp_chunks} chunks a stage, {self.pp_schedule})" if self.pp_chunks > 1 else ""
         experts = f", ep {self.ep}" if self.ep > 1 else ""
         batches = (
             f"{self.micro_batches * self.micro_interleave} micro-batch(es) of {self.micro_rows} row(s) a data shard"
         )
-        return f"{split}{experts}; global batch {self.global_batch}, as {batches}"
+        return f"{split}{chunks}{experts}; global batch {self.global_batch}, as {batches}"
+
+
+def can_shard_sums(layout: Layout, layers: int) -> bool:
+    """Outside a pipeline, MindSpore takes a time to compile sharded gradient sums that is exponential in the depth."""
+    return layout.pp > 1 or layers <= _MOST_LAYERS_WITH_SHARDED_SUMS
 
 
 def launched_ranks() -> int | None:
@@ -99,7 +115,9 @@ def plan_layout(recipe: Recipe, devices: int | None) -> Layout:
     if recipe.context.device_target == "CPU":
         return _folded(recipe, devices or 1)
     layout = as_written(recipe, devices)
-    _check(recipe, layout, devices or layout.ranks, layout.partitioned)
+    if not recipe.trains:
+        layout = replace(layout, pp_chunks=1, pp_schedule=ONE_F_ONE_B)  # MindSpore interleaves only in training.
+    _check(recipe, layout, devices or layout.ranks, layout.partitioned, _schedule_problems(recipe, layout))
     return layout
 
 
@@ -122,6 +140,7 @@ def as_written(recipe: Recipe, devices: int | None) -> Layout:
     # Keeping a recomputed layer's input in slices is just what sequence parallelism does, at no extra traffic.
     recompute = recipe.recompute_config
     slices_kept_activations = recompute.recompute_slice_activation and bool(recompute.recompute)
+    chunks, schedule = _chunks_and_schedule(recipe)
     return Layout(
         global_batch,
         micro_batches,
@@ -131,6 +150,8 @@ def as_written(recipe: Recipe, devices: int | None) -> Layout:
         mp=degrees.model_parallel,
         pp=degrees.pipeline_stage,
         ep=degrees.expert_parallel,
+        pp_chunks=chunks,
+        pp_schedule=schedule,
         micro_interleave=interleave,
         sequence_parallel=(degrees.use_seq_parallel or slices_kept_activations) and degrees.model_parallel > 1,
         sharded_optimizer=recipe.parallel.enable_parallel_optimizer,
@@ -143,6 +164,56 @@ def as_written(recipe: Recipe, devices: int | None) -> Layout:
     )
 
 
+def _chunks_and_schedule(recipe: Recipe) -> tuple[int, str]:
+    """Either key turns interleaving on. Like `micro_batch_num`, they mean nothing without a pipeline."""
+    if recipe.parallel_config.pipeline_stage == 1:
+        return 1, ONE_F_ONE_B
+    schedule = recipe.parallel.pipeline_config.pipeline_scheduler
+    return recipe.model.pp_interleave_num or (2 if schedule == ZERO_BUBBLE_V else 1), schedule
+
+
+def _schedule_problems(recipe: Recipe, layout: Layout) -> Iterator[str]:
+    chunks, schedule = layout.pp_chunks, layout.pp_schedule
+    is_v = schedule == ZERO_BUBBLE_V
+    if is_v and chunks != 2:
+        yield f"model.model_config.pp_interleave_num: it is {chunks}, but {schedule} gives each stage 2 chunks."
+    elif schedule == GPIPE and chunks == 1:
+        yield (
+            f"parallel.pipeline_config.pipeline_scheduler: {schedule} needs a pp_interleave_num of 2 or more. "
+            f"For a plain pipeline use {ONE_F_ONE_B}, which waits no longer and keeps less."
+        )
+    elif chunks > 1 and recipe.parallel.pipeline_config.pipeline_interleave is False:
+        asking = f"pipeline_scheduler {schedule}" if is_v else f"pp_interleave_num {chunks}"
+        yield (
+            f"parallel.pipeline_config.pipeline_interleave: it is False, but {asking} asks for an interleaved "
+            "pipeline. Set it to True, or remove that key."
+        )
+    if chunks > 1 and layout.micro_interleave > 1:
+        yield (
+            f"micro_batch_interleave_num: it is {layout.micro_interleave}, with which MindSpore computes a pipeline "
+            "of several chunks a stage wrongly. Set it to 1, and raise micro_batch_num to keep the global batch."
+        )
+    if is_v and layout.dp * layout.cp > 1 and (keys := keys_that_shard_sums(recipe, layout)):
+        yield (
+            f"{keys[0]}: it reduces each weight's gradient over ranks as soon as it is made, so {schedule} has none "
+            f"to put off. Set it to False, or use {ONE_F_ONE_B}."
+        )
+    if layout.micro_batches < layout.pp * (1 + is_v):
+        yield (
+            f"parallel_config.micro_batch_num: {layout.micro_batches} cannot fill {layout.pp} stages; "
+            f"it must be at least {f'twice pipeline_stage under {schedule}' if is_v else 'pipeline_stage'}."
+        )
+
+
+def keys_that_shard_sums(recipe: Recipe, layout: Layout) -> list[str]:
+    is_asked_for = recipe.parallel.parallel_optimizer_config.gradient_accumulation_shard
+    asking = {
+        "parallel.parallel_optimizer_config.gradient_accumulation_shard": is_asked_for,
+        "recompute_config.parallel_optimizer_comm_recompute": layout.regathers_weights,
+    }
+    return [key for key, is_set in asking.items() if is_set and layout.sharded_optimizer]
+
+
 def _for_prediction(recipe: Recipe, devices: int | None) -> Layout:
     """A single new token cannot be split, so ranks that would share a row's tokens take prompts of their own."""
     rows = recipe.predict_batch_size or recipe.runner_config.batch_size
@@ -150,7 +221,7 @@ def _for_prediction(recipe: Recipe, devices: int | None) -> Layout:
         return Layout(rows * (devices or 1), 1, rows, dp=devices or 1)
     written = as_written(recipe, devices)
     dp, is_split = written.dp * written.cp, written.mp * written.pp > 1
-    _check(recipe, replace(written, micro_batches=written.pp), devices or written.ranks, is_split)
+    _check(recipe, written, devices or written.ranks, is_split)
     return Layout(
         rows * dp,
         1,
@@ -177,7 +248,7 @@ def _folded(recipe: Recipe, workers: int) -> Layout:
     return Layout(global_batch, micro_batches, micro_rows, dp=workers, row_slices=written.row_slices)
 
 
-def _check(recipe: Recipe, layout: Layout, devices: int, is_split: bool) -> None:
+def _check(recipe: Recipe, layout: Layout, devices: int, is_split: bool, of_schedule: Iterable[str] = ()) -> None:
     problems = Problems()
     if devices != layout.ranks and not recipe.use_parallel:
         problems.add(f"use_parallel: it is False, but the job has {devices} devices. Pass --use_parallel True.")
@@ -191,11 +262,7 @@ def _check(recipe: Recipe, layout: Layout, devices: int, is_split: bool) -> None
             f"parallel_config: the job has {devices} devices. {PARTITION_RULE} "
             "Any number can each hold all of it, with parallel.parallel_mode 0 and no enable_parallel_optimizer."
         )
-    if layout.micro_batches < layout.pp:
-        problems.add(
-            f"parallel_config.micro_batch_num: {layout.micro_batches} cannot fill {layout.pp} stages; "
-            "it must be at least pipeline_stage."
-        )
+    problems.add(*of_schedule)
     if layout.stage_ranks % layout.ep:
         problems.add(
             f"parallel_config.expert_parallel: {layout.ep} does not divide a stage's {layout.stage_ranks} device(s)."

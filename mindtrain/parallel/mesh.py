@@ -85,12 +85,12 @@ class Mesh:
         return math.prod(sizes[name] for name in _axis_names(split))
 
     def per_rank(
-        self, function: Callable[..., Tensor], inputs: Sequence[Split], output: Output, writes: int | None = None
+        self, function: Callable[..., Tensor], inputs: Sequence[Split], output: Output, writes: tuple[int, ...] = ()
     ) -> Callable[..., Tensor]:
         """Return `function`, which is written for one rank's slices, as an operator on whole tensors.
 
         It has one result: MindSpore 2.9 confuses the results of a partitioned Morph that has several.
-        `writes` is the position of an input, a parameter, that it changes in place.
+        `writes` has the positions of the inputs, all parameters, that it changes in place.
         """
         if not (self.layout.partitioned and self._connect):
             return function
@@ -107,13 +107,13 @@ class Mesh:
         operator = ops.Morph(_fixed_arity(len(inputs))(function), shape, dtype)
         operator.add_prim_attr("self_define_shard", True)
         # Morph assumes side effects, and ordering needless ones makes some compiler passes exponential.
-        for effect in ("side_effect_mem", "side_effect_io") if writes is None else ("side_effect_io",):
+        for effect in ("side_effect_io",) if writes else ("side_effect_mem", "side_effect_io"):
             operator.del_prim_attr(effect)
         operator = operator.shard(tuple(placed[:-1]), (placed[-1],))
-        return operator if writes is None else _after_reading(operator, writes)
+        return _after_reading(operator, writes) if writes else operator
 
 
-def _after_reading(operator: Callable[..., Tensor], written: int) -> Callable[..., Tensor]:
+def _after_reading(operator: Callable[..., Tensor], written: tuple[int, ...]) -> Callable[..., Tensor]:
     """Return `operator` reading its other weights first, as one with no side effect would.
 
     Cutting a pipeline starts each later stage from an untyped ordering token, which a Morph refuses.
@@ -122,7 +122,7 @@ def _after_reading(operator: Callable[..., Tensor], written: int) -> Callable[..
     read = internals.weight_reader()
 
     def call(*inputs: Tensor) -> Tensor:
-        return operator(*[value if index == written else read(value) for index, value in enumerate(inputs)])
+        return operator(*[value if index in written else read(value) for index, value in enumerate(inputs)])
 
     return call
 

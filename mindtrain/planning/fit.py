@@ -82,9 +82,7 @@ def fit_of(job: Job, chip: str, local_workers: int, knows_rows: bool = True) -> 
         share = max(host - IDLE_PROCESS_MIB, 0) // local_workers
         return Fit(subject, CPU, stages, least, share, reason, swap_mib() // local_workers)
     card, stages = CardMemory.of(recipe, chip, job.layout), estimate_memory(job)
-    # The estimate leaves out what selective recomputation saves.
-    counts_activations = knows_rows and not recipe.recompute_config.select_recompute
-    least = max(_least_mib(stage, counts_activations) for stage in stages)
+    least = max(_least_mib(stage, knows_rows) for stage in stages)
     return Fit(subject, card.chip, stages, least, card.cap_mib, card.reason)
 
 

@@ -6,6 +6,7 @@ or in the update, when every gradient is. The few factors below were fitted to t
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from typing import NamedTuple
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.config.sections import OptimizerSharding
 from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.pipeline import Place
+from mindtrain.planning.in_flight import fullest_moments
 from mindtrain.planning.parts import Part, Weight, parts_of
 from mindtrain.tasks.building import unsplit_meta_model
 from mindtrain.training.job import Job
@@ -52,7 +55,7 @@ def estimate_memory(job: Job) -> list[StageMemory]:
         sizing.stage(
             stage,
             [part for part, place in placed if place.stage == stage],
-            [place.is_recomputed for _, place in placed if place.stage == stage],
+            [place for _, place in placed if place.stage == stage],
         )
         for stage in range(job.layout.pp)
     ]
@@ -64,8 +67,10 @@ class _Bytes(NamedTuple):
     state: float = 0
     gathered: float = 0
     """The whole working copy of a weight that the optimiser shards."""
-    gradient: float = 0
-    """The gradient as the backward pass makes it."""
+    waiting: float = 0
+    """What is held of its gradient until the backward pass ends."""
+    working: float = 0
+    """What is held beside that for a moment."""
     final_gradient: float = 0
     """The gradient as the update holds it, which is in float32 and is a copy of any running sum."""
     reshaped: float = 0
@@ -79,9 +84,10 @@ class Sizing:
 
     def __init__(self, layout: Layout, sharding: OptimizerSharding, trains: bool, rows: int = 1) -> None:
         self.layout, self.sharding, self.trains, self.rows = layout, sharding, trains, rows
+        self.shards_sums = sharding.gradient_accumulation_shard or layout.regathers_weights
         self._known: dict[int, tuple[_Bytes, _Bytes]] = {}
 
-    def _shards(self, weight: Weight, size: int) -> int:
+    def shards(self, weight: Weight, size: int) -> int:
         layout, degrees = self.layout, (self.layout.mp, self.layout.ep, self.layout.dp)
         if not layout.sharded_optimizer or size * weight.itemsize < self.sharding.parallel_optimizer_threshold * 1024:
             return 1
@@ -91,20 +97,28 @@ class Sizing:
         return 1 if weight.shape[0] // weight.pieces(*degrees, axes=1) % shards else shards
 
     def _of_weight(self, weight: Weight) -> _Bytes:
-        layout, width = self.layout, weight.itemsize
+        layout, width, accumulates = self.layout, weight.itemsize, self.layout.micro_batches > 1
         size = math.prod(weight.shape) // weight.pieces(layout.mp, layout.ep, layout.dp)
-        if weight.is_copy and layout.pp == 1:
-            return _Bytes(gradient=size * width * self.trains, tied_gradient=size * width * self.trains)
+        if weight.is_copy and layout.loss_stage == 0:
+            made = size * width * self.trains
+            return _Bytes(waiting=made * (not accumulates), working=3 * made * accumulates, tied_gradient=made)
         if not (self.trains and weight.trains):
             return _Bytes(size * width)
-        shards, accumulates = self._shards(weight, size), layout.micro_batches > 1
-        shards_sums = self.sharding.gradient_accumulation_shard or layout.regathers_weights
+        shards = self.shards(weight, size)
         updated = width + 4 * (width < 4) + weight.state.per_element
-        state = updated / shards + 4 * accumulates / (shards if shards_sums else 1)
+        state = updated / shards + 4 * accumulates / (shards if self.shards_sums else 1)
+        has_copies = layout.partitioned and layout.stage_ranks > weight.pieces(layout.mp, layout.ep, layout.dp)
+        if (self.shards_sums and shards > 1) if accumulates else has_copies:
+            # Another stream sums it over ranks in float32, and the pool frees neither end until the streams next meet.
+            waiting, working = 4 + 4 / shards, width * (width < 4)
+        else:
+            # A micro-batch's gradient is widened and added at once. With no accumulation, it waits for the update.
+            waiting, working = (0, 3 * width) if accumulates else (width, 0)
         return _Bytes(
             size * state + weight.state.whole,
             size * width * (shards > 1),
-            size * width,
+            size * waiting,
+            size * working,
             size * 4 / shards,
             size * width * weight.is_reshaped * accumulates,
         )
@@ -116,41 +130,44 @@ class Sizing:
             self._known[id(part)] = _Bytes(*map(sum, by_kind)), _Bytes(*map(max, by_kind))
         return self._known[id(part)]
 
-    def state_mib(self, parts: Sequence[Part]) -> int:
-        return math.ceil(sum(self._of_part(part)[0].state for part in parts) / MIB)
+    def state_bytes(self, part: Part) -> float:
+        return self._of_part(part)[0].state
 
-    def stage(self, number: int, parts: Sequence[Part], recomputed: Sequence[bool]) -> StageMemory:
+    def stage(self, number: int, parts: Sequence[Part], places: Sequence[Place]) -> StageMemory:
         if self.trains:
-            above = max(self._in_backward(number, parts, recomputed), self._in_update(parts))
+            above = max(self._in_backward(number, parts, places), self._in_update(parts))
         else:
             above = self.rows * max(max(part.kept, part.passing) + part.boundary for part in parts)
-        return StageMemory(number, self.state_mib(parts), math.ceil(above / MIB))
+        return StageMemory(number, math.ceil(sum(map(self.state_bytes, parts)) / MIB), math.ceil(above / MIB))
 
     def _in_update(self, parts: Sequence[Part]) -> float:
         sizes = [self._of_part(part) for part in parts]
         largest = max(most.final_gradient for _, most in sizes)
         return sum(total.final_gradient for total, _ in sizes) + _COPIES_IN_UPDATE * largest
 
-    def _in_backward(self, number: int, parts: Sequence[Part], recomputed: Sequence[bool]) -> float:
+    def _in_backward(self, number: int, parts: Sequence[Part], places: Sequence[Place]) -> float:
         layout, rows, accumulates = self.layout, self.rows * self.layout.micro_interleave, self.layout.micro_batches > 1
         # The backward pass ends at the first weight that trains.
         first = 0 if number else next((index for index, part in enumerate(parts) if part.trains), 0)
         # The two gradients of a tied table are added last of all, into a third tensor.
         tied_sum = 0 if accumulates else sum(self._of_part(part)[0].tied_gradient for part in parts)
-        steps, kept_so_far, gathered = [], 0.0, 0.0
-        for index, (part, is_recomputed) in enumerate(zip(parts, recomputed)):
+        steps, kept_by_chunk, gathered = [], [0.0] * layout.pp_chunks, 0.0
+        for index, (part, place) in enumerate(zip(parts, places)):
             total, most = self._of_part(part)
             whole = rows * part.kept + total.reshaped
-            kept = 0 if index < first else rows * part.boundary if is_recomputed else whole
-            gathered += total.gathered * (part.kept > 0)  # the backward pass of a lookup does not read its table
-            # A micro-batch's gradient is widened and added at once. With no accumulation, it waits for the update.
-            working = max(rows * part.passing, most.gradient * (3 if accumulates else 1)) + tied_sum * (index == 0)
-            steps.append((kept_so_far + whole + working, gathered, 0 if accumulates else total.gradient))
-            kept_so_far += kept
-        # Under the one-forward-one-backward schedule, an earlier stage has more micro-batches in flight.
-        others = (min(layout.micro_batches, layout.pp - number) - 1) * kept_so_far
-        peak, waiting = 0.0, 0.0
-        for live, gathered_so_far, gradient in reversed(steps):
-            peak = max(peak, live + waiting + (gathered if accumulates else gathered_so_far))
+            kept = 0 if index < first else rows * part.boundary if place.is_recomputed else whole
+            kept -= rows * part.cheap * (place.is_selective and index >= first)
+            # The backward pass of a lookup does not read its table, which is freed unless the sums are sharded.
+            gathered += total.gathered * (part.kept > 0 or (accumulates and self.shards_sums))
+            working = max(rows * part.passing, most.working + total.waiting) + tied_sum * (index == 0)
+            live = kept_by_chunk[place.chunk] + whole + working
+            steps.append((place.chunk, live, gathered, total.waiting))
+            kept_by_chunk[place.chunk] += kept
+        peaks, waiting = [0.0] * layout.pp_chunks, 0.0
+        for chunk, live, gathered_so_far, gradient in reversed(steps):
+            peaks[chunk] = max(peaks[chunk], live + waiting + (gathered if accumulates else gathered_so_far))
             waiting += gradient
-        return others + peak
+        return max(
+            peaks[chunk] - kept_by_chunk[chunk] + sum(map(operator.mul, in_flight, kept_by_chunk))
+            for chunk, in_flight in fullest_moments(layout, number)
+        )

@@ -9,6 +9,7 @@ from mindspore import nn
 
 from mindtrain.config.sections import Recipe
 from mindtrain.layers.base import stated, stated_within
+from mindtrain.layers.mlp import MLP, GatedMLP
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh, Split
 from mindtrain.tasks.network import Network
@@ -22,7 +23,7 @@ class Weight(NamedTuple):
     trains: bool
     is_reshaped: bool
     is_copy: bool
-    """The head's use of a tied table, which is a tensor of its own only in a pipeline."""
+    """The head's use of a tied table, which is a tensor of its own only where the head is on another stage."""
     state: StateBytes
 
     def pieces(self, mp: int, ep: int, dp: int, axes: int | None = None) -> int:
@@ -34,6 +35,8 @@ class Part:
     weights: tuple[Weight, ...]
     kept: int
     """Bytes saved for the backward pass."""
+    cheap: int
+    """Those of them that `select_recompute` makes again instead."""
     passing: int
     """Bytes needed for a moment."""
     boundary: int
@@ -59,6 +62,19 @@ def _optimizer_state(model: Network, recipe: Recipe, layout: Layout) -> dict[str
     return sizes
 
 
+def _cheap_bytes(cell: nn.Cell, layout: Layout) -> int:
+    """Return what is kept only as the result of a kernel that is cheap to recompute, or within one."""
+    kept = stated(cell, "kept_bytes")
+    if stated(cell, "cheap_to_recompute"):
+        return kept
+    if isinstance(cell, MLP | GatedMLP):
+        # It keeps its input, and two or three tensors of its width. One of those is the activation's result.
+        width = cell.down.inputs / layout.mp
+        return int(kept * width / (cell.down.outputs + width * (2 if isinstance(cell, MLP) else 3)))
+    # A norm's result is as large as its input. With sequence parallelism, the next layer keeps a gathered copy instead.
+    return stated(cell, "input_bytes") * (not layout.sequence_parallel)
+
+
 def parts_of(model: Network, recipe: Recipe, layout: Layout) -> Parts:
     """`model` was built for `layout`, and `recipe` says which optimiser trains it, if any does."""
     state = _optimizer_state(model, recipe, layout)
@@ -81,6 +97,7 @@ def parts_of(model: Network, recipe: Recipe, layout: Layout) -> Parts:
         return Part(
             tuple(weight(parameter, is_last) for parameter in cell.get_parameters()),
             kept=sum(stated_within(cell, "kept_bytes")),
+            cheap=sum(_cheap_bytes(inner, layout) for _, inner in cell.cells_and_names()),
             passing=max(stated_within(cell, "passing_bytes")),
             boundary=next(filter(None, stated_within(cell, "input_bytes")), 0),
             is_encoder_block=stated(cell, "is_encoder_block"),

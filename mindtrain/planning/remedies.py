@@ -4,6 +4,7 @@ The layouts come from the search that `plan` uses. Each is then applied to the r
 estimate it, so a user who runs `check` again with the flags gets the figure that was promised.
 """
 
+import itertools
 import json
 import shlex
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import plan_layout
 from mindtrain.planning.memory import estimate_memory
-from mindtrain.planning.search import Plan, Search, without_layout
+from mindtrain.planning.plan import Plan
+from mindtrain.planning.search import Search, without_layout
 from mindtrain.training.job import Job, JobProblems, with_meta_model
 
 _CLUSTER_SIZES = [2**power for power in range(11)]
@@ -45,8 +47,20 @@ def remedies(job: Job, chip: str) -> list[Remedy]:
     tried = (_if_it_fits(job, chip, overrides) for overrides in _layout_changes(job, chip))
     found = [next(filter(None, tried), None)]
     if lighter := job.choice.config.lighter_settings:
-        found.append(_if_it_fits(job, chip, {f"{SETTINGS_KEY}.{key}": value for key, value in lighter.items()}))
+        settings = {f"{SETTINGS_KEY}.{key}": value for key, value in lighter.items()}
+        tried = (_if_it_fits(job, chip, settings | overrides) for overrides in _ways_to_keep_less(job))
+        found.append(next(filter(None, tried), None))
     return list(filter(None, found))
+
+
+def _ways_to_keep_less(job: Job) -> Iterator[dict[str, Any]]:
+    """Yield ever slower changes that keep the devices and the global batch."""
+    yield {}
+    yield {"recompute_config.recompute": True}
+    if job.layout.pp == 1:
+        steps = job.layout.micro_batches * job.layout.micro_rows
+        one_row = {"runner_config.batch_size": 1, "runner_config.gradient_accumulation_steps": steps}
+        yield {"recompute_config.recompute": True} | one_row
 
 
 def _layout_changes(job: Job, chip: str) -> Iterator[dict[str, Any]]:
@@ -62,13 +76,13 @@ def _plans(job: Job, chip: str) -> Iterator[Plan]:
     if single is None:
         return
     layout, predicts = job.layout, job.recipe.predicts
-    search = Search(single, layout.micro_rows if predicts else layout.global_batch, chip, layout.cp)
+    search = Search(single, layout.micro_rows if predicts else layout.global_batch, chip)
     sizes = [layout.ranks, *(size for size in _CLUSTER_SIZES if size > layout.ranks)]
     for devices in sizes:
-        yield from search.ranked(devices)[:_PLANS_TRIED_A_SIZE]
+        yield from itertools.islice(search.ranked(devices), _PLANS_TRIED_A_SIZE)
     # A small batch has too few rows to fill a pipeline. Changing it changes the run, so it is the last resort.
     for devices in (size for size in sizes if size > layout.global_batch and not predicts):
-        yield from search.at_global_batch(devices).ranked(devices)[:_PLANS_TRIED_A_SIZE]
+        yield from itertools.islice(search.at_global_batch(devices).ranked(devices), _PLANS_TRIED_A_SIZE)
 
 
 def _if_it_fits(job: Job, chip: str, overrides: dict[str, Any]) -> Remedy | None:

@@ -1,5 +1,6 @@
 """What one rank's step does, counted from its graph and from the compiler's log."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -9,27 +10,31 @@ from mindtrain.rehearsal.graph import Operation, RankGraph
 
 COLLECTIVES = ("AllGather", "AllReduce", "AlltoAll", "AlltoAllV", "Broadcast", "Receive", "ReduceScatter", "Send")
 _FUSED = re.compile(
-    r"FlashAttentionScore|GroupedMatmul|(Inner)?MoeToken|(Rms|Layer)Norm|RotaryPositionEmbedding|Swiglu|(Fast)?Ge[Ll][Uu]|AdamW$"
+    r"(Flash|FusedInfer)AttentionScore|GroupedMatmul|(Inner)?MoeToken|(Rms|Layer)Norm|RotaryPositionEmbedding|Swiglu|(Fast)?Ge[Ll][Uu]|AdamW$"
 )
-_NO_WORK = {"Load", "Reshape", "Shape", "StopGradient", "ExpandDims", "Squeeze", "ScalarToTensor"}
+NO_WORK = {"Load", "Reshape", "Shape", "StopGradient", "ExpandDims", "Squeeze", "ScalarToTensor"}
 # Tuple bookkeeping always runs on the host, and a view only rewrites strides.
-_NO_DATA = re.compile(r"Real(MakeTuple|TupleGetItem|MakeList)|.*View|Reshape|Shape")
-_PRODUCT = re.compile(r"Mat[Mm]ul|Dense")
-_HOST_READS = ("TensorToList", "TensorToScalar", "TensorToTuple")
+NO_DATA = re.compile(r"Real(MakeTuple|TupleGetItem|MakeList)|.*View|Reshape|Shape")
+_CACHE_WRITE = "KVCacheScatterUpdate"
+PRODUCT = re.compile(r"Mat[Mm]ul|Dense")
+HOST_READS = ("TensorToList", "TensorToScalar", "TensorToTuple")
 MIB = 2**20
 
 
-def _product_flops(operation: Operation, arguments: list[Any]) -> float:
-    """Two for each multiplication. However they are transposed, the three matrices' sizes hold m, k and n twice."""
+def _matrix_shapes(operation: Operation, arguments: list[Any]) -> list[tuple[int, ...]]:
     operands = [
         item for argument in arguments[:2] for item in (argument if type(argument) in (list, tuple) else [argument])
     ]
-    shapes = [item.shape for item in (*operands, *operation.results[:1]) if item is not None]
+    return [item.shape for item in (*operands, *operation.results[:1]) if item is not None]
+
+
+def product_flops(name: str, shapes: list[tuple[int, ...]]) -> float:
+    """Two for each multiplication. However they are transposed, the three matrices' sizes hold m, k and n twice."""
     if len(shapes) < 3 or any(min(shape, default=0) < 0 for shape in shapes):
         return 0.0
     stacked = [math.prod(shape[:-2]) for shape in shapes]
     # A batch repeats the product. A stack of experts does not: each row meets one of them.
-    repeats = 1 if "Grouped" in operation.name else max(stacked)
+    repeats = 1 if "Grouped" in name else max(stacked)
     return 2 * repeats * math.sqrt(math.prod(math.prod(shape[-2:]) for shape in shapes))
 
 
@@ -38,13 +43,15 @@ def count_graph(graph: RankGraph) -> dict[str, Any]:
     output_bytes: Counter[str] = Counter()
     products = 0.0
     for operation, arguments in graph.typed_operations():
-        if _PRODUCT.search(operation.name):
-            products += _product_flops(operation, arguments)
-        if operation.name not in _NO_WORK:
+        if PRODUCT.search(operation.name):
+            products += product_flops(operation.name, _matrix_shapes(operation, arguments))
+        if operation.name not in NO_WORK:
             calls[operation.name] += 1
-            output_bytes[operation.name] += sum(result.nbytes for result in operation.results)
+            # A cache write's result is the cache itself, of which it writes only the new slots.
+            written = arguments[2:3] if operation.name == _CACHE_WRITE else operation.results
+            output_bytes[operation.name] += sum(result.nbytes for result in written)
     others = [
-        name for name in calls if name not in COLLECTIVES and not _PRODUCT.search(name) and "FlashAttention" not in name
+        name for name in calls if name not in COLLECTIVES and not PRODUCT.search(name) and "AttentionScore" not in name
     ]
     return {
         "operators": sum(calls.values()),
@@ -62,7 +69,13 @@ def count_graph(graph: RankGraph) -> dict[str, Any]:
 def count_host_reads(graph: RankGraph) -> dict[str, int]:
     """Count the operators that turn a tensor into host values. Each runs on the CPU, after waiting for the card."""
     calls = Counter(operation.name for operation in graph.operations())
-    return {name: calls[name] for name in _HOST_READS if calls[name]}
+    return {name: calls[name] for name in HOST_READS if calls[name]}
+
+
+def count_runs_of_host_reads(graph: RankGraph) -> int:
+    """Count the reads in the graph's own order, taking those with no work between them as one."""
+    names = (each.name for each in graph.operations() if each.name not in NO_WORK and not NO_DATA.fullmatch(each.name))
+    return sum(is_read for is_read, _ in itertools.groupby(names, (*HOST_READS, "MoveTo").__contains__))
 
 
 def read_compiler_log(text: str) -> dict[str, Any]:
@@ -79,5 +92,5 @@ def read_compiler_log(text: str) -> dict[str, Any]:
         "peak_memory_mib": peak("without fragments"),
         "peak_with_fragments_mib": peak("with fragments"),
         "slow_operators": sorted(selected("aclop")),
-        "host_operators": sorted(name for name in on_host if not _NO_DATA.fullmatch(name)),
+        "host_operators": sorted(name for name in on_host if not NO_DATA.fullmatch(name)),
     }

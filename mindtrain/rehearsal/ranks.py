@@ -1,5 +1,7 @@
 """Compiling ranks of a job, each in a child process under MindSpore's dry run."""
 
+import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.machine import usable_cores
 from mindtrain.rehearsal.card.toolkit import compiler_environment
+from mindtrain.rehearsal.timeline import recording
 from mindtrain.rows import RowShape
 
 _KERNEL_SELECTION_LOG = "13000"
@@ -28,6 +31,8 @@ class Request(BaseModel):
     rates: list[float]
     plans_memory: bool = False
     """Also select kernels and go through a step's allocations, rather than stop after partitioning."""
+    records_step: bool = False
+    """Also keep what the timeline reads."""
 
 
 class CompiledRank(BaseModel):
@@ -38,6 +43,8 @@ class CompiledRank(BaseModel):
     decode_graph: Path | None = None
     launches: Path | None = None
     """The dry run's record of the communication that it launched, if there was any."""
+    record: Path | None = None
+    """The folder that has a training step's launches and final graphs, for the timeline."""
     notes: list[str] = []
     refusals: list[str] = []
 
@@ -59,18 +66,21 @@ def compile_ranks(request: Request, ranks: Sequence[int], folder: Path) -> list[
     if request.recipe.context.save_graphs:
         saved_graphs = folder / request.recipe.context.save_graphs_path
     folder.mkdir(parents=True, exist_ok=True)
+    adds_graphs = request.records_step and not saves_graphs(request.recipe)
 
     def compile_rank(rank: int) -> CompiledRank:
         result, log = folder / f"rank_{rank}.json", folder / f"rank_{rank}.log"
-        launches = saved_graphs / f"rank_{rank}" / "execute_order" / "comm_execute_order.csv"
+        record = recording.rank_folder(saved_graphs, rank, request.devices)
+        launches = record / recording.COMMUNICATION
         result.unlink(missing_ok=True)
         if request.plans_memory:
-            launches.unlink(missing_ok=True)
-        with log.open("wb") as output:
+            recording.remove_files(record, recording.COMMUNICATION, recording.ORDER, recording.FINAL_GRAPHS)
+        with contextlib.ExitStack() as stack, log.open("wb") as output:
+            variables = stack.enter_context(recording.saving_final_graphs(record)) if adds_graphs else {}
             finished = subprocess.run(
                 [sys.executable, "-m", "mindtrain.rehearsal.worker", str(result)],
                 input=request.model_dump_json(by_alias=True).encode(),
-                env=environment | {"RANK_ID": str(rank)},
+                env=environment | variables | {"RANK_ID": str(rank)},
                 stdout=output,
                 stderr=output,
             )
@@ -81,6 +91,8 @@ def compile_ranks(request: Request, ranks: Sequence[int], folder: Path) -> list[
             raise InputError(*compiled.refusals)
         if request.plans_memory and launches.exists():
             compiled.launches = launches
+        if request.records_step and (record / recording.ORDER).exists() and any(record.glob(recording.FINAL_GRAPHS)):
+            compiled.record = record
         return compiled
 
     with ThreadPoolExecutor(min(usable_cores(), _MAX_PROCESSES)) as pool:
@@ -88,6 +100,11 @@ def compile_ranks(request: Request, ranks: Sequence[int], folder: Path) -> list[
             return list(pool.map(compile_rank, ranks))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def saves_graphs(recipe: Recipe) -> bool:
+    """Return whether the user asked for the compiler's graphs. They are then neither filtered nor removed."""
+    return bool(recipe.context.save_graphs) or os.environ.get("MS_DEV_SAVE_GRAPHS", "0") != "0"
 
 
 def _is_launcher_variable(name: str) -> bool:

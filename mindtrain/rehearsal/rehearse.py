@@ -8,11 +8,14 @@ from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import MindtrainError
 from mindtrain.parallel.device import missing_speed_up_file
+from mindtrain.rehearsal.aicpu import aicpu_operators
 from mindtrain.rehearsal.card.toolkit import real_toolkit
-from mindtrain.rehearsal.cost import count_graph, count_host_reads, read_compiler_log
+from mindtrain.rehearsal.cost import count_graph, count_host_reads, count_runs_of_host_reads, read_compiler_log
 from mindtrain.rehearsal.graph import RankGraph
 from mindtrain.rehearsal.pairing import Transfer, by_graph, pairing_problems, read_transfers
-from mindtrain.rehearsal.ranks import CompiledRank, Request, compile_ranks
+from mindtrain.rehearsal.ranks import CompiledRank, Request, compile_ranks, saves_graphs
+from mindtrain.rehearsal.timeline.estimate import estimate_step
+from mindtrain.rehearsal.timeline.recording import FINAL_GRAPHS, remove_files
 from mindtrain.training.job import Job
 from mindtrain.training.run_folder import make_output_dir
 
@@ -81,8 +84,33 @@ def _pair_transfers(job: Job, planned: list[CompiledRank]) -> dict[int, dict[str
     }
 
 
+def _estimate(job: Job, chip: str, planned: list[CompiledRank], trace: Path) -> dict[str, Any] | None:
+    trace.unlink(missing_ok=True)
+    records = {compiled.rank: compiled.record for compiled in planned if compiled.record}
+    if len(records) < len(planned):
+        logger.warning("The step's time was not estimated: the dry run left no record of its launches and graphs.")
+        return None
+    try:
+        return estimate_step(job, chip, records, trace)
+    except MindtrainError as error:  # the compiler's own figures still stand
+        logger.warning(f"The step's time was not estimated. {error}")
+        return None
+    finally:
+        for record in () if saves_graphs(job.recipe) else records.values():
+            remove_files(record, FINAL_GRAPHS)
+
+
 def rehearse(job: Job, chip: str, stages: list[int] | None = None) -> list[dict[str, Any]]:
-    """Return the figures of each stage's first rank."""
+    """Return the figures of each stage's first rank, without the cost of a timeline."""
+    return _rehearse(job, chip, stages, estimates=False)["ranks"]
+
+
+def rehearse_and_estimate(job: Job, chip: str, stages: list[int] | None = None) -> dict[str, Any]:
+    """Return those figures as `ranks`, and a training step's timeline as `estimated_step`."""
+    return _rehearse(job, chip, stages, estimates=job.recipe.trains)
+
+
+def _rehearse(job: Job, chip: str, stages: list[int] | None, estimates: bool) -> dict[str, Any]:
     layout = job.layout
     folder = (make_output_dir(job.recipe) / "rehearsal").resolve()
     rates = job.rates().tolist() if job.recipe.trains else []
@@ -91,29 +119,39 @@ def rehearse(job: Job, chip: str, stages: list[int] | None = None) -> list[dict[
     )
     ranks = [stage * layout.stage_ranks for stage in sorted(set(stages or range(layout.pp)))]
     has_varying_sizes = layout.ep > 1
-    planning = request.model_copy(update={"plans_memory": True})
+    planning = request.model_copy(update={"plans_memory": True, "records_step": estimates})
     planned = compile_ranks(planning, ranks, folder / "balanced" if has_varying_sizes else folder)
     # Only this compile goes through the back end. Experts' loads do not change what crosses between stages.
     paired = _pair_transfers(job, planned)
+    estimate = _estimate(job, chip, planned, folder / "estimated_timeline.json") if estimates else None
+    waits = {stage["stage"]: stage.pop("host_waits") for stage in estimate["stages"]} if estimate else {}
     figures = []
     for compiled, real in zip(planned, compile_ranks(request, ranks, folder) if has_varying_sizes else planned):
         for note in compiled.notes:
             logger.warning(note)
         logged = read_compiler_log(compiled.log.read_text(errors="replace"))
+        on_aicpu = aicpu_operators(logged["slow_operators"], chip)
         # With evenly loaded experts there are no sizes to read back, so this is counted in the real graph.
         host_reads = count_host_reads(RankGraph(real.graph))
+        host_waits = waits.get(layout.stage_of(compiled.rank))
+        if host_waits is not None and has_varying_sizes:
+            with_sizes, without = (count_runs_of_host_reads(RankGraph(each.graph)) for each in (real, compiled))
+            host_waits += with_sizes - without
         figures.append(
             {
                 "rank": compiled.rank,
                 "stage": layout.stage_of(compiled.rank),
                 **logged,
                 **count_graph(RankGraph(compiled.graph)),
+                "slow_operators": [name for name in logged["slow_operators"] if name not in on_aicpu],
+                "aicpu_operators": on_aicpu,
                 "host_operators": sorted({*logged["host_operators"], *host_reads}),
                 "host_reads": host_reads,
+                "host_waits": host_waits,
                 "paired_transfers": paired.get(layout.stage_of(compiled.rank), {}),
                 "graph": str(real.graph),
             }
         )
         if real.decode_graph:
             figures[-1]["decode"] = count_graph(RankGraph(real.decode_graph)) | {"graph": str(real.decode_graph)}
-    return figures
+    return {"ranks": figures, "estimated_step": estimate}

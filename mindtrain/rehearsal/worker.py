@@ -24,7 +24,7 @@ def play_rank(request: Request, result: CompiledRank) -> None:
     job.problems.raise_any()
     os.chdir(result.graph.parent)  # the dry run leaves folders where it works
     ms.runtime.dispatch_threads_num(2)  # with one, the overflow test's branch never returns
-    start_device(recipe, job.layout)
+    start_device(recipe, job.layout, chip=request.chip)
     if standin := os.environ.get(LIBRARY_VARIABLE):
         internals.name_simulated_chip(standin, request.chip, chip_family(request.chip))
     kernels = job.kernels(request.chip)

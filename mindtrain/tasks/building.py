@@ -5,7 +5,7 @@ from mindspore import nn
 
 from mindtrain import registry
 from mindtrain.config.schema import Component
-from mindtrain.config.sections import Recipe, Recompute
+from mindtrain.config.sections import ZERO_BUBBLE_V, Recipe, Recompute
 from mindtrain.errors import InputError, Problems
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.base import stated
@@ -13,12 +13,12 @@ from mindtrain.layers.setup import Generation, Precision, Setup
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
 from mindtrain.models.language_model import LanguageModel
 from mindtrain.models.selection import ModelChoice
-from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.layout import Layout, as_written
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.pipeline import PipelinePlan
 from mindtrain.rows import RowShape
 from mindtrain.tasks.base import Task
-from mindtrain.tasks.checks import network_problems, task_problems
+from mindtrain.tasks.checks import network_problems, schedule_problems, task_problems
 from mindtrain.tasks.network import Network, TaskNetwork
 
 _USUAL_TASK = "causal_lm"
@@ -64,12 +64,10 @@ def build_network(
 ) -> Network:
     """Return the network with lazy zeros for weights, which costs no memory at any size."""
     config, layout = choice.config, mesh.layout
-    problems = Problems()
+    problems, trains = Problems(), recipe.trains and not generation
     problems.add(*config.problems(layout, rows), *_token_problems(layout, rows), *_dtype_problems(config, kernels))
-    # Recomputing saves memory only inside a lazily inlined subgraph, which the CPU backend cannot run.
-    recompute = Recompute() if kernels.chip is None or generation else recipe.recompute_config
     with problems.collect():
-        plan = PipelinePlan.of(config.num_hidden_layers, layout.pp, config.offset, recompute)
+        plan = _training_plan(recipe, config, layout, kernels) if trains else _forward_plan(recipe, config, layout)
     problems.raise_any()
 
     precision = Precision()
@@ -77,10 +75,13 @@ def build_network(
         precision = Precision(**{role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()})
     setup = Setup(mesh, kernels, precision, rows, config.initializer_range, generation=generation)
     network = _network(choice.model_class, config, recipe.task, setup, plan)
-    problems.add(*network_problems(network))
+    problems.add(*network_problems(network), *schedule_problems(network, layout))
     problems.raise_any()
-    _mark_cells(network)
-    _mark_weights(network, recipe.parallel_config.gradient_aggregation_group)
+    _mark_stages(network, layout)
+    _mark_recomputed(network)
+    # A frozen weight has no optimiser state to shard, so sharding it would only add a gather to every step.
+    for weight in network.untrainable_params():
+        weight.parallel_optimizer = False
     return network
 
 
@@ -94,6 +95,22 @@ def has_own_loss(model_class: type[Model]) -> bool:
     return not issubclass(model_class, LanguageModel) or model_class.construct is not nn.Cell.construct
 
 
+def _training_plan(recipe: Recipe, config: ModelConfig, layout: Layout, kernels: KernelChoice) -> PipelinePlan:
+    if layout.pp > 1 and (config.pp_interleave_num or layout.pp_chunks) != layout.pp_chunks:
+        raise InputError(f"{SETTINGS_KEY}.pp_interleave_num: write it there in the recipe, as it decides the layout.")
+    # Recomputing saves memory only inside a lazily inlined subgraph, which the CPU backend cannot run.
+    recompute = Recompute() if kernels.chip is None else recipe.recompute_config
+    layers = config.num_hidden_layers
+    return PipelinePlan.of(layers, layout.pp, config.offset, recompute, layout.pp_chunks, layout.pp_schedule)
+
+
+def _forward_plan(recipe: Recipe, config: ModelConfig, layout: Layout) -> PipelinePlan:
+    """A job that does not train is never interleaved, but its `offset` is written for the chunks of training."""
+    written = as_written(recipe, None) if config.offset and layout.pp > 1 else layout
+    layers, chunks, schedule = config.num_hidden_layers, written.pp_chunks, written.pp_schedule
+    return PipelinePlan.of(layers, layout.pp, config.offset, Recompute(), chunks, schedule).without_interleaving()
+
+
 def _network(
     model_class: type[Model], config: ModelConfig, asked: Component | None, setup: Setup, plan: PipelinePlan
 ) -> Network:
@@ -103,29 +120,24 @@ def _network(
     return TaskNetwork(backbone, task, setup, plan, config.ignore_tensors)  # type: ignore[arg-type]
 
 
-def _mark_cells(network: Network) -> None:
+def _mark_stages(network: Network, layout: Layout) -> None:
     """Tell MindSpore's compiler the pipeline plan."""
+    if layout.pp == 1:
+        return
+    for cell, place in (*network.places(), *zip(network.beside_layers(), network.plan.layers())):
+        cell.pipeline_stage = place.stage
+        # Elsewhere the compiler starts a new chunk where data goes back to an earlier stage. A V turns within one.
+        if layout.pp_schedule == ZERO_BUBBLE_V:
+            cell.pipeline_segment = place.chunk
+
+
+def _mark_recomputed(network: Network) -> None:
     for cell, place in network.places():
-        if network.plan.last_stage:
-            cell.pipeline_stage = place.stage
         if place.is_recomputed:
             cell.recompute()
         for _, inner in cell.cells_and_names() if place.is_selective else ():
             if stated(inner, "cheap_to_recompute"):
                 inner.recompute(output_recompute=True)
-    for cell, place in zip(network.beside_layers(), network.plan.layers()) if network.plan.last_stage else ():
-        cell.pipeline_stage = place.stage
-
-
-def _mark_weights(network: Network, buckets: int) -> None:
-    """Cut each stage's weights into runs whose gradients are sent together."""
-    for stage in range(network.plan.last_stage + 1):
-        trained = [weight for weight in network.weights_of(stage) if weight.requires_grad]
-        for index, weight in enumerate(trained):
-            weight.comm_fusion = 1 + index * buckets // len(trained)
-    # A frozen weight has no optimiser state to shard, so sharding it would only add a gather to every step.
-    for weight in network.untrainable_params():
-        weight.parallel_optimizer = False
 
 
 def _token_problems(layout: Layout, rows: RowShape) -> list[str]:

@@ -2,9 +2,10 @@
 
 import math
 
-from mindspore import Tensor, ops
+from mindspore import Tensor
 
 from mindtrain.models.language_model import LM_LOSS
+from mindtrain.operators import total
 from mindtrain.registry import register
 from mindtrain.tasks.base import Task
 
@@ -15,7 +16,7 @@ class CausalLanguageModelling(Task):
     is_linear = True
 
     def loss(self, outputs: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        return (ops.ReduceSum()(outputs * -batch["target_weights"]),)
+        return (total(outputs * -batch["target_weights"]),)
 
     def evaluation_report(self, figures: dict[str, float]) -> dict[str, float]:
         loss = figures[LM_LOSS.name]

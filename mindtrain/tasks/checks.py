@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 from mindspore import nn
 
+from mindtrain.config.sections import ZERO_BUBBLE_V
 from mindtrain.errors import suggestion
 from mindtrain.layers.base import stated_within
 from mindtrain.layers.head import LanguageModelHead, ScoreHead
 from mindtrain.models.base import Figure
+from mindtrain.parallel.layout import Layout
 from mindtrain.tasks.base import Task
 from mindtrain.tasks.network import Network, TaskNetwork
 
@@ -36,6 +38,19 @@ def network_problems(network: Network) -> Iterator[str]:
         yield from _head_problems(network.task, network.backbone.head)
         if hasattr(network.backbone, "evaluation_report"):
             yield f"{model} has an `evaluation_report`, which would never be called. Move it to a task."
+
+
+def schedule_problems(network: Network, layout: Layout) -> Iterator[str]:
+    """MindSpore's zero-bubble schedule miscomputes the gradients of some matmuls. Our own are written to suit it."""
+    cells = network.cells_and_names() if layout.pp_schedule == ZERO_BUBBLE_V else ()
+    foreign = (cell for _, cell in cells if not type(cell).__module__.startswith("mindtrain."))
+    for cell in foreign:
+        if any(weight.requires_grad and weight.ndim > 1 for weight in cell.get_parameters(expand=False)):
+            yield (
+                f"parallel.pipeline_config.pipeline_scheduler: {ZERO_BUBBLE_V} can get the gradients wrong for a layer "
+                f"that holds matrices of its own, as {type(cell).__name__} does. Use 1f1b, or give it a `Linear`."
+            )
+            return
 
 
 def _figure_problems(network: Network) -> Iterator[str]:

@@ -56,16 +56,10 @@ class Network(Model):
         return self.backbone.beside_layers()
 
     def places(self) -> list[tuple[nn.Cell, Place]]:
-        """Return each cell of `sections` with its place. An encoder's blocks are recomputed if the first layer is."""
+        """Return each cell of `sections` with its place."""
         first, layers, last = self.sections()
-        of_layers = self.plan.layers()
-        # A frozen block keeps nothing for the backward pass anyway.
-        follows_layers = [stated(cell, "is_encoder_block") and bool(cell.trainable_params()) for cell in first]
-        return [
-            *((cell, of_layers[0] if follows else Place(0)) for cell, follows in zip(first, follows_layers)),
-            *zip(layers, of_layers),
-            *((cell, Place(self.plan.last_stage)) for cell in last),
-        ]
+        encoder = [stated(cell, "is_encoder_block") and bool(cell.trainable_params()) for cell in first]
+        return list(zip((*first, *layers, *last), self.plan.places(encoder, len(last))))
 
     def weights_of(self, stage: int) -> list[ms.Parameter]:
         held = {id(weight) for cell, place in self.places() if place.stage == stage for weight in cell.get_parameters()}

@@ -54,8 +54,10 @@ def build_predictors(
     task = choose_task(recipe.task, choice.model_class)
     changes = choice.config.changes_for_verifying(mesh.layout) | choice.config.changes_for_prediction()
     choice = replace(choice, config=choice.config.model_copy(update=changes))
-    shared = Generation(rows.seq_length * uses_cache(choice, task), [])
+    widths = call_widths(choice, task, rows.seq_length)
+    # Prefill writes whole chunks, so the cache has room for the padding of the last.
+    shared = Generation((rows.seq_length + -rows.seq_length % widths[0]) * uses_cache(choice, task), [])
     return [
         build_network(recipe, choice, mesh, kernels, replace(rows, seq_length=width), shared.again())
-        for width in call_widths(choice, task, rows.seq_length)
+        for width in widths
     ]

@@ -10,6 +10,7 @@ from mindtrain.layers.head import LanguageModelHead, ScoreHead, last_tokens
 from mindtrain.layers.setup import Setup
 from mindtrain.models.base import Figure
 from mindtrain.models.weight_table import Export, Part, Stored, WeightTable
+from mindtrain.operators import narrow, split_evenly
 from mindtrain.registry import register
 from mindtrain.tasks.base import Task
 
@@ -44,13 +45,13 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 def _margins(per_row: Tensor) -> Tensor:
-    chosen, rejected = ops.Split(1, 2)(per_row.reshape(per_row.shape[0] // 2, -1))
+    chosen, rejected = split_evenly(per_row.reshape(per_row.shape[0] // 2, -1), 2, 1)
     return chosen - rejected
 
 
 def _of_pairs(per_row: Tensor) -> Tensor:
     """Return the first row of each pair, for a column that is the same in both."""
-    return ops.narrow(per_row.reshape(per_row.shape[0] // 2, -1), 1, 0, per_row.shape[1])
+    return narrow(per_row.reshape(per_row.shape[0] // 2, -1), 1, 0, per_row.shape[1])
 
 
 class RewardWeights(WeightTable):

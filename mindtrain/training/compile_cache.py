@@ -5,6 +5,7 @@ would run the old graph. Here each job has a folder of its own, named after ever
 """
 
 import contextlib
+import gc
 import hashlib
 import json
 import logging
@@ -29,6 +30,19 @@ _NOT_IN_THE_GRAPH = {"output_dir", "load_checkpoint", "resume_training", "accept
 _COMPILER_VARIABLES = ("MS_DEV_", "MS_SIMULATION_", "MS_JIT_", "ASCEND_HOME_PATH")
 _KINDS_IN_THE_GRAPH = ("model", "task", "optimizer", "wrapper")
 _is_first_job = True
+
+
+@contextlib.contextmanager
+def compiling(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
+    """Parsing a model makes millions of objects, and Python's collector would spend a sixth of the time on them."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with compile_cache(job, rank, kernels):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -11,18 +11,17 @@ from mindspore import Tensor, nn
 from mindtrain import internals, registry
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.overflow import OverflowFlag
-from mindtrain.layers.weights import stored_name
 from mindtrain.parallel.device import compiled_splits, declare_inputs
 from mindtrain.parallel.gradient_sums import sum_gradients_in_float32
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.tasks.building import build_network
-from mindtrain.training.compile_cache import compile_cache
-from mindtrain.training.evaluation import Evaluation, calls_for, share_of_figures
+from mindtrain.training.compile_cache import compiling
+from mindtrain.training.evaluation import Evaluation, InterleavedEvaluation, calls_for, share_of_figures
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import EVAL, TRAIN, Job
 from mindtrain.training.layer_graphs import share_layer_graphs
 from mindtrain.training.optimizers.building import build_optimizer
-from mindtrain.training.state import Held, State, held_state, placement_in_stage, placement_of
+from mindtrain.training.state import Held, State, held_like, held_state, held_weights, placement_in_stage, placement_of
 from mindtrain.training.step import StepParts
 from mindtrain.training.tuning import configure_tuning, tuned_batches
 
@@ -54,7 +53,10 @@ class Engine:
             self.optimizer = build_optimizer(recipe.optimizer, self._trained, kernels, self.mesh)
             parts = StepParts(self.model, self.optimizer, self.mesh, kernels, job.rates() if rates is None else rates)
             self.step = registry.build("wrapper", recipe.runner_wrapper, "runner_wrapper", parts=parts)
-        self.evaluation = Evaluation(self.model, layout) if recipe.evaluates else None
+        self.evaluation: Evaluation | InterleavedEvaluation | None = None
+        if recipe.evaluates:
+            is_interleaved = layout.pp_chunks > 1
+            self.evaluation = InterleavedEvaluation(self.step) if is_interleaved else Evaluation(self.model, layout)
         self._start_sending: Callable[[], None] | None = None
         self._is_sending = False
         self._overflow_flag = OverflowFlag() if kernels.saturates else None
@@ -62,7 +64,7 @@ class Engine:
 
     def compile(self, steps: range) -> State:
         """Compile for a run over `steps`, and return this rank's tensors, which are still all zero."""
-        with compile_cache(self.job, self.rank, self.kernels):
+        with compiling(self.job, self.rank, self.kernels):
             self.graph = self._compile_step(steps) if self.job.recipe.trains else self._compile_evaluation()
             if self.job.recipe.trains and self.evaluation is not None:
                 self._compile_evaluation()
@@ -91,22 +93,17 @@ class Engine:
         layout = self.job.layout
         splits = compiled_splits(self.graph) if layout.partitioned else None
 
-        weights = {
-            stored_name(weight): Held((weight,), placement_of(weight, splits, self.rank)) for weight in self._weights
-        }
+        weights = held_weights(self._weights, splits, self.rank)
         if self.optimizer is None:
             return State(weights, {}, {})
         placements = [placement_of(weight, splits, self.rank) for weight in self._trained]
-        weights |= {
-            stored_name(weight): Held((original,) if original is weight else (original, weight), where)
-            for original, weight, where in zip(self.optimizer.weights, self._trained, placements)
-        }
+        for original, weight, where in zip(self.optimizer.weights, self._trained, placements):
+            weights |= held_like(weight, (original,) if original is weight else (original, weight), where)
         for index, weight_slice in self.optimizer.weight_slices.items():
             weight_slice.locate(placement_in_stage(self._trained[index], splits, self.rank))
-        state = {
-            name: held_state(name, tensor, splits, self.rank, layout)
-            for name, tensor in self.optimizer.state_tensors.items()
-        }
+        state: dict[str, Held] = {}
+        for name, tensor in self.optimizer.state_tensors.items():
+            state |= held_state(name, tensor, splits, self.rank, layout)
         shares = [float(where.is_first_copy) for where in placements]
         internals.overwrite(self.step.update.norm_shares, np.array(shares))
         scalars = {parameter.name: parameter for parameter in self.step.update.scalars()}
@@ -145,7 +142,7 @@ class Engine:
         if self.is_compiled_whole:
             internals.forget_accumulation()
             blank = next(calls_for(self.feeds[EVAL].columns(None), self.job.layout))
-            self.evaluation.set_train(False).compile(*map(Tensor, blank))
+            self.evaluation.compile_for(blank)
         return self.evaluation
 
     def evaluate(self, step: int | None) -> np.ndarray:

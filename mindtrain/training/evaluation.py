@@ -1,16 +1,18 @@
-"""The forward pass alone, over one batch of the evaluation data."""
+"""The figures of one batch of the evaluation data, from the forward pass alone wherever MindSpore allows that."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
+from mindtrain.kernels.each import copy_into, each
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import keeping_sends
 from mindtrain.tasks.network import Network
 from mindtrain.training.feed import Columns
 from mindtrain.training.gradients import partitioned_network
+from mindtrain.training.step import MFTrainOneStepCell
 
 
 class Evaluation(nn.Cell):
@@ -19,8 +21,33 @@ class Evaluation(nn.Cell):
         in_graph = replace(layout, micro_batches=layout.micro_batches // _passes(layout))
         self.network = partitioned_network(model, in_graph) if layout.partitioned else model
 
+    def compile_for(self, batch: Columns) -> None:
+        self.set_train(False).compile(*map(Tensor, batch))
+
     def construct(self, *batch: Tensor) -> tuple[Tensor]:
         return keeping_sends(self.network(*batch))
+
+
+class InterleavedEvaluation(nn.Cell):
+    """A training step without its update, because the compiler crashes on an interleaved graph with no gradients.
+
+    Nothing is dropped out, as the batch's seeds are 0.
+    """
+
+    def __init__(self, step: MFTrainOneStepCell) -> None:
+        super().__init__(auto_prefix=False)
+        self.gradients, self.update = step.gradients, step.update
+
+    def compile_for(self, batch: Columns) -> None:
+        self.set_train().compile(*map(Tensor, batch))
+
+    def construct(self, *batch: Tensor) -> tuple[Tensor]:
+        figures, grads = self.gradients(*batch)
+        done = ops.depend(figures, grads)
+        # The next training step adds to the same sums.
+        done = ops.depend(done, each(ops.partial(self.update.clear, done), self.update.sums))
+        each(copy_into, self.update.sums_of_other_stages, self.update.sums_of_other_stages)
+        return (done,)
 
 
 def _passes(layout: Layout) -> int:
@@ -35,6 +62,6 @@ def calls_for(batch: Columns, layout: Layout) -> Iterator[Columns]:
 def share_of_figures(results: Iterable[Sequence[Tensor]], figures: int, layout: Layout, rank: int) -> np.ndarray:
     """Return what this rank adds to each of a batch's figures. The compiler may have handed it several ranks' rows."""
     arrays = [result.asnumpy() for (result,) in results]
-    if layout.stage_of(rank) != layout.pp - 1:
+    if layout.stage_of(rank) != layout.loss_stage:
         return np.zeros(figures)
     return np.sum([array.mean(0, np.float64) for array in arrays], 0)

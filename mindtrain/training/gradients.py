@@ -101,7 +101,7 @@ class PartitionedGradients(nn.Cell):
         self.weights, self.scale, self.sums = weights, scale, sums
         self.grad = ops.GradOperation(get_by_list=True, sens_param=True)
         self.loss_weights = _loss_weights(model, layout.stage_ranks)
-        self.is_last_stage = mesh.stage == layout.pp - 1
+        self.has_loss = mesh.stage == layout.loss_stage
         self.no_figures = Tensor(np.zeros((1, len(model.figures)), np.float32))
         # Without optimiser sharding, the compiler leaves the result in the sums and returns placeholders.
         self.result_is_in_sums = len(sums) > 0 and not layout.sharded_optimizer
@@ -109,7 +109,7 @@ class PartitionedGradients(nn.Cell):
     def construct(self, *batch: Tensor) -> tuple[Tensor, Any]:
         figures = self.network(*batch)
         grads = self.grad(self.network, self.weights)(*batch, self.loss_weights * self.scale)
-        if not self.is_last_stage:
+        if not self.has_loss:
             figures = ops.depend(self.no_figures, figures)
         if self.result_is_in_sums:
             return figures, each(ops.Depend(), self.sums, grads)

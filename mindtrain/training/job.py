@@ -28,7 +28,7 @@ from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.selection import ModelChoice, choose_model
 from mindtrain.parallel.cards import chip_family
-from mindtrain.parallel.layout import Layout, plan_layout
+from mindtrain.parallel.layout import Layout, can_shard_sums, keys_that_shard_sums, plan_layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
 from mindtrain.tasks.base import Task
@@ -46,6 +46,7 @@ from mindtrain.training.datasets import (
     strategy_problems,
 )
 from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
+from mindtrain.training.optimizers.building import is_elementwise
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
 
@@ -133,7 +134,8 @@ class Job:
         self.with_problems(*self.missing_weights, *self.unfetched_weights, *self.missing_data).problems.raise_any()
 
     def kernels(self, chip: str | None, verifies: bool = False) -> KernelChoice:
-        return KernelChoice(chip, self.choice.config.use_flash_attention, verifies)
+        packs = not self.recipe.trains or is_elementwise(self.recipe.optimizer)
+        return KernelChoice(chip, self.choice.config.use_flash_attention, verifies, packs_weights=packs)
 
 
 def prepare_job(
@@ -155,7 +157,7 @@ def prepare_job(
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
     job = _with_keys_checked(Job(recipe).with_problems(*known_problems))
-    job = _with_layout_and_model(job, devices, chip)
+    job = _with_sums_that_compile(_with_layout_and_model(job, devices, chip))
     job = _with_datasets(job, sample_size, rows)
     if job.choice is None or (recipe.predicts and job.layout is None):
         return job
@@ -213,6 +215,22 @@ def _with_layout_and_model(job: Job, devices: int | None, chip: str) -> Job:
         require_within_limits(choice.config, SETTINGS_KEY)
         job = replace(job, choice=choice, task=choose_task(recipe.task, choice.model_class))
     return job.with_problems(*problems.found)
+
+
+def _with_sums_that_compile(job: Job) -> Job:
+    """Keep the gradient sums whole where sharded ones would never finish compiling. The results are the same."""
+    recipe, layout = job.recipe, job.layout
+    if layout is None or job.choice is None or layout.micro_batches == 1:
+        return job
+    keys = keys_that_shard_sums(recipe, layout)
+    if not keys or can_shard_sums(layout, job.choice.config.num_hidden_layers):
+        return job
+    logger.warning(
+        f"{' and '.join(keys)}: turned off. MindSpore cannot compile sharded gradient sums for so deep a model, "
+        "except in a pipeline. The results are the same, but the job needs more memory."
+    )
+    recipe = with_overrides(recipe, dict.fromkeys(keys, False))
+    return replace(job, recipe=recipe, layout=replace(layout, regathers_weights=False))
 
 
 def _with_datasets(job: Job, sample_size: int | None, rows: RowShape | None) -> Job:

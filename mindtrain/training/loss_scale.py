@@ -7,6 +7,7 @@ from mindspore import Tensor, nn, ops
 from pydantic import Field
 
 from mindtrain.config.schema import Count, Number, Positive, Section
+from mindtrain.kernels.each import copy_into
 
 
 class DynamicScale(Section):
@@ -38,6 +39,6 @@ class LossScale(nn.Cell):
             clean = (self.clean_steps + 1) * ops.cast(finite, ms.int32)
             grown = ops.minimum(self.value * self.factor, 2.0**100)
             steady = ops.select(clean >= self.window, grown, self.value * 1.0)
-            ops.assign(self.value, ops.select(finite, steady, ops.maximum(self.value / self.factor, 1.0)))
-            ops.assign(self.clean_steps, clean * ops.cast(clean < self.window, ms.int32))
+            copy_into(self.value, ops.select(finite, steady, ops.maximum(self.value / self.factor, 1.0)))
+            copy_into(self.clean_steps, clean * ops.cast(clean < self.window, ms.int32))
         return finite

@@ -4,6 +4,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindtrain.layers.base import stated
+from mindtrain.operators import look_up
 from mindtrain.tasks.network import Network
 
 
@@ -21,5 +22,5 @@ class StateUpdate(nn.Cell):
     def construct(self, figures: Tensor, result: Tensor) -> Tensor:
         """Take the whole step's figures. Return `result`, which then waits for the changes."""
         for update, wanted in zip(self.updates, self.wanted):
-            result = ops.depend(result, update(ops.gather(figures, wanted, 0)))
+            result = ops.depend(result, update(look_up(figures, wanted)))
         return result

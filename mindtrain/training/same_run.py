@@ -20,7 +20,7 @@ from mindtrain.tasks.building import task_section
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.run_record import model_record, optimizer_record
 
-_OF_THE_LAYOUT = ("offset", "use_flash_attention")
+_OF_THE_LAYOUT = ("offset", "pp_interleave_num", "use_flash_attention")
 _OF_EXPORT = ("params_dtype", "embedding_init_type", "max_position_embedding")
 # The rows' own length is compared in place of this setting, which a handler may override.
 _NOT_THE_MATHS = {*GenerationKeys.model_fields, *_OF_THE_LAYOUT, *_OF_EXPORT, "seq_length"}

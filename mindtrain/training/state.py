@@ -1,6 +1,7 @@
 """The tensors that one rank holds, by the names that checkpoints give them."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import mindspore as ms
@@ -11,8 +12,9 @@ from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.saving import Slice
 from mindtrain.checkpoint.sources import WeightSource, some_of
 from mindtrain.errors import InputError
+from mindtrain.layers.weights import name_of_part, stored_name
 from mindtrain.parallel.layout import Layout
-from mindtrain.parallel.slices import CompiledSplit, Placement, shape_of, whole
+from mindtrain.parallel.slices import CompiledSplit, Placement, Region, shape_of, whole
 from mindtrain.training.optimizers.base import StateTensor
 
 Splits = Mapping[str, CompiledSplit] | None
@@ -39,18 +41,53 @@ class Held:
 
     parameters: tuple[ms.Parameter, ...]
     placement: Placement
+    view: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """Finds the tensor in a parameter's values. A packed weight holds several, or padding too."""
 
     def value(self) -> np.ndarray:
         original = self.parameters[0]
-        return (original if original.dtype == ms.float32 else original.float()).asnumpy()
+        return self.view((original if original.dtype == ms.float32 else original.float()).asnumpy())
 
-    def fill(self, values: np.ndarray) -> None:
-        for parameter in self.parameters:
+
+def held_like(
+    weight: ms.Parameter, parameters: tuple[ms.Parameter, ...], placement: Placement, prefix: str = ""
+) -> dict[str, Held]:
+    """Return the stored tensors that lie in `parameters`, which are shaped and placed like `weight`."""
+    if weight.spec.packing is None:
+        return {prefix + stored_name(weight): Held(parameters, placement)}
+    return {
+        prefix + name_of_part(weight, spec): Held(parameters, replace(placement, shape=spec.shape, region=region), view)
+        for spec, region, view in weight.spec.packing.parts(placement.region)
+    }
+
+
+def held_weights(weights: Sequence[ms.Parameter], splits: Splits, rank: int) -> dict[str, Held]:
+    held: dict[str, Held] = {}
+    for weight in weights:
+        held |= held_like(weight, (weight,), placement_of(weight, splits, rank))
+    return held
+
+
+def fill(tensors: Mapping[str, Held], read: Callable[[str, Region], np.ndarray]) -> None:
+    """Give each tensor the values that `read` returns for its name and region. Each parameter is written once."""
+    by_parameter: dict[int, dict[str, Held]] = {}
+    for name, held in tensors.items():
+        by_parameter.setdefault(id(held.parameters[0]), {})[name] = held
+    for parts in by_parameter.values():
+        name, first = next(iter(parts.items()))
+        shape = first.parameters[0].shape
+        if math.prod(shape) == math.prod(shape_of(first.placement.region)):
+            values = read(name, first.placement.region).reshape(shape)
+        else:
+            values = np.zeros(shape, np.float32)
+            for name, held in parts.items():
+                held.view(values)[...] = read(name, held.placement.region)
+        for parameter in first.parameters:
             internals.overwrite(parameter, values)
 
 
-def held_state(name: str, state: StateTensor, splits: Splits, rank: int, layout: Layout) -> Held:
-    """Return a compiled tensor of the optimiser's with its placement. Refuse one that is not placed as declared."""
+def held_state(name: str, state: StateTensor, splits: Splits, rank: int, layout: Layout) -> dict[str, Held]:
+    """Return what a compiled tensor of the optimiser's holds. Refuse one that is not placed as declared."""
     if state.whole_shape is None:
         placement = placement_of(state.weight, splits, rank)
     else:
@@ -61,7 +98,9 @@ def held_state(name: str, state: StateTensor, splits: Splits, rank: int, layout:
             f"optimizer.type: this rank should hold {shape_of(placement.region)} of the state {name}, but the compiler "
             f"gave it {state.tensor.shape}. Use all of the state in `update`."
         )
-    return Held((state.tensor,), placement)
+    if state.whole_shape is None:
+        return held_like(state.weight, (state.tensor,), placement, f"{state.kind}/")
+    return {name: Held((state.tensor,), placement)}
 
 
 @dataclass(frozen=True)
@@ -76,8 +115,7 @@ class State:
         return {**self.weights, **self.optimizer}
 
     def load_weights(self, source: WeightSource) -> None:
-        for name, held in self.weights.items():
-            held.fill(source.read(name, held.placement.region))
+        fill(self.weights, source.read)
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
         # Only the optimiser's scalars have a slash. The step's may be absent, because the loss scale may change.
@@ -94,8 +132,7 @@ class State:
                     f"optimizer: its state {name} has the shape {held.placement.shape}, but {saved} in "
                     f"{checkpoint.folder}. To start from its weights alone, turn resume_training off."
                 )
-        for name, held in self.tensors.items():
-            held.fill(checkpoint.read(name, held.placement.region))
+        fill(self.tensors, checkpoint.read)
         for name, value in checkpoint.manifest.progress.scalars.items():
             if name in self.scalars:
                 internals.overwrite(self.scalars[name], np.full(self.scalars[name].shape, value))

@@ -1,7 +1,7 @@
 """One optimiser step: gradients, their global norm, the overflow test, clipping and the update.
 
-The rate comes from a table on the device, indexed by the number of updates so far. A skipped step
-therefore leaves the schedule where it was, and the loop can queue a step before the last one has ended.
+The rate comes from a table on the device, indexed by the number of updates so far, so a skipped step leaves the
+schedule where it was. The host waits for the card once, to learn the rate and whether to skip.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain import internals
 from mindtrain.config.schema import Positive
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.kernels.each import as_float32, copy_into, each, sum_of_squares
+from mindtrain.kernels.each import as_float32, copy_into, each, l2_norm
 from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.layers.weights import stored_name
+from mindtrain.operators import look_up, narrow, split, stack, total
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.registry import register
 from mindtrain.tasks.network import Network
@@ -40,10 +42,6 @@ class StepParts:
     rates: np.ndarray
 
 
-def _call(operator: ops.Primitive, x: Tensor) -> Tensor:
-    return operator(x)
-
-
 def _scaled(factor: Tensor, grad: Tensor) -> Tensor:
     """The factor must come first, so that an optimiser can reshape what it makes of a gradient.
 
@@ -66,7 +64,7 @@ class Update(nn.Cell):
         self.world = parts.mesh.group(layout.ranks)
         self.saturates, self.overflow_flag = parts.kernels.saturates, OverflowFlag()
         self.infinity = Tensor(np.inf, ms.float32)
-        self.clears_in_place = parts.kernels.fuses("Clearing")
+        self.is_fused = parts.kernels.fuses("The update")
         self.rates = ms.Parameter(Tensor(parts.rates, ms.float32), name="rates", requires_grad=False)
         self.count = ms.Parameter(Tensor(0, ms.int32), name="update_count", requires_grad=False)
         # 0 where another rank counts the same slice in the norm. Which those are is known only after compiling.
@@ -79,27 +77,30 @@ class Update(nn.Cell):
         if self.shared:
             self.pipeline_ends = parts.mesh.group(2, stride=layout.ranks - layout.stage_ranks)
         if self.sums_over_ranks:
-            buckets = [weight.comm_fusion if parts.kernels.chip else 0 for weight in parts.optimizer.working]
-            self.all_reduces = tuple(ops.AllReduce().add_prim_attr("fusion", bucket) for bucket in buckets)
+            self.all_reduce = ops.AllReduce()
 
     def construct(self, figures: Tensor, scaled: Tensors) -> Tensor:
         grads = each(as_float32, scaled if len(scaled) > 0 else self.sums)
         if self.sums_over_ranks:
-            grads = each(_call, self.all_reduces, grads)
+            grads = each(self.all_reduce, grads)
         for index in self.shared:
             grads = grads[:index] + (self.pipeline_ends.sum(grads[index]),) + grads[index + 1 :]
         scale = self.scale.value * 1.0
         # The strategy search may hand each rank the rows of several. Over all ranks, their mean sums to the same.
-        figures, norm, finite = self.over_all_ranks(ops.ReduceMean()(figures, 0), grads, scale)
-        rate = ops.gather(self.rates, ops.minimum(self.count, self.rates.shape[0] - 1), 0)
-        report = ops.concat((figures, ops.stack((norm, rate, scale))))
+        figures, norm, finite = self.over_all_ranks(internals.MeanExt()(figures, (0,)), grads, scale)
+        rate = look_up(self.rates, ops.minimum(self.count, self.rates.shape[0] - 1).reshape(1)).reshape(())
+        report = ops.concat((figures, stack((norm, rate, scale))))
 
         factor = 1 / scale
         if self.max_norm is not None:
             factor = factor * ops.minimum(self.max_norm / (norm + 1e-6), 1.0)
         if finite:
-            updated = self.optimizer(each(ops.partial(_scaled, factor), grads), rate, self.count * 1)
-            ops.assign(self.count, self.update_state(figures, updated) + 1)
+            count = self.count
+            if self.is_fused:
+                # The fused update reads its rate on the host. That costs no second wait if nothing is launched first.
+                factor, count = ops.depend((factor, count), float(rate))
+            updated = self.optimizer(each(ops.partial(_scaled, factor), grads), rate, count * 1)
+            copy_into(self.count, self.update_state(figures, updated) + 1)
         done = ops.depend(report, (self.scale(finite), self.count * 1))
         # The compiler neither orders nor keeps an in-place operator unless it is told to.
         if self.sums:
@@ -110,20 +111,20 @@ class Update(nn.Cell):
 
     def over_all_ranks(self, figures: Tensor, grads: Tensors, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the step's figures, its gradient norm, and whether nothing overflowed."""
-        squares = ops.ReduceSum(True)(ops.stack(each(sum_of_squares, grads)) * self.norm_shares, 0)
+        squares = total(ops.square(stack(each(l2_norm, grads))) * self.norm_shares, 0, True)
         own = ops.concat((figures, squares))
         if not self.saturates:
-            totals = self.world.sum(own)
-            norm = ops.sqrt(totals[-1]) / scale
-            return totals[:-1], norm, ops.isfinite(norm)
+            figures, squares = split(self.world.sum(own), (figures.shape[0], 1), 0)
+            norm = ops.sqrt(squares.reshape(())) / scale
+            return figures, norm, ops.isfinite(norm)
         # The flag travels as a count of its own, because saturating arithmetic turns an infinity into a number.
         totals = self.world.sum(ops.concat((own, self.overflow_flag(own))))
-        norm = ops.sqrt(totals[-2]) / scale
-        finite = ops.logical_and(totals[-1] == 0, totals[-2] < _SATURATED)
-        return totals[:-2], ops.select(finite, norm, self.infinity), finite
+        figures, squares, flags = split(totals, (figures.shape[0], 1, 1), 0)
+        finite = ops.logical_and(flags == 0, squares < _SATURATED).reshape(())
+        return figures, ops.select(finite, ops.sqrt(squares.reshape(())) / scale, self.infinity), finite
 
     def clear(self, after: Tensor, running_sum: Tensor) -> Tensor:
-        if self.clears_in_place:
+        if self.is_fused:
             return ops.Depend()(running_sum, after).zero_()
         # Zeros that the compiler cannot fold into a weight-sized constant. Times 0 would keep a NaN.
         return copy_into(running_sum, ops.Less()(ops.Depend()(running_sum, after), running_sum))
@@ -163,4 +164,4 @@ class MFTrainOneStepCell(nn.Cell):
         if self.passes == 1:
             return batch
         rows = batch[0].shape[0] // self.passes
-        return [column[index * rows : (index + 1) * rows] for column in batch]
+        return [narrow(column, 0, index * rows, rows) for column in batch]

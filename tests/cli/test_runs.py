@@ -189,14 +189,12 @@ def test_check_says_that_48_layers_do_not_fit_eight_cards(capsys):
     loader = {
         "type": "HFDataLoader",
         "path": "json",
-        "data_files": write_records("rows.jsonl", random_samples([5] * 8)),
+        "data_files": write_records("rows.jsonl", random_samples([5] * 32)),
     }
     words += ["--train_dataset.data_loader", json.dumps(loader), "--model.model_config.seq_length", "4096"]
     code, report = check(capsys, *words)
     assert (code, report["fits"], report["parameters"]) == (0, True, 30_532_122_624)
-    code, report = check(
-        capsys, *words, "--parallel_config.model_parallel", "2", "--parallel_config.pipeline_stage", "2"
-    )
+    code, report = check(capsys, *words, "--parallel_config.data_parallel=2", "--parallel_config.expert_parallel=2")
     assert (code, report["fits"]) == (1, False) and "does not fit" in report["errors"][0]
 
 

@@ -15,7 +15,6 @@ from mindtrain.config.recipe import dump_recipe, load_recipe
 from mindtrain.config.schema import Component
 from mindtrain.errors import InputError
 from mindtrain.parallel.layout import plan_layout
-from mindtrain.parallel.pipeline import layers_per_stage
 from mindtrain.training.job import prepare_job
 
 RUNNABLE = [name for name in shipped_recipes() if not name.startswith("base/")]
@@ -164,14 +163,6 @@ def test_values_that_ask_for_nothing_are_accepted():
 
 def test_degrees_must_multiply_to_the_devices():
     assert "makes 4 device(s), but the job has 8" in problems({"parallel_config.pipeline_stage": 1}, devices=8)
-
-
-@pytest.mark.parametrize(
-    ("layers", "stages", "offset", "counts"),
-    [(5, 2, 0, [3, 2]), (10, 4, 0, [2, 3, 3, 2]), (5, 2, [0, 1], [2, 3]), (8, 2, 1, [5, 3]), (8, 1, [1, -1], [8])],
-)
-def test_layers_are_shared_out(layers, stages, offset, counts):
-    assert layers_per_stage(layers, stages, offset) == counts
 
 
 @pytest.mark.parametrize("workers", [1, 2, 5])

@@ -13,6 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain.kernels import adamw, attention, dropout, grouped_matmul, rms_norm, rope, swiglu, token_permutation
 from mindtrain.kernels.attention_masks import CausalMask
+from mindtrain.kernels.logits import LogitSummary
 from mindtrain.rows import RowShape
 
 RNG = np.random.default_rng(0)
@@ -60,7 +61,7 @@ def mixture_case():
 
 
 def rope_case():
-    angles = normal(256, 1, 64, dtype=ms.float32)
+    angles = normal(256, 1, 32, dtype=ms.float32).tile((1, 1, 2))
     return rope.FusedRope(), rope.PortableRope(), (normal(256, 4, 64, dtype=ms.float32),), (angles.cos(), angles.sin())
 
 
@@ -88,6 +89,30 @@ def dropout_case():
     return kernel, ExactDropout(kernel), (), (normal(1024, 512, dtype=ms.float32), Tensor([[5], [77]], ms.int32))
 
 
+class Losses(nn.Cell):
+    """Each token's cross-entropy, from the logits in their own dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.summary = LogitSummary()
+
+    def construct(self, logits, labels):
+        picked, others = self.summary(logits, labels)[0].chunk(2, 1)
+        return ops.log1p(ops.exp(others - picked))
+
+
+class WideLosses(nn.Cell):
+    def construct(self, logits, labels):
+        return -ops.gather_elements(ops.LogSoftmax()(logits.float()), 1, labels)
+
+
+def loss_case(lead):
+    """The label's logit is `lead` above the rest. From 15 on, its probability rounds to 1 in bfloat16."""
+    logits, labels = RNG.normal(size=(64, 1000)).astype("f"), RNG.integers(0, 1000, (64, 1))
+    np.put_along_axis(logits, labels, lead, 1)
+    return Losses(), WideLosses(), (Tensor(logits, ms.bfloat16),), (Tensor(labels, ms.int32),)
+
+
 # Name -> (fused, portable, inputs that have gradients, other inputs)
 CASES = {
     "attention": lambda: attention_case(64, [256]),
@@ -102,6 +127,8 @@ CASES = {
     "rope": rope_case,
     "swiglu": lambda: (swiglu.FusedSwiglu(), swiglu.PortableSwiglu(), (normal(256, 128),), ()),
     "experts": mixture_case,
+    "loss": lambda: loss_case(0),
+    "confident_loss": lambda: loss_case(15),
     "adamw": adamw_case,
     "dropout": dropout_case,
 }

@@ -12,7 +12,9 @@ from helpers import cpu_engine, random_samples, ready_job, small_recipe, torch_l
 from layouts import as_flags, settings_of
 
 from mindtrain import registry
+from mindtrain.checkpoint.sources import specs_of
 from mindtrain.cli import main
+from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.grouped_matmul import PortableGroupedMatmul
 from mindtrain.layers.linear import FusedLinear, GroupedLinear, Linear
@@ -79,8 +81,8 @@ def _forget_the_adapted_model():
 def test_weights_keep_the_names_of_released_checkpoints(family):
     biases = {f"{SETTINGS}.{key}": True for key in ("attention_bias", "mlp_bias") if family == "llama"}
     found = {}
-    for weight in ready_job(f"{family}/tiny", biases | {"context.device_target": "CPU"}).meta_model.get_parameters():
-        *stack, name = re.split(r"\.\d+\.", weight.name)
+    for stored in specs_of(ready_job(f"{family}/tiny", biases | {"context.device_target": "CPU"}).meta_model):
+        *stack, name = re.split(r"\.\d+\.", stored)
         found.setdefault("".join(stack), set()).add(name)
     assert found == RELEASED_NAMES[family]
 
@@ -90,23 +92,11 @@ def random_weights(linear):
     return {name: rng.normal(size=weight.shape).astype("f") for name, weight in linear.weights().items()}
 
 
-def test_a_fused_projection_gives_each_logical_matrix_with_its_heads_in_order():
-    """Two KV heads of size 2 have three query heads each. A slot holds one query head of each KV head."""
-    linear = FusedLinear(SETUP, 5, 4, {"q": 3, "k": 1, "v": 1}, groups=2)
-    (stored,) = random_weights(linear).values()
-    q, k, v = (linear.values_of(matrix, stored) for matrix in linear.matrices())
-    assert [(matrix.name, matrix.outputs) for matrix in linear.matrices()] == [("q", 12), ("k", 4), ("v", 4)]
-    for head in range(6):
-        kv_head, slot = divmod(head, 3)
-        assert (q[2 * head : 2 * head + 2] == stored[:, slot, 2 * kv_head : 2 * kv_head + 2].T).all()
-    assert (k == stored[:, 3].T).all() and (v == stored[:, 4].T).all()
-
-
 @pytest.mark.parametrize(
     "linear, expert",
     [
         (Linear(SETUP, "up", 5, 3, "column"), None),
-        (FusedLinear(SETUP, 5, 3, {"gate": 1, "up": 1}), None),
+        (FusedLinear(SETUP, 5, 3, ("gate", "up")), None),
         (GroupedLinear(SETUP, ("gate", "up"), 5, 3, "column", 4, 2, PortableGroupedMatmul()), 2),
         (GroupedLinear(SETUP, ("down",), 5, 3, "row", 4, 2, PortableGroupedMatmul()), 1),
     ],
@@ -124,7 +114,7 @@ def test_an_adapters_weights_train_and_a_layers_state_follows_the_steps_figures(
     samples = random_samples([9, 5, 6, 7])
     keys = {"runner_config.gradient_accumulation_steps": 2, f"{SETTINGS}.initializer_range": 0.1}
     engine, state = cpu_engine(small_recipe(tmp_path, samples, ADAPTED | keys))
-    assert len(engine.model.backbone.layers[0].attention.weights()) == 18
+    assert len(engine.model.backbone.layers[0].attention.weights()) == 16
 
     start, reference = values(state), torch_model("qwen3", num_hidden_layers=1, attention_bias=True, rope_scaling=None)
     ours = {name: torch.tensor(array, requires_grad=True) for name, array in start.items()}
@@ -151,8 +141,16 @@ def test_an_adapters_weights_train_and_a_layers_state_follows_the_steps_figures(
     assert "layers.0.shift.offset" in state.slices_to_save()
 
 
+def test_the_zero_bubble_schedule_is_refused_for_matrices_that_are_not_ours():
+    keys = settings_of("qwen3 pp zero_bubble deep")
+    ready_job("qwen3/tiny", keys)
+    with pytest.raises(InputError, match="zero_bubble_v can get the gradients wrong .* as LowRank"):
+        ready_job("qwen3/tiny", keys | ADAPTED)
+
+
 def test_an_adapter_and_a_layers_state_are_right_when_tensors_and_stages_are_split(capsys):
-    flags = as_flags(settings_of("qwen3 sp pp") | ADAPTED | {"do_eval": False})
+    """The two ranks of a stage also share one KV head, and a vocabulary of an odd size."""
+    flags = as_flags(settings_of("qwen3 sp pp tied odd_sizes") | ADAPTED | {"do_eval": False})
     code = main(["verify", "--json", "--config=qwen3/tiny", *flags])
     report = json.loads(capsys.readouterr().out)
     assert (code, report["errors"], report["ok"]) == (0, [], True)

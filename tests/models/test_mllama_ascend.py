@@ -46,7 +46,7 @@ def test_all_three_attentions_are_fused_and_frozen_weights_get_no_gradient_work(
     kernels, operations = rank["fused_kernels"], list(RankGraph(Path(rank["graph"])).operations())
     assert (kernels["FlashAttentionScore"], kernels["FlashAttentionScoreGrad"]) == (2 + 2, 2)
     assert kernels["AdamW"] == 2 + 12, "the projector's weights, and the cross layer's"
-    assert set(rank["host_operators"]) <= {"TensorToScalar", "TensorToTuple"}
+    assert set(rank["host_operators"]) == {"TensorToScalar"} and rank["aicpu_operators"] == []
     # Both text layers have a gate and up matrix, of which a rank holds [64, 80]. Only the first one's trains.
     assert sum(each.name == "MatMul" and each.results[0].shape == (64, 80) for each in operations) == 1
 

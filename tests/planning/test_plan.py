@@ -13,7 +13,8 @@ from mindtrain.rehearsal.graph import Operation, TensorType
 from mindtrain.training.job import prepare_job
 
 FULL_SIZE = ["--pretrained_model_dir", ""]
-SIX_ROWS = ["--use_parallel", "False", "--runner_config.gradient_accumulation_steps", "6"]
+EVALUATES = ["--do_eval", "True", "--train_dataset.validation_split", "0.1"]
+SIX_ROWS = ["--use_parallel", "False", "--runner_config.batch_size", "6"]
 
 
 def plan(capsys, recipe, devices, *words):
@@ -31,6 +32,7 @@ def planned_job(report):
     "recipe, devices, global_batch, words",
     [
         ("qwen3_moe/finetune_30b_a3b", 32, 32, ["--model.model_config.num_hidden_layers", "24"]),
+        ("llama/finetune_llama2_7b", 8, 256, ["--context.max_device_memory", "30GB"]),
         ("bloom/reward_7b", 8, 4, ["--context.max_device_memory", "22GB"]),
         (
             "llama/finetune_8b",
@@ -45,17 +47,42 @@ def test_the_written_recipe_keeps_the_global_batch_and_checks_as_planned(capsys,
     code, report = plan(capsys, recipe, devices, *FULL_SIZE, *words)
     best, job = report["plans"][0], planned_job(report)
     assert code == 0 and (job.layout.ranks, job.layout.global_batch) == (devices, global_batch)
-    pipeline = job.meta_model.plan
-    assert (list(pipeline.stage_sizes), list(pipeline.recomputed)) == (best["layers"], best["recomputed"])
+    stages = [[place for place in job.meta_model.plan.layers() if place.stage == n] for n in range(job.layout.pp)]
+    assert str(job.layout) == best["layout"] and list(map(len, stages)) == best["layers"]
+    assert [sum(place.is_recomputed for place in stage) for stage in stages] == best["recomputed"]
+    assert [sum(place.is_selective for place in stage) for stage in stages] == best["selectively_recomputed"]
     peak = max(stage.total_mib for stage in estimate_memory(job))
     assert peak == pytest.approx(best["estimated_peak_mib"], rel=0.05) and peak <= report["memory_cap_mib"]
     seconds = [each["estimated_step_seconds"] for each in report["plans"]]
     assert seconds == sorted(seconds)
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "qwen3/finetune_8b",
+        "llama/finetune_llama2_7b",
+        "qwen3_moe/finetune_30b_a3b",
+        "bloom/reward_7b",
+        "pangu_alpha/pretrain_13b",
+    ],
+)
+def test_a_full_size_recipe_has_the_layout_that_is_ranked_first(capsys, recipe):
+    """Mllama is left out for time: its layers differ, so its whole model is built for each split."""
+
+    def choices(job):
+        sums = job.recipe.parallel.parallel_optimizer_config.gradient_accumulation_shard
+        layout = job.layout
+        return str(layout), layout.sharded_optimizer, layout.sequence_parallel, sums, job.meta_model.plan.layers()
+
+    shipped = prepare_job(load_recipe(recipe, {"pretrained_model_dir": ""}), None, reads_inputs=False)
+    _, report = plan(capsys, recipe, shipped.layout.ranks, *FULL_SIZE, "--top", "1")
+    assert choices(planned_job(report)) == choices(shipped)
+
+
 def test_a_large_head_takes_layers_off_the_last_stage(capsys):
-    """At this width the head does the work of three layers."""
-    sizes = ["--model.model_config.num_hidden_layers", "13", "--runner_config.gradient_accumulation_steps", "8"]
+    """At this width the head does the work of three layers. A job that evaluates is not interleaved."""
+    sizes = ["--model.model_config.num_hidden_layers", "13", *EVALUATES]
     _, report = plan(capsys, "qwen3/finetune_8b", 4, *FULL_SIZE, *sizes, "--top", "20")
     assert [each["layers"] for each in report["plans"] if len(each["layers"]) == 4] == [[4, 4, 4, 1]]
 

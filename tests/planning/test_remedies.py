@@ -10,7 +10,10 @@ from mindtrain.cli import main
 
 ONE_DEVICE = [f"--parallel_config.{degree}=1" for degree in ("data_parallel", "model_parallel", "pipeline_stage")]
 EVALUATION = ["--run_mode=eval", "--train_dataset.validation_split=0.1"]
+ONE_DEVICE += ["--parallel_config.expert_parallel=1"]
+ONE_ROW = ["--parallel_config.context_parallel=1", "--runner_config.batch_size=1"]
 SMALL_CARD = "--context.max_device_memory=10GB"
+FEW_HEADS = ["--model.model_config.num_hidden_layers=24", "--model.model_config.num_attention_heads=4"]
 
 
 def check(capsys, *words):
@@ -25,7 +28,7 @@ def check(capsys, *words):
         ("qwen3/finetune_8b", [*ONE_DEVICE, "--parallel_config.context_parallel=2"], False, True),
         ("qwen3/finetune_8b", [*ONE_DEVICE, SMALL_CARD, *EVALUATION], False, True),
         ("qwen3/finetune_8b", [*ONE_DEVICE, SMALL_CARD, "--run_mode=predict"], False, True),
-        ("qwen3_moe/finetune_30b_a3b", [*ONE_DEVICE, "--model.model_config.num_hidden_layers=24"], False, False),
+        ("qwen3_moe/finetune_30b_a3b", [*ONE_DEVICE, *ONE_ROW, *FEW_HEADS], False, False),
     ],
 )
 def test_the_advice_can_be_pasted_and_then_fits_as_promised(capsys, recipe, words, keeps_devices, keeps_batch):

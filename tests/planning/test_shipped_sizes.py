@@ -27,7 +27,9 @@ OTHERS = {
 
 
 def subject(name, folder):
-    job = prepare_job(load_recipe(name, {"pretrained_model_dir": folder}), None, reads_inputs=False)
+    # A recipe's layout is for its own model.
+    overrides = {"pretrained_model_dir": folder, "use_parallel": False, "recompute_config": {}}
+    job = prepare_job(load_recipe(name, overrides), None, reads_inputs=False)
     job.problems.raise_any()
     return Subject.of(job)
 

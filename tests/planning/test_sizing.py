@@ -52,10 +52,12 @@ def compiler(monkeypatch):
 
     def planned(job, chip, stages):
         lists = dict.fromkeys(("fused_kernels", "collectives", "host_reads", "paired_transfers"), {})
-        others = {"host_operators": [], "slow_operators": [], "operators": 1, "graph": "", **lists}
-        return [{"rank": stage, "stage": stage, "peak_memory_mib": 40 * GIB, **others} for stage in stages or [0]]
+        lists |= dict.fromkeys(("host_operators", "slow_operators", "aicpu_operators"), [])
+        others = {"operators": 1, "host_waits": 1, "graph": "", **lists}
+        ranks = [{"rank": stage, "stage": stage, "peak_memory_mib": 40 * GIB, **others} for stage in stages or [0]]
+        return {"ranks": ranks, "estimated_step": None}
 
-    monkeypatch.setattr(rehearse, "rehearse", planned)
+    monkeypatch.setattr(rehearse, "rehearse_and_estimate", planned)
 
 
 @pytest.fixture
@@ -76,6 +78,7 @@ def machine(monkeypatch):
         ({"dp": 2, "mp": 4, "ep": 8}, 3),  # the experts' group is all ranks again
         ({"dp": 2, "mp": 4, "pp": 4}, 7),  # a stage's ranks too, two neighbours, and the two ends
         ({"mp": 4, "pp": 2}, 5),  # all ranks, a stage's for the layers and for the compiler, a neighbour, and the ends
+        ({"mp": 4, "pp": 2, "pp_chunks": 2, "pp_schedule": "zero_bubble_v"}, 4),  # both ends are on one stage
     ],
 )
 def test_a_ranks_communication_groups_are_counted(degrees, groups):

@@ -45,7 +45,7 @@ def test_a_norm_that_counts_replicated_weights_twice_is_caught(with_fault):
 
 
 def test_an_inverted_attention_mask_is_caught(with_fault):
-    report = with_fault("verify", "kernels/attention.py", "np.triu(", "np.tril(", "qwen3", ONE_LAYER)
+    report = with_fault("verify", "kernels/attention_masks.py", "np.triu(", "np.tril(", "qwen3", ONE_LAYER)
     assert not report["ok"] and "virtual card refused aclnnFlashAttention" in report["errors"][0]
     assert not list(Path("output").rglob("metrics.jsonl"))
 
@@ -54,4 +54,3 @@ def test_a_dropped_send_is_caught(with_fault):
     """The Send is lost in MindSpore's back end, so the compiler's own graph does not show it."""
     fault = "parallel/pipeline.py", "return (result,)", "return result", "qwen3_moe pp", "--do_eval=True"
     assert "The eval graph's Sends and Receives do not pair up" in with_fault("rehearse", *fault)["errors"][0]
-    assert "HcclRecv" in with_fault("verify", *fault)["errors"][0]

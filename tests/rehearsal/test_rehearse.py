@@ -22,6 +22,7 @@ from mindtrain.kernels.attention import (
 from mindtrain.kernels.attention_masks import CausalMask
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
+from mindtrain.rehearsal.aicpu import aicpu_operators
 from mindtrain.rehearsal.card import toolkit
 from mindtrain.rehearsal.graph import Operation, RankGraph, TensorType
 from mindtrain.rehearsal.pairing import Transfer, by_graph, pairing_problems
@@ -32,6 +33,34 @@ def rehearse(*words, env=None):
     finished = command("rehearse", "--json", "--config", *words, env=env)
     assert "WARNING" not in finished.stderr
     return finished.returncode, json.loads(finished.stdout)
+
+
+def check_timeline(report):
+    """The counts come from the exported graph, and the timeline from the dry run's launches."""
+    estimate = report["estimated_step"]
+    step = estimate["step_seconds"]
+    assert estimate["tokens_per_second_per_card"] == pytest.approx(4 * 160 / 8 / step)
+    assert estimate["assumed_rates"]["peak_flops"] == 246e12 and 0 < estimate["utilisation"] < 0.01
+    events = [event for event in json.loads(Path(estimate["trace"]).read_text())["traceEvents"] if event["ph"] == "X"]
+
+    def starts(rank, name):
+        return sorted(event["ts"] for event in events if (event["pid"], event["name"]) == (rank + 1, name))
+
+    for rank, stage in zip(report["ranks"], estimate["stages"], strict=True):
+        assert sum(stage["seconds"].values()) == pytest.approx(step) and stage["seconds"]["bubble"] > 0
+        calls = rank["fused_kernels"] | {name: each["calls"] for name, each in rank["collectives"].items()}
+        assert {name: len(starts(rank["rank"], name)) for name in calls} == calls, "the update, but no evaluation"
+        assert rank["host_waits"] == 2 * 2 + 1, "for the packed lengths in each pass, and for the update"
+    assert starts(0, "Send") == starts(4, "Receive") and starts(4, "Send") == starts(0, "Receive")
+    assert starts(0, "FlashAttentionScore")[0] < starts(4, "FlashAttentionScore")[0]
+    assert starts(4, "FlashAttentionScoreGrad")[0] < starts(0, "FlashAttentionScoreGrad")[0]
+    assert not [*Path("out").rglob("*.ir"), *Path("out").rglob("*.pb")]
+
+
+def test_aicpu_operators_are_told_from_the_rest_of_the_older_interface():
+    older = ["AddN", "ReduceSum", "SliceGrad", "TensorScatterElements"]
+    assert aicpu_operators(older, "Ascend910B1") == ["SliceGrad", "TensorScatterElements"]
+    assert aicpu_operators(older, "Ascend910A") == ["SliceGrad"]
 
 
 def test_both_stages_compile_with_fused_kernels_and_no_data():
@@ -62,7 +91,9 @@ def test_both_stages_compile_with_fused_kernels_and_no_data():
         }
         assert kernels <= rank["fused_kernels"].keys() and rank["peak_memory_mib"] > 0
         assert {"AllGather", "ReduceScatter", "Send", "Receive"} <= rank["collectives"].keys()
-        assert rank["slow_operators"] and rank["host_operators"] == ["TensorToScalar", "TensorToTuple"]
+        assert rank["host_operators"] == ["TensorToScalar", "TensorToTuple"]
+        assert rank["slow_operators"] == ["AddN", "GetNext", "StridedSlice", "TensorMove"], "the compiler's own"
+        assert rank["aicpu_operators"] == []
         assert rank["host_reads"]["TensorToScalar"] == 1 and rank["host_reads"]["TensorToTuple"] > 0
         # The hidden states and the balance loss cross in each of two micro-batches, and their gradients come back.
         assert rank["paired_transfers"] == {"train": 8, "eval": 4}
@@ -70,6 +101,7 @@ def test_both_stages_compile_with_fused_kernels_and_no_data():
             operation for operation in RankGraph(Path(rank["graph"])).operations() if operation.name == "GetNext"
         )
         assert {result.shape for result in fed.results} == {(2, 160), (2, 1)}, "only this shard's rows, and no mask"
+    check_timeline(report)
     with Path("out/rehearsal/rank_0/execute_order/comm_execute_order.csv").open() as launches:
         groups = {row["group"] for row in csv.DictReader(launches)}
     # One more is allowed for, which only a tied table uses.
@@ -83,6 +115,7 @@ def test_a_later_stage_can_begin_by_writing_its_cache():
     code, report = rehearse(*words, "--parallel_config.data_parallel", 1, "--parallel_config.model_parallel", 1)
     assert code == 0, report["errors"]
     assert [rank["paired_transfers"] for rank in report["ranks"]] == [{"prefill": 1, "decode": 1}] * 2
+    assert report["estimated_step"] is None
 
 
 HIDDEN, BALANCE = TensorType("bfloat16", (160, 64)), TensorType("float32", (1, 9))
@@ -145,6 +178,8 @@ def test_recomputation_lowers_the_peak_and_a_small_cap_does_not_fit():
     assert plain["ranks"][0]["paired_transfers"] == {}
     assert "FlashAttentionScore" not in plain["ranks"][0]["fused_kernels"]
     assert "use_flash_attention is False" in " ".join(plain["notes"])
+    once, twice = (each["estimated_step"]["stages"][0]["seconds"]["matrix"] for each in (plain, recomputed))
+    assert 1.2 < twice / once < 4 / 3 + 0.02, "the layers' forward pass is a third of their work"
     assert recomputed["ranks"][0]["peak_memory_mib"] < 0.8 * plain["ranks"][0]["peak_memory_mib"]
 
 
@@ -191,7 +226,7 @@ def test_with_data_sinking_the_loop_logs_every_step_and_pauses_to_save():
 
 def test_only_save_strategy_stops_after_compiling():
     dry_run_of_the_trainer(8, {"output_dir": "out", "only_save_strategy": True})
-    assert ms.parallel.build_searched_strategy("out/strategy/strategy_rank_0.ckpt").keys() >= {"layers.0.attention.q"}
+    assert "layers.0.attention.out" in ms.parallel.build_searched_strategy("out/strategy/strategy_rank_0.ckpt")
     assert not Path("out/metrics.jsonl").exists() and not Path("out/checkpoint").exists()
 
 
@@ -215,7 +250,7 @@ def test_the_stand_in_steps_aside_for_a_real_toolkit(tmp_path, monkeypatch, capl
         (40, 9, ms.float16, PackedFlashAttention, "pads head size 40"),
         (64, 1, ms.float32, PortableAttention, "compute_dtype is float32"),
         (528, 1, ms.bfloat16, PortableAttention, "head size 528 is above 512"),
-        (64, 1024, ms.bfloat16, PortableAttention, "a row holds 1024 samples"),
+        (64, 1025, ms.bfloat16, PortableAttention, "a row holds 1025 samples"),
     ],
 )
 def test_attention_pads_or_falls_back_with_a_reason(head_dim, documents, dtype, form, note):

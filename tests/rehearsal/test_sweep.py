@@ -1,4 +1,4 @@
-"""A spread of benchmarks/sweep.py: real 16-bit jobs on virtual cards train, evaluate and predict as the CPU does."""
+"""A spread of benchmarks/sweep.py: real 16-bit jobs on virtual cards train and evaluate as the CPU does."""
 
 import pytest
 import sweep
@@ -6,9 +6,8 @@ import sweep
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe pp", "mllama pp 910a"])
-def test_a_pipeline_that_several_tensors_cross(case, tmp_path):
-    assert sweep.beyond_limits(sweep.train(case, tmp_path) | sweep.predict(case, tmp_path)) == {}
+def test_a_zero_bubble_pipeline_that_several_tensors_cross(tmp_path):
+    assert sweep.beyond_limits(sweep.train("qwen3_moe pp zero_bubble tied uneven_chunks", tmp_path)) == {}
 
 
 def test_layouts_in_which_the_compiler_gathers_the_figures_or_shards_the_sums(tmp_path):

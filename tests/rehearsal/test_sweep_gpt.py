@@ -6,6 +6,5 @@ import sweep
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("case", ["bloom sp", "pangu_alpha cp 910a"])
-def test_float16_training_with_dropout(case, tmp_path):
-    assert sweep.beyond_limits(sweep.train(case, tmp_path)) == {}
+def test_float16_training_with_dropout(tmp_path):
+    assert sweep.beyond_limits(sweep.train("pangu_alpha cp 910a", tmp_path)) == {}

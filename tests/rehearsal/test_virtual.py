@@ -65,12 +65,12 @@ def test_a_resume_in_another_order_of_streams_has_the_same_bits_and_sums_gradien
 
     calls = set(re.findall(r"Hccl(\w+)\((\w+)\[(\d+)", Path("trace.txt").read_text()))
     assert {dtype for kind, dtype, _ in calls if "Reduce" in kind} == {"float32"}
-    # The head is [260, 64], in two shards. A key matrix is [32, 64], which is under the threshold.
-    head, keys = str(130 * 64), str(32 * 64)
+    # The head is [260, 64], in two shards. A gain has 64 values, which is under the threshold.
+    head, gain = str(130 * 64), str(64)
     assert {
         ("AllGather", "bfloat16", head),
         ("ReduceScatter", "float32", head),
-        ("AllReduce", "float32", keys),
+        ("AllReduce", "float32", gain),
     } <= calls
 
 

@@ -15,6 +15,7 @@ from mindtrain import internals
 from mindtrain.cli import main
 from mindtrain.training import trainer
 from mindtrain.training.engine import Engine
+from mindtrain.training.state import fill
 
 STAMPED = "norm.weight"
 NONE, WORSE, ABSURD, NOT_FINITE, HUGE = range(1, 6)
@@ -48,7 +49,7 @@ class StandIn:
                 loss, count = _LOSSES.get(values[1], _LOSSES[NONE]), self.state.scalars["update_count"]
                 updates = int(count.asnumpy())
                 values[:3] = next(stand_in.serials), event or values[1], 1e30 if HUGE in (event, values[1]) else 1
-                self.state.weights[STAMPED].fill(values)
+                fill({STAMPED: self.state.weights[STAMPED]}, lambda *_: values)
                 internals.overwrite(count, np.array(updates + 1))
                 return Tensor(np.float32([loss, loss, self.rates[updates], 1]))
 

@@ -36,3 +36,18 @@ def test_a_model_that_cannot_be_read_is_not_also_blamed_on_a_datasets_length():
     assert problem.startswith("model.model_config.type")
     keys["train_dataset.data_loader"] = loader | {"shufle": True}
     assert "shufle" in prepare_job(small_recipe(".", [], keys), 1).problems.found[1]
+
+
+@pytest.mark.parametrize("layers, stages, stays_on", [(8, 1, True), (9, 1, False), (18, 2, True)])
+def test_sums_are_sharded_only_where_that_compiles(caplog, layers, stages, stays_on):
+    keys = {
+        "model.model_config.num_hidden_layers": layers,
+        "parallel_config.pipeline_stage": stages,
+        "runner_config.gradient_accumulation_steps": 2,
+        "parallel.parallel_optimizer_config.gradient_accumulation_shard": True,
+        "recompute_config": {"recompute": True, "parallel_optimizer_comm_recompute": True},
+    }
+    job = ready_job("qwen3/tiny", keys)
+    sharding = job.recipe.parallel.parallel_optimizer_config
+    assert (sharding.gradient_accumulation_shard, job.layout.regathers_weights) == (stays_on, stays_on)
+    assert ("turned off" in caplog.text) != stays_on

@@ -222,7 +222,9 @@ def test_whole_state_is_saved_by_the_first_rank_of_the_stage_that_owns_its_weigh
     for rank, optimizer in enumerate([plain(table), plain(table), last, last]):
         if not optimizer.state_tensors:
             optimizer.whole_zeros("total", lambda _: ())
-        held = {name: held_state(name, state, {}, rank, layout) for name, state in optimizer.state_tensors.items()}
+        held = {}
+        for name, state in optimizer.state_tensors.items():
+            held |= held_state(name, state, {}, rank, layout)
         savers += [(name, rank, part.shape) for name, part in State({}, held, {}).slices_to_save().items()]
     assert savers == [("total/embedding", 0, (1,)), ("total/norm", 2, (1,))]
 
@@ -234,7 +236,7 @@ def test_state_that_was_left_unsliced_or_was_saved_in_another_shape_is_refused()
     with pytest.raises(InputError, match=r"should hold \(2, 6\) of the state m/q"):
         held_state("m/q", optimizer.state_tensors["m/q"], halved, 0, layout)
 
-    held = held_state("m/q", optimizer.state_tensors["m/q"], None, 0, Layout(1, 1, 1))
+    held = held_state("m/q", optimizer.state_tensors["m/q"], None, 0, Layout(1, 1, 1))["m/q"]
     assert held.placement == Placement((4, 6), whole((4, 6)), True)
     manifest = SimpleNamespace(tensors={"m/q": SimpleNamespace(shape=(8, 6))}, progress=SimpleNamespace(scalars={}))
     saved = SimpleNamespace(folder="run", manifest=manifest)

@@ -105,12 +105,18 @@ class DecoderConfig(ModelConfig):
     def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         return {"attention_dropout": 0.0} if self.attention_dropout else {}
 
+    def kv_sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
+        """Several ranks may share a KV head, and then each projects a part of it."""
+        sizes = self.attention
+        if layout.mp > sizes.kv_heads and layout.mp % sizes.kv_heads == 0:
+            return {"num_key_value_heads x head_dim, which is": sizes.kv_heads * sizes.head_dim}
+        return {"num_key_value_heads": sizes.kv_heads}
+
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
         return {
             "num_attention_heads": self.attention.heads,
-            "num_key_value_heads": self.attention.kv_heads,
+            **self.kv_sizes_split_by_mp(layout),
             "intermediate_size": self.intermediate_size,
-            "vocab_size": self.vocab_size,
         }
 
     @property

@@ -72,4 +72,4 @@ class GptConfig(ModelConfig):
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         heads = self.num_attention_heads
-        return layout.indivisible({"num_heads": heads, "vocab_size": self.vocab_size}, heads, has_experts=False)
+        return layout.indivisible({"num_heads": heads}, heads, has_experts=False)

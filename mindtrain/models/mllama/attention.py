@@ -12,12 +12,14 @@ from mindspore import Tensor, ops
 
 from mindtrain.kernels.attention import AttentionShape, attention
 from mindtrain.kernels.attention_masks import GivenMask
+from mindtrain.kernels.cached_attention import cached_attention
 from mindtrain.kernels.dropout import HashedDropout
 from mindtrain.kernels.rms_norm import rms_norm
 from mindtrain.layers.attention import AttentionSizes
 from mindtrain.layers.base import Flops, Layer, Weights
-from mindtrain.layers.kv_cache import CACHE, cache_tensor, halves
-from mindtrain.layers.linear import Linear
+from mindtrain.layers.kv_cache import KEYS, VALUES, cache_slots, cache_tensors
+from mindtrain.layers.kv_heads import KvHeads
+from mindtrain.layers.linear import ColumnLinears, Linear
 from mindtrain.layers.setup import Setup
 from mindtrain.models.mllama.gating import CROSS_MASK
 from mindtrain.parallel.mesh import ROWS, Output, Split
@@ -60,7 +62,7 @@ class PatchAttention(Layer):
         mesh, degrees, precision = setup.mesh, setup.mesh.layout, setup.precision
         self.tokens, self.context, self.head_dim = mesh.tokens, mesh.context, hidden_size // heads
         self.real_slots = layout.real_slots()
-        self.q, self.k, self.v = (Linear(setup, name, hidden_size, hidden_size, "column") for name in "qkv")
+        self.qkv = ColumnLinears(setup, hidden_size, dict.fromkeys("qkv", hidden_size))
         self.out = Linear(setup, "out", hidden_size, hidden_size, "row")
         own_heads, images = heads // (degrees.mp * degrees.cp), degrees.micro_rows * layout.images
         shape = AttentionShape(own_heads, self.head_dim, images, layout.image_slots, layout.image_slots)
@@ -76,7 +78,7 @@ class PatchAttention(Layer):
         x, images = self.tokens.gather(x), tiles_in_use.shape[0] * tiles_in_use.shape[1]
         is_padding = ops.cast(tiles_in_use, ms.float32).reshape(-1, 1) * self.real_slots == 0
         blocked = ops.logical_and(is_padding.reshape(images, 1, -1, 1), is_padding.reshape(images, 1, 1, -1))
-        q, k, v = self.heads(self.q(x, weights)), self.heads(self.k(x, weights)), self.heads(self.v(x, weights))
+        q, k, v = [self.heads(projected) for projected in self.qkv(x, weights)]
         mixed = self.kernel(q, k, v, None, ops.stop_gradient(blocked))
         return self.out(self.context.all_to_all(mixed, 0, 1).reshape(x.shape[0], -1), weights)
 
@@ -94,7 +96,7 @@ class CrossAttention(Layer):
         super().__init__()
         mesh, degrees, precision = setup.mesh, setup.mesh.layout, setup.precision
         self.tokens, self.context, self.head_dim = mesh.tokens, mesh.context, sizes.head_dim
-        self.kv_copies = degrees.cp // math.gcd(degrees.cp, sizes.kv_heads // degrees.mp)
+        self.kv_heads = KvHeads(mesh, sizes.kv_heads, sizes.head_dim)
         self.is_padding = Tensor(layout.real_slots().asnumpy() == 0)
         self.first_slot = Tensor(np.eye(1, layout.images, dtype=np.float32))
 
@@ -115,24 +117,26 @@ class CrossAttention(Layer):
             if sizes.dropout
             else None
         )
-        self.kernel = attention(
-            setup.kernels, shape, GivenMask(), precision.compute, precision.softmax, dropout, "Cross-attention"
-        )
+        self.caches, dtypes, name = cache_slots(setup) > 0, (precision.compute, precision.softmax), "Cross-attention"
+        if self.caches:
+            self.kernel = cached_attention(setup.kernels, shape, self.kv_heads.own, GivenMask(), *dtypes, name)
+        else:
+            self.kernel = attention(setup.kernels, shape, GivenMask(), *dtypes, dropout, name)
         self.kept_bytes = setup.activation_bytes(
             sizes.hidden_size + 4 * (q_size + kv_size * keys / length) / degrees.mp
         )
         projections = sizes.hidden_size * (length * q_size + keys * kv_size)
         self.forward_flops = 4 * (projections + length * keys * q_size)
 
-        projected = Output(_BY_HEAD, precision.compute, lambda states, *_: (states[0], kv_size))
+        held_size = self.kv_heads.own * degrees.mp * sizes.head_dim
+        projected = Output(_BY_HEAD, precision.compute, lambda states, *_: (states[0], held_size))
         self.run_keys = self.per_rank(mesh, self.local_keys, [IMAGE_STATES], projected, self.key_weights)
         self.run_values = self.per_rank(mesh, self.local_values, [IMAGE_STATES], projected, self.value_weights)
         of_text, result = [mesh.hidden, CROSS_MASK, ROWS, ROWS], Output(mesh.hidden, precision.compute)
-        self.caches = setup.generation is not None and setup.generation.cache_length > 0
         if self.caches:
-            self.cache = cache_tensor(setup, keys, kv_size)
+            self.keys, self.values = cache_tensors(setup, self.kv_heads.own, keys, self.kernel.width)
             self.run_from_cache = self.per_rank(mesh, self.local_from_cache, of_text, result, self.text_weights)
-        inputs, written = [*of_text, _BY_HEAD, _BY_HEAD], CACHE if self.caches else None
+        inputs, written = [*of_text, _BY_HEAD, _BY_HEAD], (KEYS, VALUES) if self.caches else None
         self.run = self.per_rank(mesh, self.local, inputs, result, self.text_weights, written)
 
     def flops(self) -> Flops:
@@ -145,7 +149,7 @@ class CrossAttention(Layer):
         return self.v.weights()
 
     def text_weights(self) -> dict[str, ms.Parameter]:
-        cache = {CACHE: self.cache} if self.caches else {}
+        cache = {KEYS: self.keys, VALUES: self.values} if self.caches else {}
         return cache | self.q.weights() | {"q_norm": self.q_norm} | self.out.weights()
 
     def construct(self, x: Tensor, states: Tensor | None, mask: Tensor, grids: Tensor, seeds: Tensor) -> Tensor:
@@ -155,34 +159,40 @@ class CrossAttention(Layer):
         return self.run(x, mask, grids, seeds, self.run_keys(states), self.run_values(states))
 
     def local_keys(self, weights: Weights, states: Tensor) -> Tensor:
-        return self.head_norm(self.split_heads(self.k(states, weights)), weights["k_norm"]).reshape(states.shape[0], -1)
+        keys = self.kv_heads.whole(self.k(states, weights))
+        return self.head_norm(keys, weights["k_norm"]).reshape(states.shape[0], -1)
 
     def local_values(self, weights: Weights, states: Tensor) -> Tensor:
-        return self.v(states, weights)
+        return self.kv_heads.whole(self.v(states, weights)).reshape(states.shape[0], -1)
 
     def local_from_cache(self, weights: Weights, x: Tensor, mask: Tensor, grids: Tensor, seeds: Tensor) -> Tensor:
-        return self.attend(weights, x, mask, grids, seeds, *halves(weights[CACHE]))
+        mixed = self.kernel(self.queries(weights, x), weights[KEYS], weights[VALUES], self.blocked(mask, grids))
+        return self.output(weights, mixed)
 
-    def local(self, weights: Weights, *inputs: Tensor) -> Tensor:
-        result = self.attend(weights, *inputs)
-        return ops.depend(result, ops.assign(weights[CACHE], ops.concat(inputs[-2:]))) if self.caches else result
-
-    def attend(
+    def local(
         self, weights: Weights, x: Tensor, mask: Tensor, grids: Tensor, seeds: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        x = self.tokens.gather(x)
-        queries = self.context.all_to_all(self.head_norm(self.split_heads(self.q(x, weights)), weights["q_norm"]), 1, 0)
-        keys, values = self.of_all_images(keys), self.of_all_images(values)
-        mixed = self.kernel(queries, keys, values, seeds, self.blocked(mask, grids))
-        return self.out(self.context.all_to_all(mixed, 0, 1).reshape(x.shape[0], -1), weights)
+        queries, keys, values = self.queries(weights, x), self.of_all_images(keys), self.of_all_images(values)
+        if not self.caches:
+            return self.output(weights, self.kernel(queries, keys, values, seeds, self.blocked(mask, grids)))
+        keys, values = self.kernel.as_keys(keys, None), self.kernel.as_values(values)
+        ops.assign(weights[KEYS], keys)
+        ops.assign(weights[VALUES], values)
+        return self.output(weights, self.kernel(queries, weights[KEYS], weights[VALUES], self.blocked(mask, grids)))
+
+    def queries(self, weights: Weights, x: Tensor) -> Tensor:
+        projected = self.split_heads(self.q(self.tokens.gather(x), weights))
+        return self.context.all_to_all(self.head_norm(projected, weights["q_norm"]), 1, 0)
+
+    def output(self, weights: Weights, mixed: Tensor) -> Tensor:
+        mixed = self.context.all_to_all(mixed, 0, 1)
+        return self.out(mixed.reshape(mixed.shape[0], -1), weights)
 
     def split_heads(self, x: Tensor) -> Tensor:
         return x.reshape(x.shape[0], -1, self.head_dim)
 
     def of_all_images(self, x: Tensor) -> Tensor:
-        if self.kv_copies > 1:
-            x = ops.tile(self.split_heads(x), (1, 1, self.kv_copies))
-        return self.context.all_to_all(self.split_heads(x), 1, 0)
+        return self.kv_heads.of_whole_rows(self.split_heads(x))
 
     def blocked(self, mask: Tensor, grids: Tensor) -> Tensor:
         rows, length, images, _ = mask.shape

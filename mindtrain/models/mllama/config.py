@@ -135,9 +135,8 @@ class MllamaConfig(DecoderConfig):
         return super().maths_beyond_shapes() | vision
 
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
-        embedding = {} if layout.whole_embedding else {"vocab_size + 8, which is": self.embedding_rows}
         vision = {"the vision model's intermediate_size": self.vision.intermediate_size}
-        return super().sizes_split_by_mp(layout) | embedding | vision
+        return super().sizes_split_by_mp(layout) | vision
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         found, vision = super().problems(layout, rows), self.vision

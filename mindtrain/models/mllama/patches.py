@@ -12,6 +12,7 @@ from mindtrain.layers.setup import Setup
 from mindtrain.layers.weights import Role, WeightSpec
 from mindtrain.models.mllama.attention import IMAGE_STATES, ImageLayout
 from mindtrain.models.mllama.gating import gate
+from mindtrain.operators import take_rows
 from mindtrain.parallel.mesh import ROWS, Output, Split
 
 _PIXELS: Split = ("dp", None, None, None, None, None)
@@ -19,7 +20,7 @@ _PIXELS: Split = ("dp", None, None, None, None, None)
 
 def _of_grids(table: Tensor, grids: Tensor, gate: Tensor) -> Tensor:
     """Return each image's row of a table, gated, as float32."""
-    return ops.cast(ops.gather(table, grids.reshape(-1), 0), ms.float32) * ops.tanh(gate)
+    return ops.cast(take_rows(table, grids.reshape(-1)), ms.float32) * ops.tanh(gate)
 
 
 def _table(
@@ -123,7 +124,7 @@ class Projector(Layer):
         return self.run(last, grids, *taps)
 
     def local(self, weights: Weights, last: Tensor, grids: Tensor, *taps: Tensor) -> Tensor:
-        features = ops.concat((last, ops.stack(taps, 2).reshape(last.shape[0], -1)), 1)
+        features = ops.concat((last, ops.concat([tap.expand_dims(2) for tap in taps], 2).reshape(last.shape[0], -1)), 1)
         filled = ops.cast(grids.reshape(-1, 1) > 0, last.dtype)
         filled = self.context.own_part(ops.broadcast_to(filled, (filled.shape[0], self.slots)).reshape(-1, 1))
         states = self.projection(features, weights)

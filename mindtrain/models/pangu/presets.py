@@ -6,7 +6,8 @@ from mindtrain.config.files import shipped_recipes
 from mindtrain.config.recipe import load_recipe
 from mindtrain.errors import InputError
 
-_STEMS = {"train": "pretrain", "predict": "predict"}
+_STEMS = {"train": "base/pangu_alpha", "predict": "pangu_alpha/predict"}
+"""Scripts expect the original training layouts, which the pretrain recipes replace with quicker ones."""
 _MP_WITHOUT_SHARDING = {"200b": 16}
 
 
@@ -20,7 +21,7 @@ def set_parse(args: Any) -> Any:
         return args
     if args.run_type not in _STEMS:
         raise InputError(f"run_type: should be train or predict, not '{args.run_type}'.")
-    recipe = load_recipe(shipped_recipes()[f"pangu_alpha/{_STEMS[args.run_type]}_{size}"])
+    recipe = load_recipe(shipped_recipes()[f"{_STEMS[args.run_type]}_{size}"])
     degrees = recipe.parallel_config
     values = {name: recipe.model.settings[name] for name in ("embedding_size", "num_layers", "num_heads")} | {
         "op_level_model_parallel_num": degrees.model_parallel,

@@ -133,6 +133,18 @@ class _Call:
 
 
 def run_aclnn(device: Device, name: str, words: Sequence[Any], floats: str) -> None:
+    _aclnn_call(device, name, words, floats).run({}, [])
+
+
+def run_aclnn_together(name: str, launches: Sequence[tuple[Device, Sequence[Any], str]]) -> None:
+    """Run a kernel that communicates. `launches` has each member's card and registers, by rank in the group."""
+    calls = [_aclnn_call(device, name, words, floats) for device, words, floats in launches]
+    members = [call.arguments for call in calls]
+    for rank, call in enumerate(calls):
+        call.run({"members": members, "rank": rank}, [])
+
+
+def _aclnn_call(device: Device, name: str, words: Sequence[Any], floats: str) -> _Call:
     call = _Call(device, ACLNN, name)
     parameters = call.kernel.parameters
     expected = sum(parameter.c_type not in _FLOAT_TYPES for parameter in parameters)
@@ -151,7 +163,7 @@ def run_aclnn(device: Device, name: str, words: Sequence[Any], floats: str) -> N
             raise CardError(f"it requires that {parameter.name} is a live handle")
         else:
             call.add(parameter, call.handle(described))
-    call.run({}, [])
+    return call
 
 
 def run_aclop(

@@ -1,6 +1,6 @@
 """The state of a virtual card that its kernels can use, such as its memory and its overflow flag."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class Device:
     saturation_is_requested: bool = False
     has_overflowed: bool = False
     """The flag that saturating arithmetic raises. It stays up until a kernel clears it."""
+    fused_groups: set[str] = field(default_factory=set)
+    """The groups in which it has run a product that is fused with a collective."""
 
     @property
     def is_first_generation(self) -> bool:

@@ -6,6 +6,7 @@ import traceback
 from typing import Any, TextIO
 
 from mindtrain.rehearsal.card.device import CardError
+from mindtrain.rehearsal.card.kernels.fused_collectives import FUSED_COLLECTIVES, GROUP_ARGUMENT
 from mindtrain.rehearsal.card.streams import Card, Meeting, Task
 from mindtrain.rehearsal.card.work import perform
 
@@ -38,13 +39,22 @@ class Scheduler:
             return
         task = Task(card, stream, kind, arguments, data, next(self._arrivals))
         if kind == "hccl":
-            self._join_meeting(task)
+            self._join_meeting(task, arguments[1])
+        elif kind == "aclnn" and arguments[0] in FUSED_COLLECTIVES:
+            self._join_named_group(task)
         card.add(task)
         if self.trace:
             print(f"rank {card.rank} stream {stream}: {task}", file=self.trace)
 
-    def _join_meeting(self, task: Task) -> None:
-        kind, call = task.arguments
+    def _join_named_group(self, task: Task) -> None:
+        """A fused kernel is given only its communicator's name. Every member joined that when it was made."""
+        name = (task.arguments[1][GROUP_ARGUMENT][1] or {}).get("text", "")
+        members = {rank: member for member, rank in self._groups.get(name, {}).items()}
+        if task.card.rank in members:
+            self._join_meeting(task, {"comm": name, "rank": members[task.card.rank], "size": len(members)})
+
+    def _join_meeting(self, task: Task, call: dict[str, Any]) -> None:
+        kind, task.member = task.arguments[0], call["rank"]
         self._groups.setdefault(call["comm"], {})[call["rank"]] = task.card.rank
         ends = {"Send": (call["rank"], call.get("peer")), "Recv": (call.get("peer"), call["rank"])}.get(kind)
         task.card.calls[call["comm"], ends] += 1
@@ -99,7 +109,7 @@ class Scheduler:
     def _what_it_awaits(self, task: Task, meeting: Meeting) -> str:
         comm, ends, _ = meeting.key
         group, running = self._groups[comm], {card.rank for card in self.cards}
-        present = {each.arguments[1]["rank"] for each in meeting.tasks if each.is_at_front}
+        present = {each.member for each in meeting.tasks if each.is_at_front}
         absent = [group.get(member) for member in ends or range(meeting.size) if member not in present]
         names = [
             "a rank that has not joined"

@@ -80,6 +80,8 @@ class Task:
     data: bytes
     arrival: int
     meeting: "Meeting | None" = None
+    member: int = 0
+    """Its card's rank in the meeting's group."""
 
     @property
     def name(self) -> str:

@@ -2,22 +2,24 @@
 
 import numpy as np
 
-from mindtrain.rehearsal.card.calls import run_aclnn, run_aclop
+from mindtrain.rehearsal.card.calls import run_aclnn, run_aclnn_together, run_aclop
 from mindtrain.rehearsal.card.collectives import run_collective
 from mindtrain.rehearsal.card.device import require
+from mindtrain.rehearsal.card.kernels.fused_collectives import FUSED_COLLECTIVES
 from mindtrain.rehearsal.card.streams import Task
 
 
 def perform(task: Task) -> None:
     device, arguments = task.card.device, task.arguments
-    if task.kind == "aclnn":
+    if task.meeting:
+        _communicate(task.meeting.tasks)
+    elif task.kind == "aclnn":
+        require(arguments[0] not in FUSED_COLLECTIVES, "group is the name of one of the rank's communicators")
         run_aclnn(device, *arguments)
     elif task.channel is not None:
         _take_batch(task, task.channel)
     elif task.kind == "aclop":
         run_aclop(device, *arguments)
-    elif task.meeting:
-        _communicate(task.meeting.tasks)
     elif task.kind == "upload":
         device.span(arguments[0], len(task.data))[:] = np.frombuffer(task.data, np.uint8)
     elif task.kind == "copy":
@@ -44,6 +46,9 @@ def _communicate(tasks: list[Task]) -> None:
     kinds = {task.arguments[0] for task in tasks}
     calls = ", ".join(f"rank {task.card.rank} calls {task.name}" for task in tasks)
     require(len(kinds) == 1 or kinds == {"Send", "Recv"}, f"all members make the same call, but {calls}")
-    if kinds != {"CommInit"}:
-        members = sorted(tasks, key=lambda task: (task.arguments[0] == "Recv", task.arguments[1]["rank"]))
-        run_collective(members[0].arguments[0], [(task.card.device, task.arguments[1]) for task in members])
+    members = sorted(tasks, key=lambda task: (task.arguments[0] == "Recv", task.member))
+    kind = members[0].arguments[0]
+    if members[0].kind == "aclnn":
+        run_aclnn_together(kind, [(task.card.device, task.arguments[1], task.arguments[2]) for task in members])
+    elif kind != "CommInit":
+        run_collective(kind, [(task.card.device, task.arguments[1]) for task in members])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +54,8 @@ class _Reference:
     def __init__(self, job: Job) -> None:
         single = on_one_cpu(job)
         start_device(single.recipe, single.layout)
-        self.engine = Engine(single, 0, single.kernels(None, verifies=True), np.array(RATES))
+        kernels = replace(single.kernels(None, verifies=True), packs_weights=False)
+        self.engine = Engine(single, 0, kernels, np.array(RATES))
         self.state = self.engine.compile(range(len(RATES)))
         self.state.load_weights(job.weights)
 

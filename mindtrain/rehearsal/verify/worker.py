@@ -44,7 +44,7 @@ def _train(engine: Engine, steps: range, inputs: Groups, weights: _GivenWeights)
     for step in steps:
         results[f"report/{step}"] = [engine.train(step).asnumpy().copy()]
         for name, held in state.tensors.items():
-            results[f"{step}/{name}"] = [parameter.asnumpy().copy() for parameter in held.parameters]
+            results[f"{step}/{name}"] = [held.view(parameter.asnumpy()).copy() for parameter in held.parameters]
     if EVAL in engine.feeds:
         results["evaluation"] = [engine.evaluate(0)]
     return state, results

@@ -38,6 +38,8 @@ class _Adam(Optimizer):
 
 @register("optimizer")
 class AdamW(_Adam):
+    is_elementwise = True
+
     def __init__(
         self,
         weights: list[ms.Parameter],
@@ -52,6 +54,8 @@ class AdamW(_Adam):
 @register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay")
 class FP32StateAdamWeightDecay(_Adam):
     """AdamW with no bias correction, as in MindFormers."""
+
+    is_elementwise = True
 
     def __init__(
         self,

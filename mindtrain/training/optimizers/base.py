@@ -44,6 +44,9 @@ class Optimizer(nn.Cell):
     stand-ins for them, to size the state.
     """
 
+    is_elementwise = False
+    """Whether it treats each number of a weight by itself, so that layers may hold several weights as one."""
+
     def __init__(self, weights: list[ms.Parameter], kernels: KernelChoice) -> None:
         super().__init__(auto_prefix=False)
         self.working = ms.ParameterTuple(weights)

@@ -28,6 +28,12 @@ class StateBytes(NamedTuple):
     """Held by every rank of the stage."""
 
 
+def is_elementwise(section: Component | None) -> bool:
+    """A subclass does not inherit the claim, because it may well add a norm of each weight."""
+    known = registry.registered("optimizer")
+    return section is not None and vars(known.get(section.type, Optimizer)).get("is_elementwise", False)
+
+
 def build_optimizer(section: Component, weights: list[ms.Parameter], kernels: KernelChoice, mesh: Mesh) -> Optimizer:
     optimizer = registry.build("optimizer", section, "optimizer", weights=weights, kernels=kernels, mesh=mesh)
     state = (own.tensor for own in optimizer.state_tensors.values())

@@ -7,7 +7,7 @@ from mindspore import ops
 
 import mindtrain
 from mindtrain.layers.base import Layer
-from mindtrain.layers.linear import Linear
+from mindtrain.layers.linear import ColumnLinears, Linear
 from mindtrain.models.decoder.model import Block, CausalLM
 from mindtrain.models.qwen3 import Qwen3Config
 from mindtrain.parallel.mesh import Output
@@ -26,6 +26,20 @@ class LowRankLinear(Linear):
     def product(self, x, weights):
         times = ops.MatMul(transpose_b=True)
         return times(x, weights[self.weight_name]) + times(times(x, weights[self.a_name]), weights[self.b_name])
+
+
+class LowRankColumns(ColumnLinears):
+    def __init__(self, setup, base):
+        super().__init__(setup, base.inputs, dict(base.outputs), bool(base.bias_names))
+        self.factors = tuple((f"{matrix.name}_a", f"{matrix.name}_b") for matrix in self.matrices())
+        for matrix, (a, b) in zip(self.matrices(), self.factors):
+            setattr(self, a, setup.matrix((RANK, matrix.inputs), (None, None), std=0.3))
+            setattr(self, b, setup.matrix((matrix.outputs, RANK), ("mp", None), std=0.3))
+
+    def products(self, x, weights):
+        times = ops.MatMul(transpose_b=True)
+        terms = [times(times(x, weights[names[0]]), weights[names[1]]) for names in self.factors]
+        return tuple([plain + term for plain, term in zip(super().products(x, weights), terms)])
 
 
 class Shift(Layer):
@@ -50,8 +64,8 @@ class Shift(Layer):
 class AdaptedBlock(Block):
     def __init__(self, config, setup):
         super().__init__(config, setup)
-        for name in ("q", "k", "v", "out"):
-            self.attention.replace_projection(name, LowRankLinear(setup, getattr(self.attention, name)))
+        self.attention.replace_projection("qkv", LowRankColumns(setup, self.attention.qkv))
+        self.attention.replace_projection("out", LowRankLinear(setup, self.attention.out))
         self.shift = Shift(setup, config.hidden_size)
 
     def feed_forward(self, x, rows, side):

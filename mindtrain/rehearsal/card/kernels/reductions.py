@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mindtrain.rehearsal.card.device import require
-from mindtrain.rehearsal.card.kernels.registry import Alike, AlikeOut, Indices, Int32, Ints, Out, aclnn, aclop
+from mindtrain.rehearsal.card.kernels.registry import Alike, AlikeOut, Indices, Int32, Ints, Out, Scalar, aclnn, aclop
 from mindtrain.rehearsal.card.tensors import Array
 
 _Reduction = Callable[..., Any]
@@ -47,6 +47,12 @@ def reduce_sum(x: Array, axes: Ints, keep_dims: bool, _dtype: Int32, out: Out) -
 @aclnn("Mean")
 def mean(x: Array, axes: Ints, keep_dims: bool, _dtype: Int32, out: Out) -> Array:
     return x.mean(axes or None, keepdims=keep_dims)
+
+
+@aclnn("LinalgVectorNorm")
+def vector_norm(x: Array, order: Scalar, axes: Ints, keep_dims: bool, _dtype: Int32, out: Out) -> Array:
+    require(order == 2, "the order is 2, which is the only one that the virtual card has")
+    return np.sqrt(np.square(x).sum(axes or None, keepdims=keep_dims))
 
 
 @aclnn("Max")
