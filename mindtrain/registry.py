@@ -38,6 +38,7 @@ _HOMES = {
     "optimizer": "mindtrain.training.optimizers",
     "schedule": "mindtrain.training.optimizers.schedules",
     "callback": "mindtrain.training.callbacks",
+    "metric": "mindtrain.metrics",
 }
 _classes: dict[str, dict[str, type]] = {kind: {} for kind in _HOMES}
 _registrars: dict[tuple[str, str], tuple[str, ModuleType]] = {}

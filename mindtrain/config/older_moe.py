@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from mindtrain.config.sections import OlderMoeKeys
+from mindtrain.config.schema import Count, NonNegative, Positive, Section
+
+
+class OlderMoeKeys(Section):
+    expert_num: Count = 1
+    num_experts_chosen: Count | None = None
+    capacity_factor: Positive | None = None
+    aux_loss_factor: NonNegative | None = None
 
 
 def as_model_settings(older: OlderMoeKeys) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from mindtrain import limits
 from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
+from mindtrain.config.older_moe import OlderMoeKeys
 from mindtrain.config.operations import OperationKeys
-from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Positive, Section, parse
+from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Section, parse
 
 DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "data_parallel", "semi_auto_parallel", "auto_parallel"
 _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALLEL, "3": "hybrid_parallel"}
@@ -163,13 +164,6 @@ class Recompute(Section):
     recompute_slice_activation: bool = False
 
 
-class OlderMoeKeys(Section):
-    expert_num: Count = 1
-    num_experts_chosen: Count | None = None
-    capacity_factor: Positive | None = None
-    aux_loss_factor: NonNegative | None = None
-
-
 class Architecture(Section):
     type: str
 
@@ -259,6 +253,8 @@ class Recipe(OperationKeys):
     do_eval: bool | None = None
     eval_step_interval: Integer = 100
     eval_epoch_interval: Integer = -1
+    metric: Component | list[Component] | None = None
+    eval_callbacks: list[Component] = []
     auto_tune: bool = False
     filepath_prefix: Annotated[str, Field(min_length=1)] = "./autotune"
     autotune_per_step: Index = 10
