@@ -61,6 +61,28 @@ FAMILIES = {
 }
 
 
+_ODD = dict(
+    _SHARED, vocab_size=VOCAB + 1, hidden_size=36, num_attention_heads=6, intermediate_size=44, pad_token_id=None
+)
+_EXPERTS = dict(num_experts_per_tok=3, moe_intermediate_size=20)
+_GROUPED = dict(
+    _EXPERTS, n_routed_experts=12, n_group=4, topk_group=2, first_k_dense_replace=1, routed_scaling_factor=2.5
+)
+_YARN = dict(rope_type="yarn", factor=8.0, original_max_position_embeddings=16, mscale=0.8, mscale_all_dim=0.6)
+_LATENT = dict(q_lora_rank=14, kv_lora_rank=10, qk_nope_head_dim=12, qk_rope_head_dim=8, v_head_dim=6, head_dim=8)
+# At sizes that few things divide. The windows are shorter than the samples.
+MORE_FAMILIES = {
+    "qwen2": dict(_ODD, use_sliding_window=True, sliding_window=4, max_window_layers=1, tie_word_embeddings=True),
+    "qwen2_moe": dict(
+        _ODD, **_EXPERTS, num_experts=5, shared_expert_intermediate_size=28, num_hidden_layers=1, head_dim=6
+    ),
+    "mistral": dict(_ODD, sliding_window=3, num_hidden_layers=1),
+    "mixtral": dict(_ODD, sliding_window=5, num_local_experts=5, num_experts_per_tok=2, num_hidden_layers=1),
+    "glm": dict(_ODD, head_dim=12, partial_rotary_factor=0.5, num_hidden_layers=1),
+    "glm4": dict(_ODD, head_dim=20, num_hidden_layers=1),
+    "glm4_moe": dict(_ODD, **_GROUPED, head_dim=12, use_qk_norm=True, attention_bias=True),
+    "deepseek_v3": _ODD | _GROUPED | _LATENT | dict(num_key_value_heads=6, n_shared_experts=2, rope_scaling=_YARN),
+}
 GPT_FAMILIES = {
     "bloom": dict(vocab_size=VOCAB, hidden_size=48, n_layer=2, n_head=6, initializer_range=0.1),
     "gpt2": dict(vocab_size=VOCAB, n_embd=48, n_layer=2, n_head=4, n_positions=256, initializer_range=0.1),
@@ -69,10 +91,10 @@ GPT_FAMILIES = {
 
 def torch_model(family, folder=None, kind=transformers.AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(FAMILIES | GPT_FAMILIES)[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **(FAMILIES | MORE_FAMILIES | GPT_FAMILIES)[family] | changes)
     model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for weight in model.parameters():
+        for weight in model.state_dict().values():
             if weight.ndim == 1:  # gains and biases start at 1 and 0, which would hide a mix-up
                 weight += 0.2 * torch.randn_like(weight)
     if folder:
@@ -152,6 +174,8 @@ def as_torch_names(model, tensors):
         stored = model.weight_table.stored_as(name)
         stacked = tensor if stored.axes is None else tensor.transpose(np.argsort(stored.axes))
         renamed |= zip(stored.names, stacked.reshape(-1, *stored.unstack(tensor.shape)[1]))
+    for name, members in model.weight_table.export().concatenated.items():
+        renamed[name] = np.concatenate([renamed.pop(member) for member in members])
     return renamed
 
 

@@ -13,7 +13,7 @@ remote_save_url: ""
 model:
   arch:
     type: BloomRewardModel
-  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
   fallback_config:
     vocab_size: 250880
     hidden_size: 4096

@@ -5,7 +5,7 @@ pretrained_model_dir: meta-llama/Llama-2-7b-chat-hf
 output_dir: ./output/llama2_7b
 
 model:
-  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
   fallback_config:
     type: LlamaConfig
     vocab_size: 32000

@@ -11,7 +11,7 @@ only_save_strategy: False
 model:
   arch:
     type: MllamaForConditionalGeneration
-  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
   fallback_config:
     vision_model:
       model_config:

@@ -5,7 +5,7 @@ pretrained_model_dir: Qwen/Qwen3-8B
 output_dir: ./output/qwen3_8b
 
 model:
-  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
   fallback_config:
     type: Qwen3Config
     vocab_size: 151936

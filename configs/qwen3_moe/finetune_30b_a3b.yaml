@@ -5,7 +5,7 @@ pretrained_model_dir: Qwen/Qwen3-30B-A3B
 output_dir: ./output/qwen3_30b_a3b
 
 model:
-  # Used only when pretrained_model_dir is empty. Otherwise its config.json says what the model is.
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
   fallback_config:
     type: Qwen3MoeConfig
     vocab_size: 151936

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mindtrain.checkpoint.block_scaled import with_scales_applied
 from mindtrain.checkpoint.ckpt_file import open_ckpt
 from mindtrain.checkpoint.sources import require_shapes, specs_of
 from mindtrain.checkpoint.spare_tensors import NOT_A_WEIGHT, refuse_spare
@@ -97,7 +98,7 @@ class ImportedWeights:
 
     def __init__(self, model: Model, tensors: Mapping[str, StoredTensor], where: Path) -> None:
         self.specs, self.table, self.description = specs_of(model), model.weight_table, str(where)
-        stored = {name: self.table.stored_as(name) for name in self.specs}
+        tensors, stored = with_scales_applied(tensors), {name: self.table.stored_as(name) for name in self.specs}
         shapes = {
             name: place.unstack(self.specs[ours].shape)[1] for ours, place in stored.items() for name in place.names
         }

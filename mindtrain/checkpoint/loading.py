@@ -62,9 +62,15 @@ class Checkpoint:
                 found.setdefault(Path(piece.file).name, []).append((name, piece))
         return found
 
-    def require_weights_of(self, model: Model) -> None:
+    def weights_for(self, model: Model) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of the saved weights, without any that the model is the same without."""
         weights = {name: shape for name, shape in self.shapes.items() if "/" not in name}
-        require_shapes({name: spec.shape for name, spec in specs_of(model).items()}, weights, self.folder)
+        dispensable = model.weight_table.dispensable(weights.keys() - specs_of(model).keys())
+        return {name: shape for name, shape in weights.items() if name not in dispensable}
+
+    def require_weights_of(self, model: Model) -> None:
+        needed = {name: spec.shape for name, spec in specs_of(model).items()}
+        require_shapes(needed, self.weights_for(model), self.folder)
 
     def fitted_to(self, model: Model) -> "Checkpoint":
         """Check, without reading any tensor, that the model's weights are all here and that no shard is short."""

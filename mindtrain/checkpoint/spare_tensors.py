@@ -27,9 +27,11 @@ _ROWS_COMPARED = 1024
 
 def refuse_spare(model: Model, spare: Mapping[str, StoredTensor], embedding: StoredTensor | None, where: Path) -> None:
     """Refuse the tensors of someone else's files that no weight reads, unless the model is the same without them."""
+    dispensable = model.weight_table.dispensable(spare)
     names = [
         name
         for name in spare
+        if name not in dispensable
         if not NOT_A_WEIGHT.fullmatch(name) and not any(pattern.search(name) for pattern in model.ignored_tensors)
     ]
     heads = [name for name in names if name in model.weight_table.head_names]

@@ -7,7 +7,7 @@ It still judges whether a file is well formed.
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -146,12 +146,16 @@ def _encode(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def write_tensors(
-    path: Path, shapes: dict[str, tuple[int, ...]], fetch: Callable[[str], np.ndarray], dtype: str = "F32"
+    path: Path, shapes: dict[str, tuple[int, ...]], fetch: Callable[[str], np.ndarray], dtypes: Mapping[str, str] = {}
 ) -> dict[str, str]:
-    """Write tensors that are fetched one at a time, force them to disk, and return their checksums."""
+    """Write tensors that are fetched one at a time, force them to disk, and return their checksums.
+
+    A tensor that `dtypes` does not name is float32.
+    """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
+        dtype = dtypes.get(name, "F32")
         start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -162,7 +166,7 @@ def write_tensors(
         for name in shapes:
             digest, values = xxhash.xxh3_64(), fetch(name).reshape(-1)
             for start in range(0, len(values), _CHUNK_BYTES // 4):
-                chunk = _encode(values[start : start + _CHUNK_BYTES // 4], dtype).data
+                chunk = _encode(values[start : start + _CHUNK_BYTES // 4], dtypes.get(name, "F32")).data
                 digest.update(chunk)
                 file.write(chunk)
             checksums[name] = digest.hexdigest()

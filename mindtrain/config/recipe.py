@@ -9,6 +9,7 @@ import yaml
 
 from mindtrain.config.files import find_recipe, read_recipe, with_fallback_config
 from mindtrain.config.mixing import check_mixing
+from mindtrain.config.older_moe import move_balancing_callback
 from mindtrain.config.overrides import apply_override
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import Recipe
@@ -18,6 +19,7 @@ from mindtrain.errors import Problems, without_url_secrets
 
 _SECTION_OWNERS = {
     "parallel_config": "parallel_config",
+    "moe_config": "moe_config",
     "trainer": "trainer",
     "runner_config": "runner_config",
     "train_dataset": "dataset",
@@ -45,6 +47,7 @@ def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
     problems = Problems()
     kept = set_aside(with_fallback_config(values), "", "", problems)
+    move_balancing_callback(kept, problems)
     for key, owner in _SECTION_OWNERS.items():
         if isinstance(kept.get(key), dict):
             kept[key] = set_aside(kept[key], key, owner, problems)

@@ -26,7 +26,15 @@ logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 SHARD_BYTES = 5 * 10**9
-_STALE_KEYS = ("auto_map", "rope_parameters", "transformers_version", "transformers_weights", "_name_or_path")
+_STALE_KEYS = (
+    "auto_map",
+    "quantization_config",
+    "layer_types",
+    "rope_parameters",
+    "transformers_version",
+    "transformers_weights",
+    "_name_or_path",
+)
 _NOT_TOKENIZER_FILES = ("config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json", hub.ADAPTER_FILE)
 
 
@@ -86,8 +94,6 @@ def _settings(record: ModelRecord, config: ModelConfig, plan: Export, dtype: str
         # Another spelling of a decided key could win over it, and a setting folded into the weights would count twice.
         superseded = {config.spellings.get(key, key) for key in decided}
         superseded |= {*_STALE_KEYS, *config.keys_that_transformers_ignores(published)}
-        if not decided.get("use_sliding_window") or published.get("num_hidden_layers") != config.num_hidden_layers:
-            superseded.add("layer_types")
         kept = {key: value for key, value in published.items() if config.spellings.get(key, key) not in superseded}
         if is_text:
             kept = _stopping_at_trained_eos(record.special_ids | kept, record)
@@ -150,7 +156,8 @@ def _write_weights(
     tensors: ExportedTensors, renamed: dict[str, str], dtype: str, shard_bytes: int, target: Path
 ) -> None:
     """`renamed` maps each name to write to the tensor's Hugging Face name."""
-    sizes = {name: math.prod(tensors.shapes[renamed[name]]) * ITEM_BYTES[dtype] for name in renamed}
+    dtypes = {name: "F32" if renamed[name] in tensors.kept_wide else dtype for name in renamed}
+    sizes = {name: math.prod(tensors.shapes[renamed[name]]) * ITEM_BYTES[dtypes[name]] for name in renamed}
     shards: list[list[str]] = [[]]
     room = shard_bytes
     for name, size in sizes.items():
@@ -163,7 +170,7 @@ def _write_weights(
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         shapes = {name: tensors.shapes[renamed[name]] for name in names}
         files |= dict.fromkeys(
-            write_tensors(target / file, shapes, lambda name: tensors.fetch(renamed[name]), dtype), file
+            write_tensors(target / file, shapes, lambda name: tensors.fetch(renamed[name]), dtypes), file
         )
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}

@@ -5,6 +5,7 @@ import numpy as np
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.errors import InputError
+from mindtrain.layers.weights import Role
 from mindtrain.models.base import Model
 from mindtrain.models.weight_table import Export
 from mindtrain.parallel.slices import whole
@@ -29,8 +30,17 @@ class ExportedTensors:
                 stored = self._table.stored_as(name)
                 self._ours |= dict.fromkeys(stored.names, name)
                 self.shapes |= dict.fromkeys(stored.names, stored.unstack(spec.shape)[1])
+        for theirs, members in plan.concatenated.items():
+            shapes = [self.shapes.pop(member) for member in members]
+            self.shapes[theirs] = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        self.shapes |= {copy: self.shapes[name] for copy, name in plan.copies.items()}
+        self.kept_wide = {theirs for theirs, name in self._ours.items() if self._specs[name].role is Role.STATE}
+        """These stay in float32, because 16 bits would round a router's bias by more than many steps move it."""
 
     def fetch(self, theirs: str) -> np.ndarray:
+        if theirs in self._plan.concatenated:
+            return np.concatenate([self._single(member) for member in self._plan.concatenated[theirs]])
+        theirs = self._plan.copies.get(theirs, theirs)
         return self._joined(theirs) if theirs in self._plan.joined else self._single(theirs)
 
     def _joined(self, theirs: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Attention with grouped KV heads, under any of the masks in attention_masks.py: fused, or as plain matmuls.
 
 A kernel is called as `kernel(q, k, v, seeds, *mask_inputs)`. q is [rows x queries, heads, D], and k and v are
-[rows x keys, kv_heads, D]. `seeds` are for dropout.
+[rows x keys, kv_heads, D], though v's heads may be narrower. `seeds` are for dropout.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from mindtrain.operators import as_lengths, count_true, narrow, split_evenly
 
 _MAX_SEQUENCES = 1024
 _HEAD_DIM_STEP = 16
-_GIVEN_MASK, _TOP_LEFT_CAUSAL, _BOTTOM_RIGHT_CAUSAL = 0, 2, 3
+_GIVEN_MASK, _TOP_LEFT_CAUSAL, _BOTTOM_RIGHT_CAUSAL, _BAND = 0, 2, 3, 4
 _UNLIMITED = 2**31 - 1
 
 
@@ -32,35 +32,48 @@ class AttentionShape:
     rows: int
     queries: int
     keys: int
+    value_dim: int | None = None
+    """The size of v's heads, where that is below `head_dim`."""
+    pads_values: bool = False
+    """Whether the fused kernel is given narrower values padded to `head_dim`."""
+    score_factor: float = 1.0
+
+    @property
+    def scale(self) -> float:
+        return self.score_factor * self.head_dim**-0.5
 
 
 def _settings(shape: AttentionShape, mask: Mask, layout: str, sparse_mode: int) -> dict[str, Any]:
     # CANN adds the bias before it scales the scores, so with ALiBi the queries are scaled beforehand instead.
-    scale = 1.0 if mask.has_bias else shape.head_dim**-0.5
+    scale = 1.0 if mask.has_bias else shape.scale
+    slides = mask.window is not None and sparse_mode != _GIVEN_MASK
     # All are stated, because the gradient operator has other defaults than the forward one.
     window = {
-        "pre_tokens": _UNLIMITED,
+        "pre_tokens": mask.window - 1 if mask.window and slides else _UNLIMITED,
         "next_tokens": 0 if mask.is_triangular else _UNLIMITED,
-        "sparse_mode": sparse_mode,
+        "sparse_mode": _BAND if slides else sparse_mode,
     }
     return {"head_num": shape.heads, "scale_value": scale, "inner_precise": 0, "input_layout": layout, **window}
+
+
+def widened(x: Tensor, width: int) -> Tensor:
+    """Append zeros to each head of x, which is [tokens, heads, D]."""
+    if x.shape[2] == width:
+        return x
+    return ops.concat((x, ops.zeros(x.shape[:2] + (width - x.shape[2],), x.dtype)), 2)
 
 
 class _Flash(nn.Cell):
     def __init__(self, shape: AttentionShape) -> None:
         super().__init__()
-        self.head_dim = shape.head_dim
-        self.padding = -shape.head_dim % _HEAD_DIM_STEP
+        self.scale, self.value_dim = shape.scale, shape.value_dim or shape.head_dim
+        self.width = shape.head_dim + -shape.head_dim % _HEAD_DIM_STEP
+        self.value_width = self.width if shape.pads_values else self.value_dim + -self.value_dim % _HEAD_DIM_STEP
         self.tile = causal_tile()
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor | None, *mask_inputs: Tensor) -> Tensor:
-        mixed = self.attend(self.widen(q), self.widen(k), self.widen(v), seeds, *mask_inputs)
-        return narrow(mixed, 2, 0, self.head_dim)
-
-    def widen(self, x: Tensor) -> Tensor:
-        if x.shape[2] == self.head_dim + self.padding:
-            return x
-        return ops.concat((x, ops.zeros(x.shape[:2] + (self.padding,), x.dtype)), 2)
+        q, k, v = widened(q, self.width), widened(k, self.width), widened(v, self.value_width)
+        return narrow(self.attend(q, k, v, seeds, *mask_inputs), 2, 0, self.value_dim)
 
 
 class FlashAttention(_Flash):
@@ -79,14 +92,15 @@ class FlashAttention(_Flash):
         blocked = self.tile if self.mask.is_only_causal else self.mask.blocked(*mask_inputs)
         bias = kept = None
         if self.mask.has_bias:
-            q, bias = q * self.head_dim**-0.5, self.mask.bias(q.dtype, *mask_inputs)
-        q_shape, kv_shape = (rows, -1) + q.shape[1:], (rows, -1) + k.shape[1:]
-        v = v.reshape(kv_shape)
+            q, bias = q * self.scale, self.mask.bias(q.dtype, *mask_inputs)
+        q_shape, k_shape = (rows, -1) + q.shape[1:], (rows, -1) + k.shape[1:]
+        v = v.reshape((rows, -1) + v.shape[1:])
         if self.dropout is not None:
             kept = self.dropout.packed_mask(q, seeds).reshape(rows, q.shape[1], q.shape[0] // rows, -1)
             # The kernel scales up every row, also one that drops nothing.
             v = v * ops.cast(1 - ops.cast(seeds == 0, ms.float32) * (1 - self.keep), v.dtype).reshape(-1, 1, 1, 1)
-        return self.flash(q.reshape(q_shape), k.reshape(kv_shape), v, bias, kept, None, blocked)[3].reshape(q.shape)
+        mixed = self.flash(q.reshape(q_shape), k.reshape(k_shape), v, bias, kept, None, blocked)[3]
+        return mixed.reshape(q.shape[:2] + (self.value_width,))
 
 
 class _CallWithLengths(nn.Cell):
@@ -143,7 +157,7 @@ class PortableAttention(nn.Cell):
     ) -> None:
         super().__init__()
         self.mask, self.dropout = mask, dropout
-        self.scale, self.padding = shape.head_dim**-0.5, 0
+        self.scale = shape.scale
         self.softmax_dtype = softmax_dtype
         scores = shape.rows * shape.heads * shape.queries * shape.keys
         self.kept_bytes, self.passing_bytes = 6 * scores, 8 * scores
@@ -160,7 +174,7 @@ class PortableAttention(nn.Cell):
         if self.dropout is not None:
             weights = self.dropout(weights, seeds)
         mixed = ops.BatchMatMul()(weights.reshape(scores.shape), self.heads_first(v, rows))
-        return ops.transpose(mixed.reshape(rows, heads, queries, head_dim), (0, 2, 1, 3)).reshape(q.shape)
+        return ops.transpose(mixed.reshape(rows, heads, queries, -1), (0, 2, 1, 3)).reshape(q.shape[:2] + v.shape[2:])
 
     def heads_first(self, x: Tensor, rows: int) -> Tensor:
         return ops.transpose(x.reshape((rows, -1) + x.shape[1:]), (0, 2, 1, 3))

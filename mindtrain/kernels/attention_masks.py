@@ -45,6 +45,11 @@ def _alibi(keys: Tensor, queries: Tensor, slopes: Tensor, dtype: ms.dtype.Type) 
     return ops.stop_gradient(ops.cast(distances * slopes, dtype))
 
 
+def _out_of_reach(keys: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    later = _of_keys(keys) > _of_queries(queries)
+    return later if window is None else ops.logical_or(later, _of_keys(keys + window) <= _of_queries(queries))
+
+
 class Mask(nn.Cell):
     is_only_causal = False
     """Whether the fused kernel's own causal mode says it all, so that no mask need be built."""
@@ -53,6 +58,8 @@ class Mask(nn.Cell):
     has_bias = False
     most_samples = 1
     """The most samples that one row holds."""
+    window: int | None = None
+    """How many keys a query sees at most, its own included."""
 
     def blocked(self, *inputs: Tensor) -> Tensor:
         """Return bool [rows or 1, 1, queries, keys]. Every query must be left at least one key."""
@@ -72,8 +79,9 @@ class CausalMask(Mask):
     `slopes` are ALiBi's, one for each head.
     """
 
-    def __init__(self, rows: RowShape, slopes: tuple[float, ...] = ()) -> None:
+    def __init__(self, rows: RowShape, slopes: tuple[float, ...] = (), window: int | None = None) -> None:
         super().__init__()
+        self.window = window if window and window < rows.seq_length else None
         self.most_samples, self.packed, self.masks_padding = (
             rows.max_documents,
             rows.max_documents > 1,
@@ -86,7 +94,10 @@ class CausalMask(Mask):
             self.slopes = Tensor(np.reshape(slopes, (1, -1, 1, 1)), ms.float32)
 
     def blocked(self, positions: Tensor, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        blocked = _of_keys(self.columns) > _of_queries(self.columns)
+        # Padding looks back from the last real token, so that a window always leaves it a key.
+        is_narrowed = self.masks_padding and self.window is not None
+        queries = ops.minimum(self.columns, ops.maximum(lengths - 1, 0)) if is_narrowed else self.columns
+        blocked = _out_of_reach(self.columns, queries, self.window)
         if self.packed:
             samples = sample_numbers(positions)
             blocked = ops.logical_or(blocked, _of_keys(samples) != _of_queries(samples))
@@ -106,15 +117,16 @@ class CausalMask(Mask):
 class CachedMask(Mask):
     """A causal mask over a cache, in which slot i holds position i. Its input is the queries' `positions`."""
 
-    def __init__(self, slots: int, slopes: tuple[float, ...] = ()) -> None:
+    def __init__(self, slots: int, slopes: tuple[float, ...] = (), window: int | None = None) -> None:
         super().__init__()
+        self.window = window if window and window < slots else None
         self.head_slopes, self.has_bias = slopes, len(slopes) > 0
         self.columns = Tensor(np.arange(slots, dtype=np.int32).reshape(1, -1))
         if self.has_bias:
             self.slopes = Tensor(np.reshape(slopes, (1, -1, 1, 1)), ms.float32)
 
     def blocked(self, positions: Tensor) -> Tensor:  # type: ignore[override]
-        return _of_keys(self.columns) > _of_queries(positions)
+        return _out_of_reach(self.columns, positions, self.window)
 
     def bias(self, dtype: ms.dtype.Type, positions: Tensor) -> Tensor:
         return _alibi(self.columns, positions, self.slopes, dtype)

@@ -1,8 +1,8 @@
 """Attention that reads a KV cache where it lies: CANN's inference kernel, or plain matmuls.
 
 A kernel is called as `kernel(q, keys, values, mask_input)`. q is [rows x queries, heads, D], and the caches are
-[rows, kv_heads, slots, width]. Each kernel states that `width`, and makes a slot's contents with `as_keys` and
-`as_values`, so that nothing is done to the whole cache for each token.
+[rows, kv_heads, slots, width]. Each kernel states its `width` and `value_width`, and makes a slot's contents with
+`as_keys` and `as_values`, so that nothing is done to the whole cache for each token.
 """
 
 import mindspore as ms
@@ -10,13 +10,13 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
-from mindtrain.kernels.attention import AttentionShape, PortableAttention
+from mindtrain.kernels.attention import AttentionShape, PortableAttention, widened
 from mindtrain.kernels.attention_masks import CachedMask, Mask, causal_tile
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.operators import narrow, to_host
 
 _WIDTH_STEP = 16
-_GIVEN_MASK, _BOTTOM_RIGHT_CAUSAL = 0, 3
+_GIVEN_MASK, _BOTTOM_RIGHT_CAUSAL, _BAND = 0, 3, 4
 _HIGH_PRECISION = 0
 _EXACT_INTEGERS = 256
 """bfloat16 holds every integer up to this."""
@@ -65,43 +65,48 @@ class FusedCachedAttention(nn.Cell):
 
     def __init__(self, shape: AttentionShape, kv_heads: int, mask: Mask, dtype: ms.dtype.Type) -> None:
         super().__init__()
-        self.rows, self.queries, self.head_dim = shape.rows, shape.queries, shape.head_dim
-        self.width, self.has_alibi = _width(shape.head_dim, mask), mask.has_bias
-        self.is_causal, scale = isinstance(mask, CachedMask), shape.head_dim**-0.5
-        # A row's only query is its newest token, which sees every filled slot.
+        self.rows, self.queries, self.value_dim = shape.rows, shape.queries, shape.value_dim or shape.head_dim
+        # The kernel takes keys and values of one shape.
+        self.width = self.value_width = _width(shape.head_dim, mask)
+        self.mask, self.has_alibi, self.is_causal = mask, mask.has_bias, isinstance(mask, CachedMask)
+        # A row's only query is its newest token, which sees every filled slot within its window.
         self.tile = causal_tile() if self.is_causal and shape.queries > 1 else None
+        sparse: dict[str, int] = {"sparse_mode": _GIVEN_MASK if self.tile is None else _BOTTOM_RIGHT_CAUSAL}
+        if mask.window and self.tile is not None:
+            sparse = {"sparse_mode": _BAND, "pre_tokens": mask.window - 1, "next_tokens": 0}
+        # With one query a row the kernel ignores its sparse mode, so a window must then be a mask.
+        self.masks_window = mask.window is not None and self.tile is None
         if self.has_alibi:
-            self.alibi = _AlibiColumns(np.array(mask.head_slopes) / scale, shape.rows * shape.queries, dtype)
+            self.alibi = _AlibiColumns(np.array(mask.head_slopes) / shape.scale, shape.rows * shape.queries, dtype)
         self.attend = internals.FusedInferAttentionScore(
             num_heads=shape.heads,
             num_key_value_heads=kv_heads,
-            scale_value=scale,
+            scale_value=shape.scale,
             input_layout="BNSD",
-            sparse_mode=_GIVEN_MASK if self.tile is None else _BOTTOM_RIGHT_CAUSAL,
             inner_precise=_HIGH_PRECISION,
+            **sparse,
         )
 
     def as_keys(self, k: Tensor, positions: Tensor | None) -> Tensor:
-        return self.widened(k, self.alibi.of_keys(k, positions)) if self.has_alibi else self.widened(k)
+        return self.by_head(k, self.alibi.of_keys(k, positions)) if self.has_alibi else self.by_head(k)
 
     def as_values(self, v: Tensor) -> Tensor:
-        return self.widened(v)
+        return self.by_head(v)
 
     def construct(self, q: Tensor, keys: Tensor, values: Tensor, mask_input: Tensor) -> Tensor:
-        q = self.widened(q, self.alibi.of_queries) if self.has_alibi else self.widened(q)
+        q = self.by_head(q, self.alibi.of_queries) if self.has_alibi else self.by_head(q)
         blocked, filled = mask_input, None
         if self.is_causal:
+            blocked = self.mask.blocked(mask_input) if self.masks_window else self.tile
             # CANN reads the lengths on the host. The compiler merges every layer's copy of them into one.
-            blocked, filled = self.tile, to_host(narrow(mask_input, 1, 0, 1).reshape(-1) + self.queries)
+            filled = to_host(narrow(mask_input, 1, 0, 1).reshape(-1) + self.queries)
         mixed = self.attend(q, (keys,), (values,), None, blocked, None, filled)[0]
-        return narrow(_tokens_first(mixed), 2, 0, self.head_dim)
+        return narrow(_tokens_first(mixed), 2, 0, self.value_dim)
 
-    def widened(self, x: Tensor, *columns: Tensor) -> Tensor:
+    def by_head(self, x: Tensor, *columns: Tensor) -> Tensor:
         """Append `columns` and then zeros to each head, and put the heads first."""
-        padding = self.width - self.head_dim - _ALIBI_COLUMNS * len(columns)
-        if padding > 0:
-            columns = columns + (ops.zeros(x.shape[:2] + (padding,), x.dtype),)
-        return _heads_first(ops.concat((x,) + columns, 2) if len(columns) > 0 else x, self.rows)
+        joined = ops.concat((x,) + columns, 2) if len(columns) > 0 else x
+        return _heads_first(widened(joined, self.width), self.rows)
 
 
 class PortableCachedAttention(PortableAttention):
@@ -109,7 +114,7 @@ class PortableCachedAttention(PortableAttention):
 
     def __init__(self, shape: AttentionShape, mask: Mask, softmax_dtype: ms.dtype.Type) -> None:
         super().__init__(shape, mask, softmax_dtype, None)
-        self.rows, self.width = shape.rows, shape.head_dim
+        self.rows, self.width, self.value_width = shape.rows, shape.head_dim, shape.value_dim or shape.head_dim
 
     def as_keys(self, k: Tensor, positions: Tensor | None) -> Tensor:
         return _heads_first(k, self.rows)
@@ -122,7 +127,7 @@ class PortableCachedAttention(PortableAttention):
         scores = ops.BatchMatMul(transpose_b=True)(queries.reshape(keys.shape[:2] + (-1, self.width)), keys)
         masked = ops.cast(scores, self.softmax_dtype).reshape(queries.shape[:3] + (-1,)) + self.added(mask_input)
         weights = ops.cast(ops.Softmax()(masked), values.dtype).reshape(scores.shape)
-        return _tokens_first(ops.BatchMatMul()(weights, values).reshape(queries.shape))
+        return _tokens_first(ops.BatchMatMul()(weights, values).reshape(queries.shape[:3] + (-1,)))
 
 
 def cached_attention(

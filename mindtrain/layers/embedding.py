@@ -1,5 +1,6 @@
 """The token embedding: whole on every rank, or with its rows split over the tensor-parallel group."""
 
+import mindspore as ms
 from mindspore import Tensor, ops
 
 from mindtrain.layers.base import Layer, Weights
@@ -20,18 +21,21 @@ class Embedding(Layer):
         hidden_size: int,
         shared_with_head: bool = False,
         always_whole: bool = False,
+        table: ms.Parameter | None = None,
     ) -> None:
+        """With `table`, it looks tokens up in a weight that another layer has too."""
         super().__init__()
         mesh = setup.mesh
         self.tensor, self.context, self.tokens = mesh.tensor, mesh.context, mesh.tokens
-        is_whole = always_whole or (mesh.layout.whole_embedding and not shared_with_head)
-        self.split_rows = mesh.layout.mp > 1 and not is_whole
-        self.compute_dtype = setup.precision.compute
-        shape, split = (vocab_size, hidden_size), ("mp" if self.split_rows else None, None)
-        spec = WeightSpec(shape, split, 0.0, setup.init_std, Role.EMBEDDING, "weight")
-        # Even of a whole table, a tied head takes one part on each rank.
-        self.weight = setup.weight(padded(spec, mesh.layout.mp), setup.precision.embedding)
-        hidden = Output(mesh.hidden, self.compute_dtype, lambda ids: (ids[0] * ids[1], hidden_size))
+        if table is None:
+            is_whole = always_whole or (mesh.layout.whole_embedding and not shared_with_head) or mesh.layout.mp == 1
+            shape, split = (vocab_size, hidden_size), (None if is_whole else "mp", None)
+            spec = WeightSpec(shape, split, 0.0, setup.init_std, Role.EMBEDDING, "weight")
+            # Even of a whole table, a tied head takes one part on each rank.
+            table = setup.weight(padded(spec, mesh.layout.mp), setup.precision.embedding)
+        self.weight, self.split_rows = table, table.spec.split[0] is not None
+        self.result_dtype = setup.precision.residual
+        hidden = Output(mesh.hidden, self.result_dtype, lambda ids: (ids[0] * ids[1], hidden_size))
         self.run = self.per_rank(mesh, self.local, [ROWS], hidden)
 
     def construct(self, input_ids: Tensor) -> Tensor:
@@ -40,10 +44,10 @@ class Embedding(Layer):
     def local(self, weights: Weights, input_ids: Tensor) -> Tensor:
         table, ids = weights["weight"], self.context.own_part(input_ids.reshape(-1))
         if not self.split_rows:
-            return ops.cast(take_rows(table, self.tokens.own_part(ids)), self.compute_dtype)
+            return ops.cast(take_rows(table, self.tokens.own_part(ids)), self.result_dtype)
         rows, held = own_rows(ids, table.shape[0], self.tensor.index)
-        found = ops.cast(take_rows(table, rows), self.compute_dtype)
-        return self.tokens.reduce(found * ops.cast(held, self.compute_dtype).reshape(-1, 1))
+        found = ops.cast(take_rows(table, rows), self.result_dtype)
+        return self.tokens.reduce(found * ops.cast(held, self.result_dtype).reshape(-1, 1))
 
 
 def own_rows(ids: Tensor, rows_held: int, part: int) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ Each is a tensor of [rows, KV heads, slots, width], which is how the attention k
 """
 
 import mindspore as ms
+from mindspore import nn
 
 from mindtrain.layers.setup import Setup
 from mindtrain.layers.weights import Role, WeightSpec
@@ -16,14 +17,14 @@ def cache_slots(setup: Setup) -> int:
     return setup.generation.cache_length if setup.generation else 0
 
 
-def cache_tensors(setup: Setup, heads: int, slots: int, width: int) -> tuple[ms.Parameter, ms.Parameter]:
-    """Return the keys and the values, of which each tensor-parallel rank has `heads` heads."""
+def cache_tensors(setup: Setup, heads: int, slots: int, kernel: nn.Cell) -> tuple[ms.Parameter, ms.Parameter]:
+    """Return the keys and the values that `kernel` reads, of which each tensor-parallel rank has `heads` heads."""
     layout = setup.mesh.layout
     # Where the compiler splits nothing, each rank has a whole cache of its own.
     shards, by_shard = (layout.dp, "dp") if layout.partitioned else (1, None)
-    shape, split = (shards * setup.micro_rows, heads * layout.mp, slots, width), (by_shard, "mp", None, None)
+    shape, split = (shards * setup.micro_rows, heads * layout.mp, slots), (by_shard, "mp", None, None)
     keys, values = (
-        setup.weight(WeightSpec(shape, split, 0.0, 0.0, Role.CACHE, name), setup.precision.compute)
-        for name in (KEYS, VALUES)
+        setup.weight(WeightSpec((*shape, width), split, 0.0, 0.0, Role.CACHE, name), setup.precision.compute)
+        for name, width in ((KEYS, kernel.width), (VALUES, kernel.value_width))
     )
     return keys, values

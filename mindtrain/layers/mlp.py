@@ -1,12 +1,13 @@
-"""The two MLPs. Tensor parallelism splits their width."""
+"""The MLPs. Tensor parallelism splits their width."""
 
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 from mindtrain.kernels.gelu import GeluForm, gelu
 from mindtrain.kernels.swiglu import swiglu
 from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.linear import FusedLinear, Linear
 from mindtrain.layers.setup import Setup
+from mindtrain.layers.weights import Role
 from mindtrain.parallel.mesh import Output
 
 
@@ -46,3 +47,21 @@ class GatedMLP(Layer):
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
         return self.down(self.activation(self.gate_up(self.tokens.gather(x), weights)), weights)
+
+
+class ScoredMLP(GatedMLP):
+    """A shared expert whose result is multiplied by the sigmoid of a score for each token, as in Qwen2-MoE."""
+
+    def __init__(self, setup: Setup, hidden_size: int, width: int) -> None:
+        super().__init__(setup, hidden_size, width)
+        self.score_dtype = setup.precision.router
+        self.replace_projection(
+            "score", Linear(setup, "score", hidden_size, 1, dtype=self.score_dtype, role=Role.ROUTER)
+        )
+        layout = setup.mesh.layout
+        held = hidden_size / (layout.mp if layout.sequence_parallel else 1)
+        self.kept_bytes += setup.activation_bytes(held) + setup.activation_bytes(held, self.score_dtype)
+
+    def local(self, weights: Weights, x: Tensor) -> Tensor:
+        share = ops.sigmoid(self.score(ops.cast(x, self.score_dtype), weights))
+        return super().local(weights, x) * ops.cast(share, x.dtype)

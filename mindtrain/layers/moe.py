@@ -15,6 +15,7 @@ from mindtrain.kernels import grouped_matmul, token_permutation
 from mindtrain.kernels.swiglu import swiglu
 from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.linear import GroupedLinear
+from mindtrain.layers.norm import Add
 from mindtrain.layers.router import Router, Routing
 from mindtrain.layers.setup import Setup
 from mindtrain.operators import narrow, split_evenly, total
@@ -143,13 +144,19 @@ class Experts(Layer):
 
 
 class MixtureOfExperts(Layer):
-    """Returns the layer's output and each rank's share of its balance loss."""
+    """Returns the layer's output and each rank's share of the router's figures. Every token goes to `shared` too."""
 
-    def __init__(self, setup: Setup, hidden_size: int, width: int, routing: Routing) -> None:
+    def __init__(
+        self, setup: Setup, hidden_size: int, width: int, routing: Routing, shared: nn.Cell | None = None
+    ) -> None:
         super().__init__()
         self.experts = Experts(setup, hidden_size, width, routing)
         self.router = Router(setup, hidden_size, routing, self.experts.route_split)
+        self.has_shared = shared is not None
+        if self.has_shared:
+            self.shared, self.add = shared, Add(setup, Output(setup.mesh.hidden, setup.precision.compute))
 
     def construct(self, x: Tensor, lengths: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
         routes, balance = self.router(x, lengths, row_weights)
-        return self.experts(x, routes), balance
+        mixed = self.experts(x, routes)
+        return self.add(self.shared(x), mixed) if self.has_shared else mixed, balance

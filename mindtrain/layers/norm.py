@@ -1,7 +1,7 @@
 """The operations on the residual stream that treat each token alone."""
 
 import mindspore as ms
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 from mindtrain.kernels.layer_norm import layer_norm
 from mindtrain.kernels.rms_norm import rms_norm
@@ -15,7 +15,11 @@ class _Norm(Layer):
         super().__init__()
         mesh, precision = setup.mesh, setup.precision
         held = size / (mesh.layout.mp if mesh.layout.sequence_parallel else 1)
-        self.input_bytes, self.kept_bytes = setup.activation_bytes(held), setup.activation_bytes(held, kept_dtype)
+        self.input_bytes = setup.activation_bytes(held, precision.residual)
+        self.kept_bytes, self.compute_dtype = (
+            setup.activation_bytes(held, kept_dtype or precision.residual),
+            precision.compute,
+        )
         self.weight = setup.gain(size, "weight")
         if has_bias:
             self.bias = setup.bias((size,), (None,), precision.norm, "bias")
@@ -32,7 +36,7 @@ class RMSNorm(_Norm):
         self.kernel = kernel
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
-        return self.kernel(x, weights["weight"])
+        return ops.cast(self.kernel(x, weights["weight"]), self.compute_dtype)
 
 
 class LayerNorm(_Norm):
@@ -41,7 +45,7 @@ class LayerNorm(_Norm):
         self.kernel = layer_norm(setup.kernels, eps)
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
-        return self.kernel(x, weights["weight"], weights["bias"])
+        return ops.cast(self.kernel(x, weights["weight"], weights["bias"]), self.compute_dtype)
 
 
 class Add(Layer):
@@ -49,11 +53,12 @@ class Add(Layer):
 
     def __init__(self, setup: Setup, like: Output | None = None) -> None:
         super().__init__()
-        output = like or Output(setup.mesh.hidden, setup.precision.compute)
+        output = like or Output(setup.mesh.hidden, setup.precision.residual)
+        self.result_dtype = output.dtype
         self.run = setup.mesh.per_rank(self.local, [output.split, output.split], output)
 
     def construct(self, a: Tensor, b: Tensor) -> Tensor:
         return self.run(a, b)
 
     def local(self, a: Tensor, b: Tensor) -> Tensor:
-        return a + b
+        return ops.cast(a, self.result_dtype) + ops.cast(b, self.result_dtype)

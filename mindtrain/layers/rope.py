@@ -8,9 +8,10 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 from pydantic import model_validator
 
-from mindtrain.config.schema import Count, Positive, Section
+from mindtrain.config.schema import Count, NonNegative, Positive, Section
 from mindtrain.kernels.rope import rope
 from mindtrain.layers.setup import Setup
+from mindtrain.operators import split
 
 
 class RopeScaling(Section):
@@ -30,6 +31,8 @@ class RopeScaling(Section):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
 
     @model_validator(mode="after")
     def _has_original_length(self) -> "RopeScaling":
@@ -41,20 +44,33 @@ class RopeScaling(Section):
     def longest_exact(self) -> int | None:
         return self.original_max_position_embeddings if self.rope_type == "dynamic" else None
 
+    def magnitude(self, weight: float = 1.0) -> float:
+        """Return YaRN's correction to the size of q and of k."""
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
+
+    @property
+    def amplitude(self) -> float:
+        """What cos and sin are multiplied by."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or self.magnitude(self.mscale) / self.magnitude(self.mscale_all_dim)
+        return self.attention_factor or self.magnitude()
+
     def for_transformers(self) -> dict[str, object]:
         own_keys = {
             "llama3": {"original_max_position_embeddings", "low_freq_factor", "high_freq_factor"},
             "yarn": {"original_max_position_embeddings", "beta_fast", "beta_slow", "attention_factor"},
         }
-        return self.model_dump(include={"rope_type", "factor", *own_keys.get(self.rope_type, ())}, exclude_none=True)
+        keys = {"rope_type", "factor", "mscale", "mscale_all_dim", *own_keys.get(self.rope_type, ())}
+        return self.model_dump(include=keys, exclude_none=True)
 
 
-def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> tuple[np.ndarray, float]:
-    """Return the angle per position of each pair of channels, and the amplitude of cos and sin."""
+def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> np.ndarray:
+    """Return the angle per position of each pair of channels."""
     pairs = np.arange(head_dim // 2)
     base = theta ** (-2 * pairs / head_dim)
     original = scaling.original_max_position_embeddings or 0
-    amplitude = 1.0
     # `kept` is 1 where a frequency stays as it is, and 0 where it is divided by the factor.
     kept = np.full(len(pairs), float(scaling.rope_type in ("default", "dynamic")))
     if scaling.rope_type == "llama3":
@@ -67,20 +83,22 @@ def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> tuple[np.n
         )
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_dim - 1)
         kept = 1 - (pairs - first) / max(last - first, 1e-3)
-        amplitude = scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
     kept = np.clip(kept, 0, 1)
-    return base * (kept + (1 - kept) / scaling.factor), amplitude
+    return base * (kept + (1 - kept) / scaling.factor)
 
 
 class Rotary(nn.Cell):
-    """Per-rank code: rotates q and k, each [tokens, heads, D], by their positions."""
+    """Per-rank code: rotates the first `width` channels of q and k, each [tokens, heads, D], by their positions."""
 
-    def __init__(self, setup: Setup, heads: int, head_dim: int, theta: float, scaling: RopeScaling) -> None:
+    def __init__(
+        self, setup: Setup, heads: int, width: int, theta: float, scaling: RopeScaling, interleaved: bool = False
+    ) -> None:
         super().__init__()
-        per_pair, self.amplitude = frequencies(head_dim, theta, scaling)
-        self.frequencies = Tensor(np.tile(per_pair, 2).reshape(1, 1, -1), ms.float32)
+        per_pair, self.amplitude, self.width = frequencies(width, theta, scaling), scaling.amplitude, width
+        per_channel = np.repeat(per_pair, 2) if interleaved else np.tile(per_pair, 2)
+        self.frequencies = Tensor(per_channel.reshape(1, 1, -1), ms.float32)
         self.rotary_dtype = setup.precision.rotary
-        self.kernel = rope(setup.kernels, heads, head_dim)
+        self.kernel = rope(setup.kernels, heads, width, interleaved)
 
     def construct(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = ops.stop_gradient(ops.cast(positions, ms.float32).reshape(-1, 1, 1) * self.frequencies)
@@ -91,4 +109,6 @@ class Rotary(nn.Cell):
         return self.rotate(q, cos, sin), self.rotate(k, cos, sin)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return ops.cast(self.kernel(ops.cast(x, cos.dtype), cos, sin), x.dtype)
+        parts = (x,) if x.shape[2] == self.width else split(x, (self.width, x.shape[2] - self.width), 2)
+        turned = ops.cast(self.kernel(ops.cast(parts[0], cos.dtype), cos, sin), x.dtype)
+        return turned if len(parts) == 1 else ops.concat((turned, parts[1]), 2)

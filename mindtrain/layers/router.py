@@ -6,13 +6,16 @@ Capacity and balance are therefore properties of a row, and do not change with t
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from mindtrain.kernels.each import add_into
 from mindtrain.kernels.routing import ExpectedCost, TopSoftmax
 from mindtrain.layers.base import Layer, Weights
+from mindtrain.layers.expert_choice import Groups, Preselection, bias_step
 from mindtrain.layers.linear import Linear
 from mindtrain.layers.setup import Setup
 from mindtrain.layers.weights import Role
@@ -32,9 +35,35 @@ class Routing:
     """The balance loss treats each row as this many equal parts."""
     balance_over_batch: bool = False
     """Whether the experts' shares are counted over the whole micro-batch, across data shards."""
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, instead of a softmax over all of them."""
+    groups: Groups | None = None
+    has_bias: bool = False
+    """Whether a bias is added to the scores by which experts are chosen, though not to their weights."""
+    bias_rate: float = 0.0
+    load_figures: tuple[str, ...] = ()
+    """The names of the figures that give this router's loads, against which the bias moves."""
+    has_z_loss: bool = False
+
+    @property
+    def preselects(self) -> bool:
+        """Whether the chosen experts are other than those with the largest logits."""
+        return self.has_bias or self.groups is not None
+
+    @property
+    def losses(self) -> int:
+        return 1 + self.has_z_loss
 
 
 BALANCE = Output(EVERY_RANK, ms.float32)
+
+
+def _scores(logits: Tensor, is_sigmoid: bool) -> Tensor:
+    return ops.sigmoid(logits) if is_sigmoid else ops.Softmax()(logits)
+
+
+def _normalised(scores: Tensor) -> Tensor:
+    return scores / (total(scores, 1, True) + 1e-20)
 
 
 class _Routed(nn.Cell):
@@ -43,10 +72,17 @@ class _Routed(nn.Cell):
     def __init__(self, setup: Setup, routing: Routing) -> None:
         super().__init__()
         self.experts, self.choices = routing.experts, routing.choices
+        self.is_sigmoid, self.is_preselected = routing.sigmoid, routing.preselects
         self.columns = Tensor(np.arange(setup.rows.seq_length, dtype=np.int32).reshape(1, -1, 1))
 
     def top(self, logits: Tensor) -> Tensor:
         return ops.stop_gradient(largest(logits, self.choices)[1])
+
+    def logits_and_chosen(self, scored: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.is_preselected:
+            return scored, self.top(scored)
+        logits, chosen = split(scored, (self.experts, self.choices), 1)
+        return logits, ops.stop_gradient(ops.cast(chosen, ms.int32))
 
     def real(self, lengths: Tensor) -> Tensor:
         """[rows, S, 1]: 0 on padding."""
@@ -81,19 +117,22 @@ class _Choose(_Routed):
     def construct(self, logits: Tensor, lengths: Tensor) -> Tensor:
         return self.run(logits, lengths)
 
-    def local(self, logits: Tensor, lengths: Tensor) -> Tensor:
-        if self.normalise:
-            weights, chosen = self.top_softmax(logits)
-            chosen = ops.stop_gradient(chosen)
-        else:
-            chosen = self.top(logits)
-            weights = ops.gather_elements(ops.Softmax()(logits), 1, chosen)
+    def local(self, scored: Tensor, lengths: Tensor) -> Tensor:
+        weights, chosen = self.weights_and_chosen(scored)
         if self.drops:
             kept = self.within_capacity(weights, chosen, lengths)
-            weights = weights * ops.stop_gradient(ops.gather_elements(kept.reshape(logits.shape), 1, chosen))
+            weights = weights * ops.stop_gradient(ops.gather_elements(kept.reshape(-1, self.experts), 1, chosen))
         if self.scale != 1:
             weights = weights * self.scale
         return self.holders.own_part(ops.concat((weights, ops.cast(chosen, ms.float32)), 1))
+
+    def weights_and_chosen(self, scored: Tensor) -> tuple[Tensor, Tensor]:
+        if self.normalise and not (self.is_sigmoid or self.is_preselected):
+            weights, chosen = self.top_softmax(scored)
+            return weights, ops.stop_gradient(chosen)
+        logits, chosen = self.logits_and_chosen(scored)
+        weights = ops.gather_elements(_scores(logits, self.is_sigmoid), 1, chosen)
+        return _normalised(weights) if self.normalise else weights, chosen
 
     def within_capacity(self, weights: Tensor, chosen: Tensor, lengths: Tensor) -> Tensor:
         """Return [rows, S, experts]: 1 for the assignments that each expert keeps."""
@@ -113,24 +152,27 @@ class _Choose(_Routed):
 class _Balance(_Routed):
     """Each rank's share of experts x sum(mean probability x share of assignments), which is 1 when uniform.
 
-    A column for each expert follows: experts x the share of a row's tokens that choose it, as a mean over rows.
+    Any z-loss follows, and then a column for each expert: experts x the share of a row's tokens that choose it, as a
+    mean over rows.
     """
 
     def __init__(self, setup: Setup, routing: Routing) -> None:
         super().__init__(setup, routing)
         mesh, layout = setup.mesh, setup.mesh.layout
         self.parts, self.over_batch = routing.balance_parts, routing.balance_over_batch
+        self.has_z_loss = routing.has_z_loss
         self.factor, self.expected_cost = routing.experts / mesh.row.size, ExpectedCost()
         self.data_shards = mesh.group(layout.dp if self.over_batch else 1, stride=mesh.row.size)
-        shares = BALANCE._replace(shape=lambda *_: (layout.stage_ranks, 1 + routing.experts))
+        shares = BALANCE._replace(shape=lambda *_: (layout.stage_ranks, routing.losses + routing.experts))
         self.run = mesh.per_rank(self.local, [ROWS, ROWS, ROWS], shares)
 
     def construct(self, logits: Tensor, lengths: Tensor, row_weights: Tensor) -> Tensor:
         return self.run(logits, lengths, row_weights)
 
-    def local(self, logits: Tensor, lengths: Tensor, row_weights: Tensor) -> Tensor:
+    def local(self, scored: Tensor, lengths: Tensor, row_weights: Tensor) -> Tensor:
         by_part = (lengths.shape[0], self.parts, -1)
-        counts = total(self.assigned(self.top(logits), lengths).reshape(by_part + (self.experts,)), 2, True)
+        logits, chosen = self.logits_and_chosen(scored)
+        counts = self.counts(chosen, lengths)
         # What follows from the lengths alone is the same in every layer, so the compiler works it out once.
         real = self.real(lengths).reshape(by_part + (1,))
         assignments = total(real, 2, True) * self.choices
@@ -139,27 +181,47 @@ class _Balance(_Routed):
             -1, 1, 1, 1
         )
         load = total(counts * token_weights, (0, 1, 2)).reshape(1, -1)
+        if self.is_preselected:
+            # As in DeepSeek-V3, the loss judges the scores themselves, without the bias or the groups.
+            counts = self.counts(self.top(logits), lengths)
         if self.over_batch:
             counts = self.data_shards.sum(total(counts, 0, True))
             assignments = total(counts, 3, True)
-        costs = counts * (real * (token_weights / ops.maximum(assignments, 1.0)))
-        loss = self.expected_cost(logits, ops.stop_gradient(costs.reshape(logits.shape)))[0]
-        return ops.concat((loss, ops.stop_gradient(load)), 1)
+        costs = ops.stop_gradient(
+            (counts * (real * (token_weights / ops.maximum(assignments, 1.0)))).reshape(logits.shape)
+        )
+        if self.is_sigmoid:
+            losses = (total(_normalised(ops.sigmoid(logits)) * costs, (0, 1), True),)
+        else:
+            losses = (self.expected_cost(logits, costs)[0],)
+        if self.has_z_loss:
+            losses += (self.z_loss(logits, (real * token_weights).reshape(-1, 1) / self.experts),)  # type: ignore[assignment]
+        return ops.concat(losses + (ops.stop_gradient(load),), 1)
+
+    def counts(self, chosen: Tensor, lengths: Tensor) -> Tensor:
+        """Return [rows, parts, 1, experts]: how many real tokens choose each expert."""
+        return total(self.assigned(chosen, lengths).reshape(lengths.shape[0], self.parts, -1, self.experts), 2, True)
+
+    def z_loss(self, logits: Tensor, token_weights: Tensor) -> Tensor:
+        peak = ops.stop_gradient(largest(logits, 1)[0])
+        normaliser = ops.log(total(ops.exp(logits - peak), 1, True)) + peak
+        return total(normaliser * normaliser * ops.stop_gradient(token_weights), (0, 1), True)
 
 
 class Tally(Layer):
-    """Appends a layer's balance loss and loads to those of the `earlier` layers, so that one tensor crosses stages.
+    """Appends a layer's losses and loads to those of the `earlier` layers, so that one tensor crosses stages.
 
     That tensor has one width from the second layer on, so that the layers in the middle can share a graph.
-    The last returns the sum of the losses, followed by every layer's loads.
+    The last returns the sum of each loss, followed by every layer's loads.
     """
 
-    def __init__(self, setup: Setup, experts: int, earlier: int, layers: int) -> None:
+    def __init__(self, setup: Setup, routing: Routing, earlier: int, layers: int) -> None:
         super().__init__()
-        self.experts, self.is_last, self.room = experts, earlier == layers - 1, (layers - 1) * (1 + experts)
+        self.widths, self.own = (routing.losses, routing.experts), routing.losses + routing.experts
+        self.is_last, self.room = earlier == layers - 1, (layers - 1) * self.own
         # The first layer has no use for a tally, and the second is handed the first's columns alone.
-        self.arriving = (0, 1 + experts, self.room)[min(earlier, 2)]
-        width = 1 + layers * experts if self.is_last else self.room
+        self.arriving = (0, self.own, self.room)[min(earlier, 2)]
+        width = routing.losses + layers * routing.experts if self.is_last else self.room
         tally = BALANCE._replace(shape=lambda *_: (setup.mesh.layout.stage_ranks, width))
         self.run = setup.mesh.per_rank(self.local, [BALANCE.split, BALANCE.split], tally)
 
@@ -170,8 +232,8 @@ class Tally(Layer):
         if self.arriving < self.room:
             earlier = ops.concat((ops.zeros((1, self.room - self.arriving), earlier.dtype), earlier), 1)
         if not self.is_last:
-            return ops.concat((narrow(earlier, 1, 1 + self.experts, self.room - 1 - self.experts), own), 1)
-        losses, loads = split(ops.concat((earlier, own), 1).reshape(-1, 1 + self.experts), (1, self.experts), 1)
+            return ops.concat((narrow(earlier, 1, self.own, self.room - self.own), own), 1)
+        losses, loads = split(ops.concat((earlier, own), 1).reshape(-1, self.own), self.widths, 1)
         return ops.concat((total(losses, 0, True), ops.stop_gradient(loads).reshape(1, -1)), 1)
 
 
@@ -183,14 +245,28 @@ class Router(Layer):
         mesh = setup.mesh
         self.holders, self.router_dtype = mesh.token_holders, setup.precision.router
         self.gate = Linear(setup, "", hidden_size, routing.experts, dtype=self.router_dtype, role=Role.ROUTER)
-        logits = Output(ROWS, ms.float32, lambda x: (x[0], routing.experts))
-        self.run = self.per_rank(mesh, self.local, [mesh.hidden], logits)
+        self.is_sigmoid, self.has_bias, self.preselects = routing.sigmoid, routing.has_bias, routing.preselects
+        if self.preselects:
+            self.preselect = Preselection(routing.experts, routing.choices, routing.groups)
+        if self.has_bias:
+            self.bias, self.bias_rate = setup.state((routing.experts,), "bias"), routing.bias_rate
+            self.state_figures = routing.load_figures if routing.bias_rate else ()
+        width = routing.experts + routing.choices * self.preselects
+        self.run = self.per_rank(mesh, self.local, [mesh.hidden], Output(ROWS, ms.float32, lambda x: (x[0], width)))
         self.choose, self.balance = _Choose(setup, routing, route_split), _Balance(setup, routing)
 
     def construct(self, x: Tensor, lengths: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.run(x)
-        return self.choose(logits, lengths), self.balance(logits, lengths, row_weights)
+        scored = self.run(x)
+        return self.choose(scored, lengths), self.balance(scored, lengths, row_weights)
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
-        logits = self.gate(ops.cast(x, self.router_dtype), weights)
-        return self.holders.gather(ops.cast(logits, ms.float32))
+        """Return the logits, followed by the chosen experts where those are not simply the largest."""
+        logits = ops.cast(self.gate(ops.cast(x, self.router_dtype), weights), ms.float32)
+        if not self.preselects:
+            return self.holders.gather(logits)
+        scores = _scores(logits, self.is_sigmoid)
+        chosen = self.preselect(ops.stop_gradient(scores + weights["bias"] if self.has_bias else scores))
+        return self.holders.gather(ops.concat((logits, ops.stop_gradient(ops.cast(chosen, ms.float32))), 1))
+
+    def update_state(self, figures: Tensor) -> Any:
+        return add_into(self.bias, bias_step(figures) * self.bias_rate)

@@ -22,6 +22,12 @@ class Precision:
     rotary: ms.dtype.Type = ms.float32
     router: ms.dtype.Type = ms.float32
     embedding: ms.dtype.Type = ms.float32
+    has_float32_residual: bool = False
+
+    @property
+    def residual(self) -> ms.dtype.Type:
+        """The dtype of the hidden states between blocks."""
+        return ms.float32 if self.has_float32_residual else self.compute
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ class ModelConfig(GenerationKeys):
     """The other built-in models that take this config."""
     same_maths_as: ClassVar[tuple[str, ...]] = ()
     """Other values of transformers' model_type that a recipe may read with this config."""
+    comes_with_code: ClassVar[bool] = False
+    """Whether the publisher's folders name a copy of the family's standard class in their `auto_map`."""
+    fine_tuning_defaults: ClassVar[dict[str, Any]] = {}
+    """The settings whose default is another under `run_mode: finetune`."""
     lacking_keys: ClassVar[dict[str, Any]] = {"pruned_heads": {}, "is_causal": True}
     """Keys of a config.json that change the maths and have no setting here, each with the value that we compute."""
     size_keys: ClassVar[tuple[str, ...]] = COMMON_SIZES
@@ -70,6 +74,11 @@ class ModelConfig(GenerationKeys):
         return None
 
     @classmethod
+    def from_recipe(cls, written: dict[str, Any], published: dict[str, Any]) -> dict[str, Any]:
+        """Return a recipe's `model_config` in this class's keys, given the config.json that it will be laid over."""
+        return written
+
+    @classmethod
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
         """Return a config.json with what transformers would infer from it, or raise a ValueError that names a key.
 
@@ -81,6 +90,16 @@ class ModelConfig(GenerationKeys):
     def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
         """Return our settings that transformers lacks for this config.json, each with the values that it computes."""
         return {}
+
+    @property
+    def lookahead_layers(self) -> int:
+        """How many layers follow the last, to learn the tokens after the next one. Prediction does without them."""
+        return 0
+
+    @property
+    def layer_count(self) -> int:
+        """How many layers a pipeline shares out."""
+        return self.num_hidden_layers + self.lookahead_layers
 
     def size_changes(self, published: dict[str, Any]) -> list[SizeChange]:
         """Return the sizes in which this config contradicts a config.json."""

@@ -17,6 +17,11 @@ class LlamaConfig(DecoderConfig):
         "mistral": {"num_key_value_heads": 8, "use_sliding_window": True, "sliding_window": 4096}
     }
 
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        of_mistral = {"use_sliding_window": (True,)} if published.get("model_type") == "mistral" else {}
+        return super().keys_that_transformers_ignores(published) | of_mistral
+
 
 @register("model")
 class LlamaForCausalLM(CausalLM[LlamaConfig]):

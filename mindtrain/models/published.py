@@ -25,12 +25,12 @@ def read_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise InputError(
             f"{KEY}: {folder} holds a PEFT adapter and no model. Merge it into its base with PEFT's merge_and_unload."
         )
-    published = _read_object(path)
+    published = read_object(path)
     text = nested if isinstance(nested := published.get("text_config"), dict) else published
-    if published.get("quantization_config") or text.get("quantization_config"):
+    if (published.get("quantization_config") or text.get("quantization_config")) and not fp8_block_of(published):
         raise InputError(
-            f"{KEY}: quantization_config in {path} describes quantised weights, which cannot be trained. "
-            "Use the model's unquantised folder."
+            f"{KEY}: quantization_config in {path} describes quantised weights, of which only block-scaled FP8 can be "
+            "read. Use the model's unquantised folder."
         )
     if (weights := published.get("transformers_weights")) not in _USUAL_WEIGHT_FILES:
         raise InputError(
@@ -38,10 +38,18 @@ def read_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
             "Remove that key, and set load_checkpoint to that file."
         )
     _restate_rope(text)
-    return published, _read_object(generation) if generation.exists() else {}
+    return published, read_object(generation) if generation.exists() else {}
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def fp8_block_of(published: dict[str, Any]) -> tuple[int, int] | None:
+    """Return the rows and columns that share a scale, if a config.json says that its weights are block-scaled FP8."""
+    match published.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+    return None
+
+
+def read_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -85,7 +93,12 @@ def refuse_own_code(config_class: type[ModelConfig], published: dict[str, Any]) 
     named, auto_map = published.get("architectures") or [], published.get("auto_map")
     own = [name for name in (named if isinstance(named, list) else [named]) if str(name).lower() not in standard]
     if isinstance(auto_map, dict):
-        own += [name for kind, name in auto_map.items() if kind.startswith("AutoModel")]
+        copies = standard if config_class.comes_with_code else set()
+        own += [
+            name
+            for kind, name in auto_map.items()
+            if kind.startswith("AutoModel") and str(name).rpartition(".")[2].lower() not in copies
+        ]
     if own:
         raise InputError(
             f"{KEY}: config.json names the class {own[0]}, which may compute something other than "

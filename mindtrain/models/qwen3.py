@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from mindtrain.models.decoder.config import DecoderConfig
+from mindtrain.models.decoder.config import WINDOW_KEYS, DecoderConfig
 from mindtrain.models.decoder.model import CausalLM
 from mindtrain.registry import register
 
@@ -12,15 +12,13 @@ class Qwen3Config(DecoderConfig):
     architecture: ClassVar[str] = "Qwen3ForCausalLM"
     other_architectures: ClassVar[tuple[str, ...]] = ("Qwen3RewardModel",)
     hugging_face_type: ClassVar[str] = "qwen3"
-    norms_heads: ClassVar[bool] = True
+    transformers_keys: ClassVar[tuple[str, ...]] = ("attention_bias", *WINDOW_KEYS)
     transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {
-        "qwen3": {"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096},
+        "qwen3": {"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28},
         "qwen3_moe": {"num_key_value_heads": 4, "sliding_window": 4096},
     }
 
-    @classmethod
-    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-        return {"mlp_bias": (False,)}
+    use_qk_norm: bool = True
 
 
 @register("model")

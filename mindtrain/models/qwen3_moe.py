@@ -13,6 +13,13 @@ class Qwen3MoeConfig(MoeConfig, Qwen3Config):
     architecture: ClassVar[str] = "Qwen3MoeForCausalLM"
     other_architectures: ClassVar[tuple[str, ...]] = ()
     hugging_face_type: ClassVar[str] = "qwen3_moe"
+    transformers_keys: ClassVar[tuple[str, ...]] = (
+        *MoeConfig.transformers_keys,
+        "use_sliding_window",
+        "sliding_window",
+    )
+
+    use_qk_norm: bool = True
 
 
 @register("model")

@@ -1,17 +1,23 @@
 """Choosing a recipe's model: config.json from `pretrained_model_dir`, with `model_config` laid over it."""
 
+import functools
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mindtrain import registry
-from mindtrain.config import older_moe
+from mindtrain.config import llama_family, older_moe
+from mindtrain.config.files import merge
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import Recipe
+from mindtrain.config.shipped_models import shipped_sizes
 from mindtrain.config.upstream import set_aside
-from mindtrain.errors import InputError, Problems
+from mindtrain.errors import InputError, MissingInput, Problems
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
 from mindtrain.models.published import KEY, read_configs, refuse_other_family, refuse_own_code, settings_from
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,23 +56,28 @@ def _require_same_maths(recipe: Recipe, config: ModelConfig, key: str, folder: s
 
 def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
     problems = Problems()
-    written = set_aside(recipe.model.settings, SETTINGS_KEY, "model_config", problems)
-    whole, generation = read_configs(folder) if folder else ({}, {})
+    settings, whole, generation = _settings_and_configs(recipe, folder)
+    written = set_aside(settings, SETTINGS_KEY, "model_config", problems)
+    older, name = older_moe.as_model_settings(recipe.moe_config), recipe.model.arch and recipe.model.arch.type
     with problems.collect():
-        names_its_type = bool(written.get("type") or written.get("model_type"))
+        names_its_type, defaults = bool(written.get("type") or written.get("model_type")), {}
+        if written.get("type") == llama_family.TYPE and name in (None, *llama_family.ARCHITECTURES):
+            model_type, written, defaults = llama_family.meant_by(written, older, whole)
+            written["type"], name = model_type, None
         config_class = _config_class(written, whole, folder)
-        name = recipe.model.arch.type if recipe.model.arch else config_class.architecture
+        name = name or config_class.architecture
         model_class = registry.lookup("model", name, "model.arch.type")
         # A user's own classes may well be what the folder describes.
         if _is_built_in(config_class) and _is_built_in(model_class):
             refuse_other_family(config_class, whole)
             if not names_its_type:
                 refuse_own_code(config_class, whole)
-        older = older_moe.as_model_settings(recipe.moe_config)
         if older and "num_experts" not in config_class.model_fields:
             raise InputError(f"moe_config.expert_num: {config_class.__name__} has no experts.")
         nested = config_class.from_nested(whole, written)
-        config, changes = (nested, []) if nested else _laid_over(config_class, whole, older, written)
+        if recipe.run_mode == "finetune":
+            defaults = config_class.fine_tuning_defaults | defaults
+        config, changes = (nested, []) if nested else _laid_over(config_class, defaults, whole, older, written)
         is_suited = name in (config_class.architecture, *config_class.other_architectures)
         if not is_suited and _is_built_in(model_class):
             raise InputError(f"model.arch.type: {name} cannot be built from a {config_class.__name__}.")
@@ -74,20 +85,44 @@ def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
     return ModelChoice(model_class, config, changes, whole, generation)
 
 
+def _settings_and_configs(recipe: Recipe, folder: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return the recipe's `model_config`, and the folder's config.json and generation_config.json.
+
+    Where the hub is out of reach, a shipped recipe that names the same model may know its sizes.
+    """
+    try:
+        return recipe.model.settings, *(read_configs(folder) if folder else ({}, {}))
+    except MissingInput as error:
+        if not (shipped := shipped_sizes(folder)):
+            raise
+        name, sizes = shipped
+        _say_once(f"{error} Its sizes are taken from the shipped recipe {name}.")
+        return merge(sizes, recipe.model.settings), {}, {}
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.warning(message)
+
+
 def _is_built_in(registered: type) -> bool:
     return registered.__module__.startswith("mindtrain.")
 
 
 def _laid_over(
-    config_class: type[ModelConfig], whole: dict[str, Any], older: dict[str, Any], written: dict[str, Any]
+    config_class: type[ModelConfig],
+    defaults: dict[str, Any],
+    whole: dict[str, Any],
+    older: dict[str, Any],
+    written: dict[str, Any],
 ) -> tuple[ModelConfig, list[str]]:
-    """Return the config, and how it changes what the pretrained weights compute."""
+    """Return the config, and how it changes what the pretrained weights compute. Each argument wins over the last."""
     try:
-        written = config_class.respell(written)
+        written = config_class.respell(config_class.from_recipe(written, whole))
     except ValueError as error:
         raise InputError(f"{SETTINGS_KEY}: {error}.") from None
     published = settings_from(config_class, whole, {*older, *written}) if whole else {}
-    config = parse(config_class, published | older | written, SETTINGS_KEY)
+    config = parse(config_class, defaults | published | older | written, SETTINGS_KEY)
     return config, config.changes_from(config_class.model_construct(**published)) if published else []
 
 

@@ -1,6 +1,6 @@
 """How a family's weights appear in other people's files. Import and export know nothing else about a model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,10 @@ class Export:
     """Keys that replace those of `config` in an approximate export."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user about an export that is exact all the same."""
+    concatenated: dict[str, list[str]] = field(default_factory=dict)
+    """Tensors that are written in place of several that `stored_as` names, with the rows of each in turn."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """Further names under which a tensor is written, each with its usual one."""
 
 
 class WeightTable:
@@ -77,6 +81,10 @@ class WeightTable:
     def upstream_parts(self, hugging_face_name: str) -> list[Part]:
         """Return each place where MindFormers, or transformers 5, may keep a Hugging Face tensor."""
         return []
+
+    def dispensable(self, spare: Collection[str]) -> set[str]:
+        """Of the names of tensors that the model has no place for, return those that do not affect its results."""
+        return set()
 
     def export(self) -> Export:
         raise NotImplementedError

@@ -3,6 +3,7 @@
 The layers are cut into chunks. A plain pipeline has one chunk a stage, and an interleaved one has several.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -72,6 +73,13 @@ class PipelinePlan:
     def without_interleaving(self) -> "PipelinePlan":
         """Return a plain pipeline that recomputes nothing, in which each stage has as many layers as here."""
         return PipelinePlan(tuple(Chunk(stage, 0, size, 0, 0) for stage, size in enumerate(self.stage_sizes)))
+
+    def without_last(self, layers: int) -> "PipelinePlan":
+        """Return the plan for a model that lacks so many of the last layers."""
+        kept = sum(self.stage_sizes) - layers
+        starts = itertools.accumulate((chunk.layers for chunk in self.chunks), initial=0)
+        sizes = (min(chunk.layers, max(kept - start, 0)) for chunk, start in zip(self.chunks, starts))
+        return PipelinePlan(tuple(chunk._replace(layers=size) for chunk, size in zip(self.chunks, sizes)))
 
     def layers(self) -> list[Place]:
         return [

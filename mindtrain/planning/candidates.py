@@ -54,7 +54,7 @@ def _with_degrees(job: Job, global_batch: int, dp: int, cp: int, mp: int, pp: in
     choices = itertools.product(
         [ep for ep in expert_degrees(job) if stage_ranks % ep == 0],
         [rows for rows in divisors(shard_rows) if shard_rows // rows >= pp],
-        [chunks for chunks in (_CHUNKS if interleaves else (1,)) if pp * chunks <= job.choice.config.num_hidden_layers],
+        [chunks for chunks in (_CHUNKS if interleaves else (1,)) if pp * chunks <= job.choice.config.layer_count],
         (False, True) if dp * cp > 1 and recipe.trains else (False,),
     )
     for ep, rows, chunks, sharded in choices:

@@ -142,7 +142,8 @@ class Search:
         if plan.peak_mib > balancer.cap_mib:
             return None
         config = self.job.choice.config.model_copy(update={"offset": plan.overrides()[f"{SETTINGS_KEY}.offset"]})
-        return None if config.problems(layout, self.job.rows) else plan
+        has_room_at_end = stages[-1].chunks[-1].layers >= config.lookahead_layers or self.job.recipe.predicts
+        return plan if has_room_at_end and not config.problems(layout, self.job.rows) else None
 
     def plan_for(self, layout: Layout, shards_sums: bool) -> Plan | None:
         """Return one layout's plan, if it fits."""

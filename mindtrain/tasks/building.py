@@ -68,11 +68,13 @@ def build_network(
     problems.add(*config.problems(layout, rows), *_token_problems(layout, rows), *_dtype_problems(config, kernels))
     with problems.collect():
         plan = _training_plan(recipe, config, layout, kernels) if trains else _forward_plan(recipe, config, layout)
+        plan = plan.without_last(config.lookahead_layers) if generation else _require_lookahead_at_end(plan, config)
     problems.raise_any()
 
     precision = Precision()
     if kernels.chip is not None and not kernels.verifies:
-        precision = Precision(**{role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()})
+        dtypes = {role: getattr(ms, getattr(config, key)) for role, key in _DTYPE_KEYS.items()}
+        precision = Precision(**dtypes, has_float32_residual=getattr(config, "fp32_residual_connection", False))
     setup = Setup(mesh, kernels, precision, rows, config.initializer_range, generation=generation)
     network = _network(choice.model_class, config, recipe.task, setup, plan)
     problems.add(*network_problems(network), *schedule_problems(network, layout))
@@ -88,7 +90,7 @@ def build_network(
 def unsplit_meta_model(model_class: type[Model], config: ModelConfig, task: Component | None) -> Network:
     """Return the network on one imaginary device, for its weights' names and shapes."""
     setup = Setup(Mesh(Layout(1, 1, 1), connect=False), KernelChoice(), Precision(), RowShape(1))
-    return _network(model_class, config, task, setup, PipelinePlan.of(config.num_hidden_layers, 1, 0, Recompute()))
+    return _network(model_class, config, task, setup, PipelinePlan.of(config.layer_count, 1, 0, Recompute()))
 
 
 def has_own_loss(model_class: type[Model]) -> bool:
@@ -100,15 +102,24 @@ def _training_plan(recipe: Recipe, config: ModelConfig, layout: Layout, kernels:
         raise InputError(f"{SETTINGS_KEY}.pp_interleave_num: write it there in the recipe, as it decides the layout.")
     # Recomputing saves memory only inside a lazily inlined subgraph, which the CPU backend cannot run.
     recompute = Recompute() if kernels.chip is None else recipe.recompute_config
-    layers = config.num_hidden_layers
+    layers = config.layer_count
     return PipelinePlan.of(layers, layout.pp, config.offset, recompute, layout.pp_chunks, layout.pp_schedule)
 
 
 def _forward_plan(recipe: Recipe, config: ModelConfig, layout: Layout) -> PipelinePlan:
     """A job that does not train is never interleaved, but its `offset` is written for the chunks of training."""
     written = as_written(recipe, None) if config.offset and layout.pp > 1 else layout
-    layers, chunks, schedule = config.num_hidden_layers, written.pp_chunks, written.pp_schedule
+    layers, chunks, schedule = config.layer_count, written.pp_chunks, written.pp_schedule
     return PipelinePlan.of(layers, layout.pp, config.offset, Recompute(), chunks, schedule).without_interleaving()
+
+
+def _require_lookahead_at_end(plan: PipelinePlan, config: ModelConfig) -> PipelinePlan:
+    if plan.chunks[-1].layers < config.lookahead_layers:
+        raise InputError(
+            f"{SETTINGS_KEY}.offset: the {config.lookahead_layers} layers of multi-token prediction count as layers, "
+            f"and must all be beside the head, but that part of the pipeline has only {plan.chunks[-1].layers}."
+        )
+    return plan
 
 
 def _network(

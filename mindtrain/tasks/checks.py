@@ -36,6 +36,11 @@ def network_problems(network: Network) -> Iterator[str]:
     yield from _figure_problems(network)
     if isinstance(network, TaskNetwork):
         yield from _head_problems(network.task, network.backbone.head)
+        if "labels" in network.backbone.extra_columns and not isinstance(network.backbone.head, LanguageModelHead):
+            yield (
+                f"task.type: {type(network.task).__name__} replaces the language model's head, which "
+                f"{type(network.backbone).__name__} needs for a loss of its own. Set num_nextn_predict_layers to 0."
+            )
         if hasattr(network.backbone, "evaluation_report"):
             yield f"{model} has an `evaluation_report`, which would never be called. Move it to a task."
 

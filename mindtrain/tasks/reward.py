@@ -1,6 +1,7 @@
 """Reward modelling: at each compared position, a pair's chosen answer should score above its rejected one."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import mindspore as ms
@@ -69,6 +70,9 @@ class RewardWeights(WeightTable):
         return [
             Part(prefix + name) for prefix in ("", "transformer.") for name in ("vhead.weight", "vhead.vhead.weight")
         ]
+
+    def dispensable(self, spare: Collection[str]) -> set[str]:
+        return self.backbone.dispensable(spare)
 
     def export(self) -> Export:
         plan = self.backbone.export()

@@ -273,7 +273,7 @@ def test_every_extend_method(method, factor, theta, scaling):
     config = choose_model(load_recipe("mllama/tiny", keys)).config
     theirs = transformers.LlamaConfig(head_dim=16, rope_theta=theta, rope_scaling=scaling)
     expected = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](theirs, "cpu")[0]
-    np.testing.assert_allclose(frequencies(16, config.rope_theta, config.rope_scaling)[0], expected, rtol=1e-5)
+    np.testing.assert_allclose(frequencies(16, config.rope_theta, config.rope_scaling), expected, rtol=1e-5)
 
 
 def test_the_full_size_recipe_has_the_released_models_shapes():

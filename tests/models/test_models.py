@@ -6,10 +6,10 @@ import pytest
 import torch
 from helpers import (
     FAMILIES,
+    MORE_FAMILIES,
     as_torch_names,
     cpu_engine,
     random_samples,
-    relative_error,
     small_recipe,
     torch_loss,
     torch_model,
@@ -29,13 +29,16 @@ class Logits(ms.nn.Cell):
         return self.model.head.projection(hidden, {"weight": self.model.head.projection.weight})
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=FAMILIES | MORE_FAMILIES)
 def run(request, tmp_path_factory):
     """Ten steps on both sides. Each step has two rows, and each row packs two samples and some padding."""
     folder = tmp_path_factory.mktemp(request.param)
     reference = torch_model(request.param, folder / "model")
     samples = random_samples([9, 5, 6, 7] * STEPS)
-    overrides = {
+    has_experts = "num_experts_per_tok" in (FAMILIES | MORE_FAMILIES)[request.param]
+    overrides = {"model.model_config.moe_aux_loss_coeff": 0} if has_experts else {}
+    overrides |= {
+        "run_mode": "finetune",
         "runner_config.batch_size": 2,
         "lr_schedule.learning_rate": RATE,
         "optimizer.weight_decay": DECAY,
@@ -88,7 +91,8 @@ def test_gradients_match(run):
     ours, theirs = run
     assert ours["gradients"].keys() == theirs["gradients"].keys()
     for name, expected in theirs["gradients"].items():
-        assert relative_error(ours["gradients"][name], expected) < 1e-4, name
+        # An expert that no token chose must have no gradient at all.
+        assert np.linalg.norm(ours["gradients"][name] - expected.numpy()) <= 1e-4 * expected.norm(), name
 
 
 def test_ten_clipped_adamw_steps_match(run):

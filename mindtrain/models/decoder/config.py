@@ -4,28 +4,37 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from mindtrain.config.schema import Count, Fraction, Positive
+from mindtrain.config.decoder_dialects import SPELLINGS, in_our_keys
+from mindtrain.config.schema import Count, Fraction, Index, Positive
 from mindtrain.layers.attention import AttentionSizes
 from mindtrain.layers.rope import RopeScaling
 from mindtrain.models.base import SETTINGS_KEY, ModelConfig
 from mindtrain.parallel.layout import Layout
 from mindtrain.rows import RowShape
 
+DropoutRate = Annotated[Fraction, Field(lt=1)]
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_WHICH_LAYERS_SLIDE = ("layer_types", "max_window_layers")
+WINDOW_KEYS = ("use_sliding_window", "sliding_window", *_WHICH_LAYERS_SLIDE)
+
 
 class DecoderConfig(ModelConfig):
-    spellings: ClassVar[dict[str, str]] = ModelConfig.spellings | {
-        "num_heads": "num_attention_heads",
-        "n_kv_heads": "num_key_value_heads",
-        "theta": "rope_theta",
-    }
+    """A family changes some defaults, and says which of the `optional_keys` its class in transformers reads."""
+
+    spellings: ClassVar[dict[str, str]] = ModelConfig.spellings | SPELLINGS
     starting_keys: ClassVar[tuple[str, ...]] = (
         *ModelConfig.starting_keys,
         "use_contiguous_weight_layout_attention",
         "use_interleaved_weight_layout_mlp",
     )
     hugging_face_type: ClassVar[str]
-    norms_heads: ClassVar[bool] = False
-    lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"partial_rotary_factor": 1.0}
+    optional_keys: ClassVar[tuple[str, ...]] = (
+        "attention_bias", "attn_proj_has_bias", "mlp_bias", "use_qk_norm", "sandwich_norm", "partial_rotary_factor",
+        "rotary_interleaved", "use_sliding_window", *_WHICH_LAYERS_SLIDE,
+    )  # fmt: skip
+    """The settings that change the maths, and that only some of transformers' classes have."""
+    transformers_keys: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
+    """The further keys that this family's class reads, as it spells them. For the rest it computes our defaults."""
     transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
     """By model_type, what transformers takes for a key that config.json leaves out, where we take something else."""
 
@@ -39,15 +48,31 @@ class DecoderConfig(ModelConfig):
     rms_norm_eps: Positive = 1e-6
     rope_theta: Positive = 10000.0
     rope_scaling: RopeScaling = RopeScaling()
+    partial_rotary_factor: Annotated[Fraction, Field(gt=0)] = 1.0
+    rotary_interleaved: bool = False
     attention_bias: bool = False
-    attention_dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    attn_proj_has_bias: bool | None = None
+    """Whether attention's output projection has a bias. Unset, it has one if q, k and v do."""
     mlp_bias: bool = False
+    use_qk_norm: bool = False
+    sandwich_norm: bool = False
+    """Whether the results of attention and of the MLP are normalised too, before they join the residual stream."""
+    attention_dropout: DropoutRate = 0.0
+    hidden_dropout: DropoutRate = 0.0
+    fp32_residual_connection: bool = False
     tie_word_embeddings: bool = False
     use_sliding_window: bool = False
     sliding_window: Count | None = None
+    max_window_layers: Index = 0
+    """How many layers, from the first, have no window."""
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     # How MindFormers ordered the rows of its fused weights. The names and shapes are the same either way.
     use_contiguous_weight_layout_attention: bool = False
     use_interleaved_weight_layout_mlp: bool = True
+
+    @classmethod
+    def from_recipe(cls, written: dict[str, Any], published: dict[str, Any]) -> dict[str, Any]:
+        return in_our_keys(written, published, cls.model_fields["rope_theta"].default)
 
     @classmethod
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
@@ -55,11 +80,23 @@ class DecoderConfig(ModelConfig):
         defaults = cls.transformers_defaults.get(str(published.get("model_type")), {})
         values = {key: value for key, value in defaults.items() if key not in stated} | published
         kinds = published.get("layer_types") or []
-        if not isinstance(kinds, list) or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-            raise ValueError("layer_types should list only full_attention and sliding_attention")
-        if "sliding_attention" in kinds:
+        if not isinstance(kinds, list) or any(kind not in (_FULL, _SLIDING) for kind in kinds):
+            raise ValueError(f"layer_types should list only {_FULL} and {_SLIDING}")
+        if _SLIDING in kinds and "layer_types" in cls.transformers_keys:
             values["use_sliding_window"] = True
-        return values
+        # Many folders have these keys from a related family, whose class alone reads them.
+        return {key: values[key] for key in values if key not in _WHICH_LAYERS_SLIDE or key in cls.transformers_keys}
+
+    @classmethod
+    def fixed_in_transformers(cls) -> dict[str, Any]:
+        """Return the optional settings that the family's class does not read, each as that class computes it."""
+        read = {cls.spellings.get(key, key) for key in cls.transformers_keys}
+        return {key: cls.model_fields[key].default for key in cls.optional_keys if key not in read}
+
+    @classmethod
+    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+        ours_alone = {"hidden_dropout": (0,), "fp32_residual_connection": (False,)}
+        return {key: (value,) for key, value in cls.fixed_in_transformers().items()} | ours_alone
 
     @field_validator("rope_scaling")
     @classmethod
@@ -80,30 +117,48 @@ class DecoderConfig(ModelConfig):
         sizes = self.attention
         if sizes.heads % sizes.kv_heads:
             raise ValueError(f"num_key_value_heads {sizes.kv_heads} does not divide num_attention_heads {sizes.heads}")
-        if sizes.head_dim % 2 or not sizes.head_dim:
-            raise ValueError(f"head_dim is {sizes.head_dim}, but rotary embedding needs an even size")
+        if (rotated := sizes.rotary_dim or 0) % 2 or not rotated:
+            raise ValueError(
+                f"head_dim is {sizes.head_dim}, of which {rotated} are rotated, but rotary embedding needs an even size"
+            )
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError(f"layer_types has {len(self.layer_types)} entries, for {self.num_hidden_layers} layers")
         return self
 
     @property
     def attention(self) -> AttentionSizes:
+        """What all layers' attention has in common."""
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return AttentionSizes(
             hidden_size=self.hidden_size,
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            head_dim=head_dim,
             rope_theta=self.rope_theta,
             rope_scaling=self.rope_scaling,
+            rotary_dim=int(head_dim * self.partial_rotary_factor),
+            rotary_interleaved=self.rotary_interleaved,
             dropout=self.attention_dropout,
             bias=self.attention_bias,
-            head_norm_eps=self.rms_norm_eps if self.norms_heads else None,
+            out_bias=self.attn_proj_has_bias,
+            head_norm_eps=self.rms_norm_eps if self.use_qk_norm else None,
         )
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def window_of(self, layer: int) -> int | None:
+        if self.layer_types is None:
+            return self.window if layer >= self.max_window_layers else None
+        return self.window if self.layer_types[layer : layer + 1] == [_SLIDING] else None
 
     @property
     def sparse_layers(self) -> list[int]:
         return []
 
     def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
-        return {"attention_dropout": 0.0} if self.attention_dropout else {}
+        return {key: 0.0 for key in ("attention_dropout", "hidden_dropout") if getattr(self, key)}
 
     def kv_sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
         """Several ranks may share a KV head, and then each projects a part of it."""
@@ -119,19 +174,40 @@ class DecoderConfig(ModelConfig):
             "intermediate_size": self.intermediate_size,
         }
 
-    @property
-    def window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
-
-    def maths_beyond_shapes(self) -> dict[str, Any]:
-        return self.model_dump(include={"num_attention_heads", "rms_norm_eps", "rope_theta"}) | {
-            "rope_scaling": self.rope_scaling.for_transformers(),
-            "sliding_window": self.window,
+    def structure(self) -> dict[str, Any]:
+        """Return what the optional settings come to, by key. Two configs that agree here compute the same."""
+        has_dense_layers = len(self.sparse_layers) < self.layer_count
+        windows = [self.window_of(layer) for layer in range(self.num_hidden_layers)]
+        plain = {"attention_bias", "use_qk_norm", "sandwich_norm", "partial_rotary_factor", "rotary_interleaved"}
+        return self.model_dump(include=plain) | {
+            "attn_proj_has_bias": self.attention.has_out_bias,
+            "mlp_bias": self.mlp_bias and has_dense_layers,
+            "sliding_window": windows if len(set(windows)) > 1 else windows[0],
         }
 
+    def for_transformers(self) -> dict[str, Any]:
+        """Return the settings as an export would write them, under our keys."""
+        kinds = [_SLIDING if self.window_of(layer) else _FULL for layer in range(self.num_hidden_layers)]
+        return self.model_dump() | {
+            "num_key_value_heads": self.attention.kv_heads,
+            "head_dim": self.attention.head_dim,
+            "rope_scaling": None if self.rope_scaling.rope_type == "default" else self.rope_scaling.for_transformers(),
+            "mlp_bias": self.structure()["mlp_bias"],
+            "use_sliding_window": self.window is not None,
+            "sliding_window": self.window,
+            "layer_types": kinds,
+            "max_window_layers": (*kinds, _SLIDING).index(_SLIDING),
+        }
+
+    def maths_beyond_shapes(self) -> dict[str, Any]:
+        unseen = {
+            key: self.structure()[key] for key in ("sliding_window", "partial_rotary_factor", "rotary_interleaved")
+        }
+        plain = self.model_dump(include={"num_attention_heads", "rms_norm_eps", "rope_theta"})
+        return plain | unseen | {"rope_scaling": self.rope_scaling.for_transformers()}
+
     def length_limits(self) -> dict[str, int]:
-        limits = {"sliding_window": self.window, "rope_scaling": self.rope_scaling.longest_exact}
-        return {key: limit for key, limit in limits.items() if limit}
+        return {"rope_scaling": longest} if (longest := self.rope_scaling.longest_exact) else {}
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         found = layout.indivisible(self.sizes_split_by_mp(layout), self.attention.heads, bool(self.sparse_layers))
@@ -139,10 +215,5 @@ class DecoderConfig(ModelConfig):
             found.append(
                 f"{SETTINGS_KEY}.rope_scaling: dynamic scaling is supported up to the model's {longest} positions, "
                 f"but seq_length is {rows.seq_length}. Lower seq_length, or give a fixed scaling such as yarn."
-            )
-        if self.window and self.window < rows.seq_length:
-            found.append(
-                f"{SETTINGS_KEY}.sliding_window: a window shorter than seq_length is not supported. "
-                f"Lower seq_length to {self.window}."
             )
         return found

@@ -1,28 +1,58 @@
 """The settings of a decoder that has experts and their router."""
 
+import math
 from typing import Any, ClassVar, Literal
 
 from pydantic import model_validator
 
+from mindtrain.config.decoder_dialects import MOE_SPELLINGS
 from mindtrain.config.schema import Count, Index, NonNegative, Positive
+from mindtrain.layers.expert_choice import Groups
 from mindtrain.layers.router import Routing
 from mindtrain.models.base import ModelConfig
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.parallel.layout import Layout
 from mindtrain.rows import RowShape
 
+_CHOICE_KEYS = ("scoring_func", "n_group", "topk_group", "topk_method", "moe_router_enable_expert_bias")
+
+
+def load_figure(layer: int, expert: int) -> str:
+    return f"expert_load/{layer}/{expert}"
+
 
 class MoeConfig(DecoderConfig):
-    spellings: ClassVar[dict[str, str]] = DecoderConfig.spellings | {
-        "moe_expert_capacity_factor": "capacity_factor",
-        "num_local_experts": "num_experts",
-    }
+    spellings: ClassVar[dict[str, str]] = DecoderConfig.spellings | MOE_SPELLINGS
+    optional_keys: ClassVar[tuple[str, ...]] = (
+        *DecoderConfig.optional_keys, *_CHOICE_KEYS, "decoder_sparse_step", "mlp_only_layers", "first_k_dense_replace",
+        "n_shared_experts", "shared_expert_intermediate_size", "use_shared_expert_gating", "norm_topk_prob",
+        "moe_router_pre_softmax", "routed_scaling_factor", "capacity_factor",
+    )  # fmt: skip
+    transformers_keys: ClassVar[tuple[str, ...]] = (
+        "attention_bias", "num_experts", "moe_intermediate_size", "decoder_sparse_step", "mlp_only_layers",
+        "norm_topk_prob", "router_aux_loss_coef",
+    )  # fmt: skip
+    size_keys: ClassVar[tuple[str, ...]] = (*DecoderConfig.size_keys, "first_k_dense_replace", "n_shared_experts")
+    # The bias is a part of the pretrained routing, which a narrow dataset would pull apart.
+    fine_tuning_defaults: ClassVar[dict[str, Any]] = {"moe_router_bias_update_rate": 0.0}
 
     num_experts: Count
     num_experts_per_tok: Count
     moe_intermediate_size: Count
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[Index] = []
+    first_k_dense_replace: Index = 0
+    n_shared_experts: NonNegative = 0
+    shared_expert_intermediate_size: Index | None = None
+    """Unset, it is n_shared_experts x moe_intermediate_size."""
+    use_shared_expert_gating: bool = False
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    n_group: Count = 1
+    topk_group: Count = 1
+    topk_method: Literal["noaux_tc", "group_limited_greedy", "greedy"] = "noaux_tc"
+    """A group is judged by the sum of its two best scores, or by its best; `greedy` has no groups."""
+    moe_router_enable_expert_bias: bool = False
+    moe_router_bias_update_rate: NonNegative = 0.001
     norm_topk_prob: bool = False
     moe_router_pre_softmax: bool = True
     routed_scaling_factor: Positive = 1.0
@@ -30,12 +60,8 @@ class MoeConfig(DecoderConfig):
     moe_token_drop_policy: Literal["probs", "position"] = "probs"
     router_aux_loss_coef: NonNegative = 0.001
     moe_aux_loss_coeff: NonNegative | None = None
+    moe_z_loss_coeff: NonNegative = 0.0
     moe_router_load_balancing_type: Literal["seq_aux_loss", "sub_seq_aux_loss", "gbs_aux_loss"] = "seq_aux_loss"
-
-    @classmethod
-    def keys_that_transformers_ignores(cls, published: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-        router = {"routed_scaling_factor": (1,), "moe_router_pre_softmax": (True,), "capacity_factor": ()}
-        return super().keys_that_transformers_ignores(published) | router
 
     @model_validator(mode="after")
     def _router_can_learn(self) -> "MoeConfig":
@@ -43,34 +69,95 @@ class MoeConfig(DecoderConfig):
             raise ValueError(f"num_experts_per_tok {self.num_experts_per_tok} is above num_experts {self.num_experts}")
         if self.num_experts_per_tok == 1 and not self.moe_router_pre_softmax:
             raise ValueError("with num_experts_per_tok 1, moe_router_pre_softmax must be True, or every weight is 1")
+        if groups := self.groups:
+            size, spare = divmod(self.num_experts, groups.number)
+            if spare or size < groups.judged_by:
+                raise ValueError(
+                    f"n_group {groups.number} does not split {self.num_experts} experts into equal groups "
+                    f"of at least {groups.judged_by}"
+                )
+            if groups.chosen * size < self.num_experts_per_tok:
+                raise ValueError(
+                    f"topk_group {groups.chosen} leaves {groups.chosen * size} experts to choose from, "
+                    f"fewer than num_experts_per_tok {self.num_experts_per_tok}"
+                )
         return self
 
     @property
     def sparse_layers(self) -> list[int]:
         every_nth = range(self.decoder_sparse_step - 1, self.num_hidden_layers, self.decoder_sparse_step)
-        return [index for index in every_nth if index not in self.mlp_only_layers]
+        own = [
+            index for index in every_nth if index >= self.first_k_dense_replace and index not in self.mlp_only_layers
+        ]
+        return [*own, *range(self.num_hidden_layers, self.layer_count)]
+
+    @property
+    def shared_width(self) -> int:
+        stated = self.shared_expert_intermediate_size
+        return int(self.n_shared_experts * self.moe_intermediate_size) if stated is None else stated
+
+    @property
+    def groups(self) -> Groups | None:
+        if self.topk_method == "greedy" or self.topk_group >= self.n_group:
+            return None
+        return Groups(self.n_group, self.topk_group, 2 if self.topk_method == "noaux_tc" else 1)
+
+    @property
+    def normalises(self) -> bool:
+        """A softmax over only the chosen logits is the same as normalising their probabilities."""
+        return self.norm_topk_prob or (self.scoring_func == "softmax" and not self.moe_router_pre_softmax)
 
     @property
     def balance_coefficient(self) -> float:
         return self.router_aux_loss_coef if self.moe_aux_loss_coeff is None else self.moe_aux_loss_coeff
 
-    def routing(self, layout: Layout) -> Routing:
+    def routing(self, layout: Layout, layer: int = 0) -> Routing:
         balancing = self.moe_router_load_balancing_type
         return Routing(
             experts=self.num_experts,
             choices=self.num_experts_per_tok,
-            # A softmax over only the chosen logits is the same as normalising their probabilities.
-            normalise=self.norm_topk_prob or not self.moe_router_pre_softmax,
+            normalise=self.normalises,
             scale=self.routed_scaling_factor,
             capacity_factor=self.capacity_factor,
             drop_policy=self.moe_token_drop_policy,
             balance_parts=layout.row_slices if balancing == "sub_seq_aux_loss" else 1,
             balance_over_batch=balancing == "gbs_aux_loss",
+            sigmoid=self.scoring_func == "sigmoid",
+            groups=self.groups,
+            has_bias=self.moe_router_enable_expert_bias,
+            bias_rate=self.moe_router_bias_update_rate,
+            load_figures=tuple(load_figure(layer, expert) for expert in range(self.num_experts)),
+            has_z_loss=self.moe_z_loss_coeff > 0,
         )
+
+    def structure(self) -> dict[str, Any]:
+        # From this factor on, one expert has room for every token of a row.
+        drops = (self.capacity_factor or math.inf) < self.num_experts / self.num_experts_per_tok
+        dense = [index for index in range(self.num_hidden_layers) if index not in self.sparse_layers]
+        of_experts = self.model_dump(include={"scoring_func", "moe_router_enable_expert_bias"}) | {
+            "shared_expert_intermediate_size": self.shared_width,
+            "use_shared_expert_gating": self.use_shared_expert_gating and self.shared_width > 0,
+            "n_group": self.groups and tuple(self.groups),
+            "norm_topk_prob": self.normalises,
+            "capacity_factor": self.capacity_factor if drops else None,
+        }
+        return super().structure() | {"mlp_only_layers": dense} | (of_experts if self.sparse_layers else {})
+
+    def for_transformers(self) -> dict[str, Any]:
+        groups = self.groups or Groups(1, 1, 2)
+        return super().for_transformers() | {
+            "norm_topk_prob": self.normalises,
+            "router_aux_loss_coef": self.balance_coefficient,
+            "mlp_only_layers": sorted({*self.mlp_only_layers, *range(self.first_k_dense_replace)}),
+            "shared_expert_intermediate_size": self.shared_width,
+            "n_shared_experts": self.shared_width // self.moe_intermediate_size,
+            "n_group": groups.number,
+            "topk_group": groups.chosen,
+        }
 
     def maths_beyond_shapes(self) -> dict[str, Any]:
         router = {"num_experts_per_tok", "norm_topk_prob", "moe_router_pre_softmax", "routed_scaling_factor"}
-        return super().maths_beyond_shapes() | self.model_dump(include=router)
+        return super().maths_beyond_shapes() | self.model_dump(include={*router, *_CHOICE_KEYS})
 
     def changes_for_verifying(self, layout: Layout) -> dict[str, Any]:
         # One device takes the data shards' rows in turn, so it cannot count their assignments together.
@@ -85,8 +172,9 @@ class MoeConfig(DecoderConfig):
 
     def sizes_split_by_mp(self, layout: Layout) -> dict[str, int]:
         sizes = super().sizes_split_by_mp(layout)
-        if len(self.sparse_layers) == self.num_hidden_layers:
+        if len(self.sparse_layers) == self.layer_count:
             del sizes["intermediate_size"]
+        sizes["the shared expert's width"] = self.shared_width
         return sizes if layout.ep > 1 else sizes | {"moe_intermediate_size": self.moe_intermediate_size}
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
@@ -103,7 +191,7 @@ class MoeConfig(DecoderConfig):
         return found
 
     def changes_from(self, pretrained: ModelConfig) -> list[str]:
-        keys = ("num_experts_per_tok", "norm_topk_prob", "routed_scaling_factor", "capacity_factor")
+        keys = ("num_experts_per_tok", "norm_topk_prob", "routed_scaling_factor", "capacity_factor", *_CHOICE_KEYS)
         if not (self.norm_topk_prob and getattr(pretrained, "norm_topk_prob", False)):
             keys += ("moe_router_pre_softmax",)  # type: ignore[assignment]
         changed = [

@@ -32,15 +32,27 @@ _IN_A_LAYER = {
     "attention.out_bias": Stored(["self_attn.o_proj.bias"]),
     "attention.q_norm": Stored(["self_attn.q_norm.weight"]),
     "attention.k_norm": Stored(["self_attn.k_norm.weight"]),
+    "attention.q_down": Stored(["self_attn.q_a_proj.weight"]),
+    "attention.q_down_bias": Stored(["self_attn.q_a_proj.bias"]),
+    "attention.q_latent_norm": Stored(["self_attn.q_a_layernorm.weight"]),
+    "attention.q_up": Stored(["self_attn.q_b_proj.weight"]),
+    "attention.kv_down": Stored(["self_attn.kv_a_proj_with_mqa.weight"]),
+    "attention.kv_down_bias": Stored(["self_attn.kv_a_proj_with_mqa.bias"]),
+    "attention.kv_latent_norm": Stored(["self_attn.kv_a_layernorm.weight"]),
+    "attention.kv_up": Stored(["self_attn.kv_b_proj.weight"]),
+    "after_attention.norm.weight": Stored(["post_self_attn_layernorm.weight"]),
+    "after_mlp.norm.weight": Stored(["post_mlp_layernorm.weight"]),
     "mlp.gate_up": Stored(["mlp.gate_proj.weight", "mlp.up_proj.weight"], axes=(2, 0, 1)),
     "mlp.gate_up_bias": Stored(["mlp.gate_proj.bias", "mlp.up_proj.bias"], axes=(0, 1)),
     "mlp.down": Stored(["mlp.down_proj.weight"]),
     "mlp.down_bias": Stored(["mlp.down_proj.bias"]),
 }
 # Hugging Face -> (mcore, legacy), where MindFormers keeps the tensor on its own
-_UPSTREAM_MODULES = {
+_UPSTREAM_MODULES: dict[str, tuple[str, ...]] = {
     "input_layernorm": ("input_layernorm", "attention_norm"),
     "post_attention_layernorm": ("pre_mlp_layernorm", "ffn_norm"),
+    "post_self_attn_layernorm": ("post_self_attn_layernorm",),
+    "post_mlp_layernorm": ("post_mlp_layernorm",),
     "self_attn.q_proj": ("self_attention.linear_q", "attention.wq"),
     "self_attn.k_proj": ("self_attention.linear_k", "attention.wk"),
     "self_attn.v_proj": ("self_attention.linear_v", "attention.wv"),
@@ -53,10 +65,11 @@ _UPSTREAM_MODULES = {
 }
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
-_EXPORTED_KEYS = {
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "rms_norm_eps",
-    "rope_theta", "attention_bias", "attention_dropout", "mlp_bias", "tie_word_embeddings", "initializer_range",
-}  # fmt: skip
+_COMMON_KEYS = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "head_dim", "rms_norm_eps", "rope_theta", "rope_scaling", "attention_dropout", "tie_word_embeddings",
+    "initializer_range",
+)  # fmt: skip
 
 
 class DecoderWeights(WeightTable, Generic[Config]):
@@ -74,6 +87,16 @@ class DecoderWeights(WeightTable, Generic[Config]):
         stored = self.in_a_layer[member]
         return Stored([f"model.layers.{layer}.{tail}" for tail in stored.names], stored.axes)
 
+    def upstream_name(self, hugging_face_name: str) -> str | None:
+        """Return the name in MindFormers' LlamaForCausalLM, which also runs Qwen2 and Mistral."""
+        for name, _, legacy in _OUTSIDE_LAYERS.values():
+            if name == hugging_face_name:
+                return legacy
+        _, _, layer, *module, kind = hugging_face_name.split(".")
+        legacy_names = _UPSTREAM_MODULES.get(".".join(module), ())[1:]
+        is_llama = not (self.config.use_qk_norm or self.config.rotary_interleaved)
+        return f"model.layers.{layer}.{legacy_names[0]}.{kind}" if legacy_names and is_llama else None
+
     def upstream_parts(self, hugging_face_name: str) -> list[Part]:
         for name, *upstream in _OUTSIDE_LAYERS.values():
             if name == hugging_face_name:
@@ -83,8 +106,8 @@ class DecoderWeights(WeightTable, Generic[Config]):
 
     def parts_in_a_layer(self, layer: str, module: str, kind: str) -> list[Part]:
         config = self.config
-        mcore, legacy = f"decoder.layers.{layer}", f"model.layers.{layer}"
-        parts = [Part(f"{root}.{name}.{kind}") for root, name in zip((mcore, legacy), _UPSTREAM_MODULES[module])]
+        mcore, legacy, upstream = f"decoder.layers.{layer}", f"model.layers.{layer}", _UPSTREAM_MODULES.get(module, ())
+        parts = [Part(f"{root}.{name}.{kind}") for root, name in zip((mcore, legacy), upstream)]
         columns = (config.hidden_size,) if kind == "weight" else ()
 
         def fused(name: str, widths: list[int], groups: int, member: int) -> Part:
@@ -112,25 +135,21 @@ class DecoderWeights(WeightTable, Generic[Config]):
         return parts
 
     def export(self) -> Export:
-        config, scaling, is_qwen3 = self.config, self.config.rope_scaling, self.config.norms_heads
-        has_mlp_biases = config.mlp_bias and len(config.sparse_layers) < config.num_hidden_layers
-        settings = config.model_dump(include=_EXPORTED_KEYS) | {
+        config, values = self.config, self.config.for_transformers()
+        ours = {key: config.spellings.get(key, key) for key in (*_COMMON_KEYS, *config.transformers_keys)}
+        settings = {key: values[own] for key, own in ours.items()}
+        settings |= {
             "architectures": [config.architecture],
             "model_type": config.hugging_face_type,
             "hidden_act": "silu",
-            "mlp_bias": has_mlp_biases,
-            "num_key_value_heads": config.attention.kv_heads,
-            "head_dim": config.attention.head_dim,
-            "rope_scaling": None if scaling.rope_type == "default" else scaling.for_transformers(),
-            "use_sliding_window": config.window is not None,
-            "sliding_window": config.window,
         }
-        if scaling.longest_exact:
-            settings["max_position_embeddings"] = scaling.longest_exact
-        lacking = {
-            "mlp_bias: transformers' Qwen3 has no MLP biases, and would leave them out.": has_mlp_biases and is_qwen3,
-            "sliding_window: transformers' Llama has no window, and would differ on longer texts.": (
-                config.window and not is_qwen3
-            ),
-        }
-        return Export(settings, inexpressible=[reason for reason, applies in lacking.items() if applies])
+        if longest := config.rope_scaling.longest_exact:
+            settings["max_position_embeddings"] = longest
+        read = {own: values[own] for own in ours.values() if own in config.optional_keys}
+        meant, built = config.structure(), config.model_copy(update=config.fixed_in_transformers() | read).structure()
+        inexpressible = [
+            f"{key}: it is {meant[key]}, but transformers' {config.architecture} would take {built.get(key)}."
+            for key in meant
+            if meant[key] != built.get(key)
+        ]
+        return Export(settings, inexpressible=inexpressible)

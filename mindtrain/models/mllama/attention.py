@@ -134,7 +134,7 @@ class CrossAttention(Layer):
         self.run_values = self.per_rank(mesh, self.local_values, [IMAGE_STATES], projected, self.value_weights)
         of_text, result = [mesh.hidden, CROSS_MASK, ROWS, ROWS], Output(mesh.hidden, precision.compute)
         if self.caches:
-            self.keys, self.values = cache_tensors(setup, self.kv_heads.own, keys, self.kernel.width)
+            self.keys, self.values = cache_tensors(setup, self.kv_heads.own, keys, self.kernel)
             self.run_from_cache = self.per_rank(mesh, self.local_from_cache, of_text, result, self.text_weights)
         inputs, written = [*of_text, _BY_HEAD, _BY_HEAD], (KEYS, VALUES) if self.caches else None
         self.run = self.per_rank(mesh, self.local, inputs, result, self.text_weights, written)

@@ -116,9 +116,11 @@ class AttentionCall:
         q_lengths, kv_lengths = np.diff(self.q_ends, prepend=0), np.diff(self.kv_ends, prepend=0)
         require(min(q_lengths.min(), kv_lengths.min()) >= 0, "lengths are cumulative")
         require((kv_lengths[q_lengths > 0] > 0).all(), "every sequence that has a query has a key")
-        require(self.sparse_mode in (_TOP_LEFT_CAUSAL, _BOTTOM_RIGHT_CAUSAL), "the sparse mode is 2 or 3 in TND")
+        # MindSpore's page omits the band here. CANN's has it, and MindFormers uses it for sliding windows.
+        require(self.sparse_mode >= _TOP_LEFT_CAUSAL, "the sparse mode is 2, 3 or 4 in TND")
         require(self.next_tokens == 0, "next_tokens is 0 in TND")
-        require(self.pre_tokens >= q_lengths.max(), "pre_tokens covers the longest sequence in TND")
+        covers = self.sparse_mode == _BAND or self.pre_tokens >= q_lengths.max()
+        require(covers, "pre_tokens covers the longest sequence in TND")
         if self.sparse_mode == _BOTTOM_RIGHT_CAUSAL:
             require((q_lengths <= kv_lengths).all(), "no sequence has more queries than keys in sparse mode 3")
         if self.bias is not None or self.drop_mask is not None:

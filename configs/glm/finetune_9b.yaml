@@ -1,0 +1,17 @@
+# Fine-tunes GLM-4-9B on eight Ascend 910B cards.
+# Set pretrained_model_dir and data_files, then start with: mindtrain check --config glm/finetune_9b
+base_config: ../base/instruction_tuning.yaml
+pretrained_model_dir: zai-org/glm-4-9b-chat-hf
+output_dir: ./output/glm_9b
+
+model:
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
+  fallback_config:
+    type: GlmConfig
+    vocab_size: 151552
+    hidden_size: 4096
+    num_hidden_layers: 40
+    num_attention_heads: 32
+    num_key_value_heads: 2
+    intermediate_size: 13696
+    rope_theta: 5000000

@@ -1,0 +1,22 @@
+# Fine-tunes GLM-4.5-Air on 128 Ascend 910B cards.
+# Set pretrained_model_dir and data_files, then start with: mindtrain check --config glm4_moe/finetune_106b_a12b
+base_config: ../base/instruction_tuning.yaml
+pretrained_model_dir: zai-org/GLM-4.5-Air
+output_dir: ./output/glm4_moe_106b_a12b
+
+model:
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
+  fallback_config:
+    type: Glm4MoeConfig
+    vocab_size: 151552
+    hidden_size: 4096
+    num_hidden_layers: 46
+    num_attention_heads: 96
+    num_key_value_heads: 8
+    intermediate_size: 10944
+    head_dim: 128
+    attention_bias: True
+    rope_theta: 1000000
+    n_routed_experts: 128
+    num_experts_per_tok: 8
+    moe_intermediate_size: 1408

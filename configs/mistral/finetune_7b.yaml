@@ -1,0 +1,18 @@
+# Fine-tunes Mistral 7B on eight Ascend 910B cards.
+# Set pretrained_model_dir and data_files, then start with: mindtrain check --config mistral/finetune_7b
+base_config: ../base/instruction_tuning.yaml
+pretrained_model_dir: mistralai/Mistral-7B-Instruct-v0.1
+output_dir: ./output/mistral_7b
+
+model:
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
+  fallback_config:
+    type: MistralConfig
+    vocab_size: 32000
+    hidden_size: 4096
+    num_hidden_layers: 32
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    intermediate_size: 14336
+    rms_norm_eps: 1e-5
+    sliding_window: 4096

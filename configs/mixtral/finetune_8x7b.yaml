@@ -1,0 +1,23 @@
+# Fine-tunes Mixtral 8x7B on 32 Ascend 910B cards.
+# Set pretrained_model_dir and data_files, then start with: mindtrain check --config mixtral/finetune_8x7b
+base_config: ../base/instruction_tuning.yaml
+pretrained_model_dir: mistralai/Mixtral-8x7B-Instruct-v0.1
+output_dir: ./output/mixtral_8x7b
+
+model:
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
+  fallback_config:
+    type: MixtralConfig
+    vocab_size: 32000
+    hidden_size: 4096
+    num_hidden_layers: 32
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    intermediate_size: 14336
+    num_local_experts: 8
+    num_experts_per_tok: 2
+    router_aux_loss_coef: 0.02
+
+  model_config:
+    # transformers' 0.02 is for a mean over layers that is 2 when balanced. Here 32 layers are summed, at 1 each.
+    moe_aux_loss_coeff: 0.00125

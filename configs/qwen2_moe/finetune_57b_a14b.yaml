@@ -1,0 +1,21 @@
+# Fine-tunes Qwen2-57B-A14B on 64 Ascend 910B cards.
+# Set pretrained_model_dir and data_files, then start with: mindtrain check --config qwen2_moe/finetune_57b_a14b
+base_config: ../base/instruction_tuning.yaml
+pretrained_model_dir: Qwen/Qwen2-57B-A14B-Instruct
+output_dir: ./output/qwen2_moe_57b_a14b
+
+model:
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
+  fallback_config:
+    type: Qwen2MoeConfig
+    vocab_size: 151936
+    hidden_size: 3584
+    num_hidden_layers: 28
+    num_attention_heads: 28
+    num_key_value_heads: 4
+    intermediate_size: 18944
+    rope_theta: 1000000
+    num_experts: 64
+    num_experts_per_tok: 8
+    moe_intermediate_size: 2560
+    shared_expert_intermediate_size: 20480

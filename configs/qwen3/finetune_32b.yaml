@@ -1,0 +1,18 @@
+# Fine-tunes Qwen3-32B on 32 Ascend 910B cards.
+# Set pretrained_model_dir and data_files, then start with: mindtrain check --config qwen3/finetune_32b
+base_config: ../base/instruction_tuning.yaml
+pretrained_model_dir: Qwen/Qwen3-32B
+output_dir: ./output/qwen3_32b
+
+model:
+  # Used when pretrained_model_dir is empty or out of reach. Otherwise its config.json says what the model is.
+  fallback_config:
+    type: Qwen3Config
+    vocab_size: 151936
+    hidden_size: 5120
+    num_hidden_layers: 64
+    num_attention_heads: 64
+    num_key_value_heads: 8
+    intermediate_size: 25600
+    head_dim: 128
+    rope_theta: 1000000
