@@ -13,10 +13,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "pangu_alpha": _SETTLED_SCALE,
     "mllama": {f"{VISION}.num_hidden_layers": 1, f"{VISION}.intermediate_layers_indices": [0, 1]},
 }
+VARIANTS = ("qwen2", "qwen2_moe", "mistral", "mixtral", "glm", "glm4", "glm4_moe", "deepseek_v3")
+"""These share the decoder with the first three, so only some of their layouts are swept."""
 PLAIN = {
     "parallel_config.data_parallel": 1,
     "parallel_config.model_parallel": 1,
     "parallel_config.pipeline_stage": 1,
+    "parallel_config.expert_parallel": 1,
     "parallel_config.micro_batch_num": 2,
     "parallel_config.use_seq_parallel": False,
     "parallel.enable_parallel_optimizer": False,
@@ -46,6 +49,7 @@ FEATURES: dict[str, dict[str, Any]] = {
     "cp": {"parallel_config.context_parallel": 2},
     "cp4": {"parallel_config.context_parallel": 4},
     "ep": {"parallel_config.data_parallel": 2, "parallel_config.expert_parallel": 2},
+    "ep_in_mp": {"parallel_config.expert_parallel": 2},
     "ep4": {"parallel_config.expert_parallel": 4},
     "shard": {"parallel_config.data_parallel": 2, "parallel.enable_parallel_optimizer": True},
     "in_pairs": {
@@ -79,6 +83,10 @@ FEATURES: dict[str, dict[str, Any]] = {
     "one_kv_head": {f"{TEXT}.n_kv_heads": 1},
     # Cross-attention starts behind shut gates, and `verify` turns dropout off, so a test compares these masks instead.
     "cross_dropout": {f"{TEXT}.attention_dropout": 0.2},
+    "wide_residual": {"model.model_config.fp32_residual_connection": True},
+    "z_loss": {"model.model_config.moe_z_loss_coeff": 0.01},
+    "two_ahead": {"model.model_config.num_nextn_predict_layers": 2, "model.model_config.offset": [0, 0]},
+    "padded_v": {"model.model_config.pad_v_heads": True, "model.model_config.q_lora_rank": 0},
     "910a": {},
 }
 
@@ -93,6 +101,11 @@ _EVERY_WAY = [
     "qwen3 pp chunks tied uneven_chunks",
     "qwen3_moe pp zero_bubble tied uneven_chunks",
     "pangu_alpha dp pp no_cache masked",
+    *(f"{family} sp pp" for family in ("qwen2", "mistral", "glm", "glm4")),
+    *(f"{family} sp pp ep_in_mp" for family in ("qwen2_moe", "mixtral", "glm4_moe", "deepseek_v3")),
+    *(f"{family} 910a" for family in ("mistral", "glm", "deepseek_v3")),
+    "deepseek_v3 mp padded_v tied",
+    "qwen2 mp wide_residual",
 ]
 # Prediction sets these features aside, or takes their ranks for data ranks, so it would repeat one of the cases above.
 _TRAINING_ONLY = [
@@ -124,6 +137,12 @@ _TRAINING_ONLY = [
     "bloom mp recompute one_graph",
     "mllama cp one_kv_head cross_dropout",
     "mllama shard recompute frozen",
+    "mixtral cp z_loss",
+    "deepseek_v3 cp select",
+    "deepseek_v3 shard pp tied two_ahead recompute",
+    "deepseek_v3 pp chunks deep",
+    "deepseek_v3 pp zero_bubble deep",
+    "qwen2_moe shard accumulate",
 ]
 CASES = {" ".join(case.split()): case in _EVERY_WAY for case in (*_EVERY_WAY, *_TRAINING_ONLY)}
 """Each with whether it predicts too."""
@@ -135,7 +154,11 @@ ROWS = 8
 
 def settings_of(case: str) -> dict[str, Any]:
     family, *features = case.split()
-    settings = PLAIN | FAMILIES[family] | {key: value for name in features for key, value in FEATURES[name].items()}
+    settings = (
+        PLAIN
+        | ({} if family in VARIANTS else FAMILIES[family])
+        | {key: value for name in features for key, value in FEATURES[name].items()}
+    )
     if "910a" in features and "runner_wrapper.scale_sense.loss_scale_value" not in settings:
         settings |= {f"model.model_config.{key}": "float16" for key in ("compute_dtype", "rotary_dtype")}
         settings["runner_wrapper.scale_sense"] = 1024.0

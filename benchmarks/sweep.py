@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from layouts import CASES, FAMILIES, RESUMED, ROWS, as_flags, chip_of, ranks_of, settings_of
+from layouts import CASES, FAMILIES, RESUMED, ROWS, VARIANTS, as_flags, chip_of, ranks_of, settings_of
 
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.config.files import SHIPPED
@@ -44,7 +44,9 @@ _PANGU_EVALUATION = {
     "eval_dataset.data_loader.dataset_dir": SHIPPED / "data" / "corpus.txt",
 }
 _TEXTS = {"predict_data": '["The sum of 1 and 2 is", "The word river has 5 letters."]'}
-_ASKING = dict.fromkeys(("llama", "qwen3", "qwen3_moe"), _TEXTS | {"processor.tokenizer.type": "ByteTokenizer"}) | {
+_ASKING = dict.fromkeys(
+    ("llama", "qwen3", "qwen3_moe", *VARIANTS), _TEXTS | {"processor.tokenizer.type": "ByteTokenizer"}
+) | {
     "bloom": _TEXTS,
     "pangu_alpha": _TEXTS,
     "mllama": {"predict_data": "pictures.json"},
@@ -206,7 +208,7 @@ def _run_case(case: str, root: Path, verifies: bool) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("words", nargs="*", help=f"a family ({', '.join(FAMILIES)}) or a feature")
+    parser.add_argument("words", nargs="*", help=f"a family ({', '.join((*FAMILIES, *VARIANTS))}) or a feature")
     parser.add_argument("--verify", action="store_true")
     parser.add_argument("--folder", type=Path, help="keep the runs here (default: a temporary folder)")
     parser.add_argument("--jobs", type=int, default=2, help="how many cases run at once (default: %(default)s)")

@@ -35,3 +35,19 @@ model:
   model_config:
     num_nextn_predict_layers: 1  # keeps the module for speculative decoding in step with the model
     mtp_loss_factor: 0.1
+    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    offset: [1, 0, 1, 0]
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 16
+  model_parallel: 8
+  expert_parallel: 128
+  pipeline_stage: 4
+  micro_batch_num: 64
+
+recompute_config:
+  recompute: [4, 0, 0, 0]
+  select_recompute: [16, 0, 0, 0]

@@ -15,3 +15,16 @@ model:
     num_key_value_heads: 2
     intermediate_size: 13696
     rms_norm_eps: 1e-5
+
+# The layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+runner_config:
+  batch_size: 4
+  gradient_accumulation_steps: 4
+
+parallel:
+  dataset_strategy: null
+  enable_parallel_optimizer: False
+
+parallel_config:
+  data_parallel: 1
+  model_parallel: 8

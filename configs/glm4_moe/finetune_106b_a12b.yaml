@@ -20,3 +20,21 @@ model:
     n_routed_experts: 128
     num_experts_per_tok: 8
     moe_intermediate_size: 1408
+
+  model_config:
+    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    pp_interleave_num: 2
+    offset: [[1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, -1]]
+
+runner_config:
+  batch_size: 2
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 2
+  model_parallel: 8
+  expert_parallel: 8
+  pipeline_stage: 8
+  micro_batch_num: 64

@@ -16,3 +16,18 @@ model:
     intermediate_size: 14336
     rms_norm_eps: 1e-5
     sliding_window: 4096
+
+# The layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+runner_config:
+  batch_size: 2
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 8
+  model_parallel: 1
+
+recompute_config:
+  recompute: [1]
+  select_recompute: True

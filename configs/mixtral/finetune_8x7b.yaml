@@ -21,3 +21,19 @@ model:
   model_config:
     # transformers' 0.02 is for a mean over layers that is 2 when balanced. Here 32 layers are summed, at 1 each.
     moe_aux_loss_coeff: 0.00125
+    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    pp_interleave_num: 4
+
+runner_config:
+  batch_size: 4
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 1
+  context_parallel: 8
+  model_parallel: 1
+  expert_parallel: 8
+  pipeline_stage: 4
+  micro_batch_num: 16

@@ -15,3 +15,18 @@ model:
     num_key_value_heads: 4
     intermediate_size: 18944
     rope_theta: 1000000
+
+# The layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+runner_config:
+  batch_size: 2
+
+parallel:
+  dataset_strategy: null
+
+parallel_config:
+  data_parallel: 8
+  model_parallel: 1
+
+recompute_config:
+  recompute: [7]
+  select_recompute: True

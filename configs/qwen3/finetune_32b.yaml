@@ -16,3 +16,26 @@ model:
     intermediate_size: 25600
     head_dim: 128
     rope_theta: 1000000
+
+  model_config:
+    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    pp_interleave_num: 3
+    offset: [[0, 1], [1, 1], [1, 0]]
+
+runner_config:
+  batch_size: 2
+
+parallel:
+  dataset_strategy: null
+  parallel_optimizer_config:
+    gradient_accumulation_shard: True
+
+parallel_config:
+  data_parallel: 2
+  model_parallel: 8
+  pipeline_stage: 2
+  micro_batch_num: 16
+
+recompute_config:
+  recompute: [[1, 0], [0, 0], [0, 0]]
+  select_recompute: [[10, 3], [11, 0], [11, 0]]

@@ -53,7 +53,8 @@ def with_scales_applied(tensors: Mapping[str, StoredTensor]) -> dict[str, Stored
         scales, block = result.pop(name + _SCALE_SUFFIX), block_beside(tensor.path.parent)
         if scales.shape != (needed := tuple(math.ceil(size / side) for size, side in zip(tensor.shape, block))):
             raise InputError(
-                f"{scales.path}: {scales.name} is {list(scales.shape)}, but blocks of {list(block)} need {list(needed)}."
+                f"{scales.path}: {scales.name} is {list(scales.shape)}, "
+                f"but blocks of {list(block)} need {list(needed)}."
             )
         result[name] = _BlockScaled(tensor.path, name, tensor.dtype, tensor.shape, tensor.extents, scales, block)
     return result

@@ -63,25 +63,28 @@ class Search:
         other.global_batch = global_batch
         return other
 
-    def _parts_on(self, layout: Layout, from_three_layers: bool) -> Parts:
-        choice = self.job.choice
-        if from_three_layers:
-            choice = replace(choice, config=choice.config.model_copy(update={"num_hidden_layers": 3}))
+    def _parts_on(self, layout: Layout, left_out: range) -> Parts:
+        """Build the model without the layers `left_out`, for each of which the layer before them stands."""
+        config = self.job.choice.config
+        shallow = config.model_copy(update={"num_hidden_layers": config.num_hidden_layers - len(left_out)})
+        choice = replace(self.job.choice, config=shallow)
         job = with_meta_model(replace(self.job, choice=choice, layout=layout, problems=JobProblems()), self.chip)
         job.problems.raise_any()
         parts = parts_of(job.meta_model, job.recipe, job.layout)
-        if not from_three_layers:
-            return parts
-        middle = parts.layers[1:-1] * (len(self._unsplit.layers) - 2)
-        return parts._replace(layers=(parts.layers[0], *middle, parts.layers[-1]))
+        before, after = parts.layers[: left_out.start], parts.layers[left_out.start :]
+        return parts._replace(layers=(*before, *before[-1:] * len(left_out), *after))
 
     @functools.cached_property
-    def _has_uniform_layers(self) -> bool:
-        """Whether a first, a middle and a last layer stand for them all, which saves building a deep model again."""
+    def _repeated_layers(self) -> range:
+        """Return the layers that repeat the one before them, if they do. That saves building a deep model again."""
+        layers = self._unsplit.layers
+        runs = [list(run) for _, run in itertools.groupby(range(len(layers)), layers.__getitem__)]
+        longest = max(runs, key=len)
+        repeated = range(longest[0] + 1, longest[-1] + 1)
         try:
-            return len(set(self._unsplit.layers[1:-1])) == 1 and self._parts_on(self.job.layout, True) == self._unsplit
-        except InputError:  # A setting names a layer that a model of three does not have.
-            return False
+            return repeated if self._parts_on(self.job.layout, repeated) == self._unsplit else range(0)
+        except InputError:  # A setting names a layer that the shallow model does not have.
+            return range(0)
 
     def _profile(self, mp: int, cp: int, splits_experts: bool) -> Profile | None:
         """Measure the model's parts at these degrees, or return None if it cannot be split like that.
@@ -102,7 +105,7 @@ class Search:
             partitioned=True,
         )
         try:
-            parts = self._unsplit if layout.ranks == 1 else self._parts_on(layout, self._has_uniform_layers)
+            parts = self._unsplit if layout.ranks == 1 else self._parts_on(layout, self._repeated_layers)
         except InputError:
             return None
         unique: dict[tuple[Part, Work], Part] = {}
