@@ -62,7 +62,8 @@ def greedy(model, tokenizer, prompt, count, **options):
 @pytest.mark.parametrize(
     "family, settings",
     [
-        ("llama", {}),
+        ("qwen2", {}),
+        ("deepseek_v3", {}),
         ("qwen3", {"repetition_penalty": 1.5}),
         ("qwen3_moe", {"capacity_factor": 0.5}),
         ("bloom", {"repetition_penalty": 3.0, "hidden_dropout_rate": 0.5}),

@@ -227,7 +227,7 @@ def test_a_ckpt_tensor_with_more_bytes_than_its_dtype_needs_is_refused():
         ("qwen3_moe", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor", None),
         ("qwen3", {"rope_parameters": {"rope_theta": 5e5}}, "rope_theta and rope_parameters", None),
         ("qwen3", {"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type", None),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "mscale": 2}}, "rope_scaling.mscale", None),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "truncate": False}}, "rope_scaling.truncate", None),
         ("qwen3", {"rope_scaling": {"factor": 2}}, "rope_scaling: a factor needs a rope_type", None),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types", None),
         ("qwen3", {"is_causal": False}, "is_causal", None),
@@ -263,7 +263,7 @@ def test_another_family_with_llamas_tensors_is_not_built_as_llama():
     with pytest.raises(InputError, match="model_type in config.json is 'granite'"):
         config_for(type="LlamaConfig")
     transformers.MistralConfig(sliding_window=8).save_pretrained("model")
-    assert config_for(type="LlamaConfig").length_limits() == {"sliding_window": 8}
+    assert config_for(type="LlamaConfig").window_of(0) == 8
 
 
 def test_a_folder_that_is_named_only_for_its_weights_must_describe_the_same_maths():
@@ -313,14 +313,7 @@ def test_dynamic_rope_has_transformers_loss_up_to_the_models_length_and_is_refus
         job_for(".", **{f"{SETTINGS}.seq_length": 17})
 
 
-@pytest.mark.parametrize(
-    ("changes", "key"),
-    [
-        (DYNAMIC | {"max_position_embeddings": 200}, "rope_scaling"),
-        ({"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 0}, "sliding_window"),
-    ],
-)
-def test_prediction_stays_within_the_length_that_is_exact(changes, key):
-    torch_model("qwen3", "model", **changes)
+def test_prediction_stays_within_the_length_that_is_exact():
+    torch_model("qwen3", "model", **DYNAMIC | {"max_position_embeddings": 200})
     job = job_for(".", run_mode="predict", **{f"{SETTINGS}.seq_length": 300})
-    assert longest_text(job.choice, job.task, job.layout) == (200, f"{SETTINGS}.{key}")
+    assert longest_text(job.choice, job.task, job.layout) == (200, f"{SETTINGS}.rope_scaling")
