@@ -12,8 +12,12 @@ from mindtrain.data.mindrecord import MindDataset
 from mindtrain.data.packing import PackingHandler
 from mindtrain.data.tokenizers.bloom import BloomTokenizer
 from mindtrain.data.tokenizers.classes import AutoTokenizer, ByteTokenizer
+from mindtrain.data.tokenizers.glm4 import ChatGLM4Tokenizer
+from mindtrain.data.tokenizers.llama import LlamaTokenizer
+from mindtrain.data.tokenizers.llama3 import Llama3Tokenizer
 from mindtrain.data.tokenizers.pangu import PanguAlphaTokenizer
 from mindtrain.data.tokenizers.processor import TextProcessor
+from mindtrain.data.tokenizers.qwen2 import Qwen2Tokenizer
 
 __all__ = [
     "AlpacaInstructDataHandler",
@@ -21,10 +25,14 @@ __all__ = [
     "BloomTokenizer",
     "ByteTokenizer",
     "CausalLanguageModelDataset",
+    "ChatGLM4Tokenizer",
     "HFDataLoader",
+    "Llama3Tokenizer",
+    "LlamaTokenizer",
     "MindDataset",
     "PackingHandler",
     "PanguAlphaTokenizer",
+    "Qwen2Tokenizer",
     "TextProcessor",
     "corpus",
     "pairs",

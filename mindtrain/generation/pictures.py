@@ -8,6 +8,7 @@ import numpy as np
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, parse
+from mindtrain.data.tokenizers.processor import TEMPLATE_KEY
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.rows import Prompts
 from mindtrain.training.job import Job
@@ -15,29 +16,35 @@ from mindtrain.training.job import Job
 _KEY = "train_dataset.modal_to_text_transform.model_transform_template"
 
 
+def prompt_template(job: Job) -> Component | None:
+    """Return the `model_transform_template` of the recipe's `processor`, if it has one."""
+    return getattr(registry.build("processor", job.recipe.processor, "processor"), "template", None)
+
+
 class Pictures:
-    """Prepares the pictures of prompts in the same way as those of the recipe's training data."""
+    """Prepares the pictures of prompts as the recipe's `processor` says, or else as those of its training data."""
 
     def __init__(self, job: Job) -> None:
         section, saved = job.recipe.train_dataset, job.saved_tokenizer
         transform = section.modal_to_text_transform if section else None
         named = transform.options.get("model_transform_template") if transform else None
         keys = named or {"type": job.choice.config.image_processor}
+        own = prompt_template(job)
+        template, key = (own, TEMPLATE_KEY) if own else (parse(Component, keys, _KEY), _KEY)
         folder = str(saved or job.recipe.pretrained_model_dir)
         self.processor = registry.build(
-            "template",
-            parse(Component, keys, _KEY),
-            _KEY,
-            model=job.choice.config,
-            found_at=_KEY,
-            pretrained_model_dir=folder,
+            "template", template, key, model=job.choice.config, found_at=key, pretrained_model_dir=folder
         )
+        self._limits_images = own is not None
+        """The training data's `max_num_images` only sizes its own rows, so it does not limit a prompt."""
 
     def use(self, tokenizer: Any) -> None:
         self.chat = self.processor.chat_tokenizer(tokenizer, "train_dataset.tokenizer")
 
     def find(self, names: Sequence[str], folder: Path) -> list[str]:
         """Return the pictures' paths. A bad picture is named here, before anything compiles."""
+        if self._limits_images:
+            self.processor.require_room(len(names))
         paths = [folder / Path(name).expanduser() for name in names]
         for path in paths:
             self.processor.tiling.read(path)

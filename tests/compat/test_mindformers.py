@@ -74,8 +74,11 @@ def test_a_mindformers_schedule_follows_its_folder_and_no_other_needs_that_folde
     assert rate(type="WarmUpStableDecayLR", learning_rate=0.5, warmup_steps=1, decay_start_steps=4) == 0.5
 
 
-def test_a_tokenizer_that_only_mindformers_has(tmp_path):
-    tokenizer = {"type": "LlamaTokenizer", "vocab_file": str(ROOT / "configs/data/vocab.model")}
+def test_a_tokenizer_that_only_mindformers_has(tmp_path, monkeypatch):
+    # Their LlamaTokenizer stands in under a name that we lack, as a file in register_path would register it.
+    classes = mindformers_module("tools.register").MindFormerRegister.registry["tokenizer"]
+    monkeypatch.setitem(classes, "TheirTokenizer", classes["LlamaTokenizer"])
+    tokenizer = {"type": "TheirTokenizer", "vocab_file": str(ROOT / "configs/data/vocab.model")}
     handler = {"type": "AlpacaInstructDataHandler", "tokenizer": tokenizer}
     sizes = {"model.model_config.seq_length": 400, "model.model_config.vocab_size": 640}
     job = ready_job(small_recipe(tmp_path, [{"instruction": "Add.", "output": "The sum"}], sizes, [handler]))

@@ -65,7 +65,7 @@ def test_the_pangu_tokenizer_is_jieba_then_sentencepiece_and_reads_no_shared_cac
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "jieba.cache").write_bytes(marshal.dumps(({"今": 1}, 1)))
-    pangu._segmenter.cache_clear()
+    pangu.segmenter.cache_clear()
     tokenizer = pangu_transformers.PanguAlphaTokenizer(str(VOCAB))
     assert tokenizer(text)["input_ids"] == expected
     assert (tokenizer.pad_token_id, tokenizer.eos_token_id, len(tokenizer)) == (6, 8, 640)

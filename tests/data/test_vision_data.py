@@ -85,7 +85,8 @@ def test_a_changed_tiktoken_file_is_read_again(monkeypatch):
     path, lines = Path("tokenizer.model").absolute(), TOKENIZER_FILE.read_text().splitlines(keepends=True)
     for ranks in (257, 256):
         path.write_text("".join(lines[:ranks]))
-        assert MllamaTokenizer(SimpleNamespace(key="train_dataset"), str(path)).load().vocab_size == ranks
+        source = SimpleNamespace(pretrained_model_dir="", trust_remote_code=False)
+        assert MllamaTokenizer(source, str(path)).load().vocab_size == ranks
     assert os.environ["TIKTOKEN_CACHE_DIR"] == "cache" and not Path("cache").exists()
 
 

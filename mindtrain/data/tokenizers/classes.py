@@ -3,6 +3,7 @@
 A tokenizer's constructor only checks its keys. Its `load` method returns a transformers tokenizer.
 """
 
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,9 +29,28 @@ def tokenizer_from(
     return registry.build("tokenizer", Component(**{"type": default_type, **(keys or {})}), key, source=source)
 
 
+def added_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return the tokens that a tokenizer puts before a text, and those that it puts after one."""
+    whole, bare = (list(tokenizer("a", add_special_tokens=adds)["input_ids"]) for adds in (True, False))
+    start = next((start for start in range(len(whole)) if whole[start : start + len(bare)] == bare), 0)
+    return whole[:start], whole[start + len(bare) :]
+
+
 def leading_ids(tokenizer: Any) -> list[int]:
-    """Return the BOS token, if the tokenizer puts one before a text."""
-    return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    """Return the tokens that every text starts with: usually BOS or none, but GLM-4 has two."""
+    before, _ = added_around_text(tokenizer)
+    # Some of MindFormers' classes add BOS even when they are asked for no special token.
+    return before or [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+
+def leading_text(tokenizer: Any) -> str:
+    return "".join(tokenizer.convert_ids_to_tokens(leading_ids(tokenizer)))
+
+
+def leading_in_jinja(tokenizer: Any) -> str:
+    """Return an expression for `leading_text`, for a chat template."""
+    text = leading_text(tokenizer)
+    return "bos_token" if text == tokenizer.bos_token else json.dumps(text, ensure_ascii=False)
 
 
 @registry.register("tokenizer")
@@ -70,17 +90,18 @@ class AutoTokenizer:
         if not self.name:
             raise MissingInput("pretrained_model_dir: text must be tokenised, so name a folder that has a tokenizer.")
         folder = hub.model_folder(self.name, hub.TOKENIZER_FILES + hub.CODE_FILES * self.trusts_code)
+        arguments = self.arguments()
+        if self.special_tokens:
+            # The tokens are checked against an unchanged tokenizer, because loading one with a new token adds it.
+            require_tokens(self.special_tokens, self.load_folder(folder, {}).get_vocab())
+        return self.load_folder(folder, arguments)
+
+    def load_folder(self, folder: Path, arguments: dict[str, str]) -> Any:
         if not any(
             file for pattern in ("tokenizer*", "vocab*", "*.model", "*.tiktoken") for file in folder.glob(pattern)
         ):
             raise MissingInput(f"pretrained_model_dir: {folder} has no tokenizer files.")
-        arguments = self.arguments()
-        if self.special_tokens:
-            # The tokens are checked against an unchanged tokenizer, because loading one with a new token adds it.
-            require_tokens(self.special_tokens, self._from_folder(folder, {}).get_vocab())
-        return self._from_folder(folder, arguments)
 
-    def _from_folder(self, folder: Path, arguments: dict[str, str]) -> Any:
         import transformers
 
         try:

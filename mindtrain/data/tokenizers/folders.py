@@ -14,7 +14,7 @@ from typing import Any
 
 from mindtrain.errors import InputError
 
-_SETTINGS_FILE = "tokenizer_config.json"
+SETTINGS_FILE = "tokenizer_config.json"
 _USUAL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _ONLY_IN_VERSION_5 = ("backend", "is_local", "local_files_only", "model_specific_special_tokens")
 
@@ -36,19 +36,19 @@ def loadable(folder: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="tokenizer") as name:
         for entry in folder.iterdir():
-            if entry.name != _SETTINGS_FILE:
+            if entry.name != SETTINGS_FILE:
                 Path(name, entry.name).symlink_to(entry.resolve())
         _write(Path(name), settings)
         yield Path(name)
 
 
 def _write(folder: Path, settings: dict[str, Any]) -> None:
-    (folder / _SETTINGS_FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
 def _restated(folder: Path) -> dict[str, Any] | None:
     try:
-        saved = json.loads((folder / _SETTINGS_FILE).read_bytes())
+        saved = json.loads((folder / SETTINGS_FILE).read_bytes())
         extra, is_generic = saved.get("extra_special_tokens"), saved.get("tokenizer_class") == "TokenizersBackend"
     except (OSError, ValueError, AttributeError):
         return None  # transformers does without the file, or says what is wrong with it.

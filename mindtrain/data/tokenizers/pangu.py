@@ -20,21 +20,21 @@ FROM_SYMBOLS = str.maketrans("\u2582\u2583", " \n", " \u2581")
 
 
 @functools.cache
-def _segmenter() -> Any:
+def segmenter() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import jieba
 
     # Left to itself, jieba loads its dictionary from a marshal file in the shared temporary folder.
-    segmenter = jieba.Tokenizer()
-    segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
-    segmenter.initialized = True
-    return segmenter
+    words = jieba.Tokenizer()
+    words.FREQ, words.total = words.gen_pfdict(words.get_dict_file())
+    words.initialized = True
+    return words
 
 
 def spaced_words(text: str) -> str:
     """Return the text as SentencePiece sees it, which is also the form to train a vocabulary on."""
-    return " ".join(word.translate(_TO_SYMBOLS) for word in _segmenter().cut(text))
+    return " ".join(word.translate(_TO_SYMBOLS) for word in segmenter().cut(text))
 
 
 @registry.register("tokenizer")

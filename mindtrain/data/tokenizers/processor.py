@@ -2,12 +2,37 @@
 
 from typing import Any
 
-from mindtrain.registry import register
+from mindtrain import registry
+from mindtrain.config.schema import Component
+
+TEMPLATE_KEY = "processor.model_transform_template"
 
 
-@register("processor", "TextProcessor", "BloomProcessor", "LlamaProcessor", "PanguAlphaProcessor")
+@registry.register(
+    "processor",
+    "TextProcessor",
+    "BloomProcessor",
+    "GLMProcessor",
+    "LlamaProcessor",
+    "PanguAlphaProcessor",
+    "Qwen2Processor",
+)
 class TextProcessor:
     """Names the tokenizer for prompts. A dataset of text that names no tokenizer uses this one too."""
 
     def __init__(self, tokenizer: dict[str, Any] | None = None) -> None:
         self.tokenizer_keys = tokenizer
+
+
+@registry.register("processor")
+class BaseXModalToTextProcessor(TextProcessor):
+    """Also says how the pictures of prompts are prepared."""
+
+    def __init__(
+        self, tokenizer: dict[str, Any] | None = None, model_transform_template: Component | None = None
+    ) -> None:
+        super().__init__(tokenizer)
+        if model_transform_template:
+            provided = ("model", "found_at", "pretrained_model_dir")
+            registry.options("template", model_transform_template, TEMPLATE_KEY, provided)
+        self.template = model_transform_template

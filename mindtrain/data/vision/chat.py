@@ -7,7 +7,7 @@ from typing import Any
 
 from mindtrain.data.conversations.conversation import IMAGE, Conversation
 from mindtrain.data.templates.base import Piece, Template
-from mindtrain.data.vision.tokenizer import BEGIN, END_OF_TURN, HEADER_CLOSES, HEADER_OPENS
+from mindtrain.data.tokenizers.llama3 import BEGIN, END_OF_TURN, HEADER_CLOSES, HEADER_OPENS
 from mindtrain.errors import InputError
 
 _TEMPLATE = (

@@ -40,13 +40,13 @@ class ModalToTextSFTDataset(CausalLanguageModelDataset):
         super().load()
         processor, source = self.loader.processor, self.source
         self.shape = replace(self.shape, images=processor.max_images or max(self.loader.most_images, 1))
-        self.decoder = Decoder(processor.tiling, self._images_of, source.workers, source.section.python_multiprocessing)
+        self.decoder = Decoder(processor.tiling, self.images_of, source.workers, source.section.python_multiprocessing)
 
-    def _images_of(self, row: int) -> RecordImages:
+    def images_of(self, row: int) -> RecordImages:
         return self.loader.images_of(self.rows.place(row)[0])
 
     def _contents(self) -> list[object]:
-        paths = [self._images_of(row).paths for row in range(len(self))]
+        paths = [self.images_of(row).paths for row in range(len(self))]
         pixels = digest_of_files([path for own in paths for path in own], self.source.workers)
         statistics = [list(map(float, self.loader.processor.settings[name])) for name in ("image_mean", "image_std")]
         return [*super()._contents(), pixels, list(map(len, paths)), statistics]
@@ -55,11 +55,11 @@ class ModalToTextSFTDataset(CausalLanguageModelDataset):
         """Also changes with the names of the images of a spread of rows."""
         digest = xxhash.xxh3_64(super().sampled_fingerprint().encode())
         for row in np.linspace(0, len(self) - 1, _ROWS_FINGERPRINTED).astype(int):
-            digest.update(repr([path.name for path in self._images_of(row).paths]).encode())
+            digest.update(repr([path.name for path in self.images_of(row).paths]).encode())
         return digest.hexdigest()
 
     def show(self, row: int) -> str:
-        return super().show(row) + "".join(f"\n  with {str(path)!r}" for path in self._images_of(row).paths)
+        return super().show(row) + "".join(f"\n  with {str(path)!r}" for path in self.images_of(row).paths)
 
     def expect(self, rows: Sequence[int]) -> None:
         """Start decoding the images of the rows that will be asked for next."""

@@ -51,12 +51,18 @@ class MllamaProcessor:
         image_mean: tuple[Number, Number, Number] | None = None,
         image_std: tuple[Positive, Positive, Positive] | None = None,
         max_num_images: Count | None = None,
+        max_image_tiles: Count | None = None,
     ) -> None:
         self.key, self.folder, self.mode, self.max_images = found_at, pretrained_model_dir, mode, max_num_images
         vision = model.vision
         if image_size not in (None, vision.image_size):
             raise InputError(
                 f"{found_at}.image_size: it is {image_size}, but the vision model's is {vision.image_size}."
+            )
+        if max_image_tiles not in (None, vision.max_num_tiles):
+            raise InputError(
+                f"{found_at}.max_image_tiles: it is {max_image_tiles}, "
+                f"but the vision model's max_num_tiles is {vision.max_num_tiles}."
             )
         self.tiling, self.max_tiles = Tiling(vision.image_size, vision.grids), vision.max_num_tiles
         self._written = {name: value for name, value in zip(_RELEASED, (image_mean, image_std)) if value}
