@@ -83,7 +83,7 @@ class RowMaker:
         ids: list[int] = []
         for (piece, ends_document), tokens in zip(task, encoded["input_ids"]):
             # A text that was saved with its special tokens already has BOS and the separator.
-            needs_start = piece.starts_document and tokens[:1] != self._start
+            needs_start = piece.starts_document and tokens[: len(self._start)] != self._start
             needs_end = ends_document and tokens[-1:] != [self.eod_id]
             ids += self._start * needs_start + tokens + [self.eod_id] * needs_end
         return np.array(ids, np.int32)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindtrain.data.conversations.conversation import Conversation, Turn
 from mindtrain.data.templates.base import TAUGHT_WITH, Piece, Template, in_jinja
-from mindtrain.data.tokenizers.classes import leading_ids
+from mindtrain.data.tokenizers.classes import leading_ids, leading_in_jinja
 
 # These three strings are what existing Alpaca fine-tunes were trained on, so they must not change.
 _SYSTEM = (
@@ -23,7 +23,8 @@ _WITHOUT_INPUT = (
     "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
     "### Instruction:\n{instruction}\n\n### Response:"
 )
-_FORMS = {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}"}
+ANSWER_OPENS = "ASSISTANT: "
+_FORMS = {"system": "{} ", "user": "USER: {} ", "assistant": ANSWER_OPENS + "{}"}
 # This template has no generation prompt, because the model is trained to write "ASSISTANT: " itself.
 _ALPACA_IN_JINJA = string.Template("""\
 {%- set last = namespace(question=-1) %}
@@ -80,7 +81,7 @@ class AlpacaTemplate(Template):
         with_input, without_input = (_WITH_INPUT, _WITHOUT_INPUT) if words_questions else ("{}\n\n{}", "{}")
         return _ALPACA_IN_JINJA.substitute(
             {role: in_jinja(form, content) for role, form in _FORMS.items()},
-            start="bos_token" if self._start else '""',
+            start=leading_in_jinja(self.tokenizer),
             default_system=in_jinja(_FORMS["system"].format(_SYSTEM)),
             last_with_input=in_jinja(question.format(with_input), content, "message.input"),
             last_without_input=in_jinja(question.format(without_input), content),
