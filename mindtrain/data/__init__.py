@@ -6,6 +6,7 @@ dataset then makes rows of `seq_length` tokens from the samples, and batches fro
 
 from mindtrain.data import corpus, pairs, vision
 from mindtrain.data.causal import CausalLanguageModelDataset
+from mindtrain.data.classification import PromptClassificationDataset
 from mindtrain.data.hugging_face import HFDataLoader
 from mindtrain.data.instructions import AlpacaInstructDataHandler
 from mindtrain.data.mindrecord import MindDataset
@@ -32,6 +33,7 @@ __all__ = [
     "MindDataset",
     "PackingHandler",
     "PanguAlphaTokenizer",
+    "PromptClassificationDataset",
     "Qwen2Tokenizer",
     "TextProcessor",
     "corpus",
