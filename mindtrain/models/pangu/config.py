@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mindtrain.config.schema import Count, Dtype, Index
 from mindtrain.models.base import SETTINGS_KEY
@@ -33,7 +33,7 @@ class PANGUALPHAConfig(GptConfig):
         "resid_pdrop": "dropout_rate",
     }
     architecture: ClassVar[str] = "PanguAlphaForCausalLM"
-    other_architectures: ClassVar[tuple[str, ...]] = ("PanguAlphaHeadModel",)
+    other_architectures: ClassVar[tuple[str, ...]] = ("PanguAlphaHeadModel", "PanguAlphaPromptTextClassificationModel")
     dropout_keys: ClassVar[tuple[str, ...]] = ("dropout_rate",)
     size_keys: ClassVar[tuple[str, ...]] = (*GptConfig.size_keys, "n_positions")
     file_keys: ClassVar[tuple[str, ...]] = (*GptConfig.file_keys, "load_ckpt_path")
@@ -64,6 +64,8 @@ class PANGUALPHAConfig(GptConfig):
     use_top_query_attention: bool = True
     final_norm: Literal["before_top_query", "after_top_query"] = "before_top_query"
     mask_layerWithHead_config: dict[Index, list[Index]] = {}
+    num_labels: Count | None = Field(None, exclude=True)
+    """The number of choices in prompt classification. It is no part of the model, so no checkpoint records it."""
 
     def __init__(self, /, *arguments: Any, **keys: Any) -> None:
         """Takes its arguments by name, or in the order in which it prints them."""
