@@ -21,11 +21,10 @@ def train(recipe: Recipe | str | Path, overrides: Mapping[str, Any] | None = Non
     os.environ.setdefault("GLOG_v", "3")
 
     from mindtrain.generation.predict import predict
-    from mindtrain.parallel.device import serve_as_scheduler
-    from mindtrain.runner import run
+    from mindtrain.runner import run, schedule
 
     if os.environ.get("MS_ROLE") == "MS_SCHED":
-        serve_as_scheduler(loaded)
+        schedule(loaded)
     else:
         run(loaded, predict if loaded.predicts else None)
     return loaded.output_path

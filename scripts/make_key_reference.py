@@ -39,7 +39,8 @@ KINDS = {
     "wrapper": ("Steps (`runner_wrapper`)", {"parts"}),
     "optimizer": ("Optimisers (`optimizer`)", {"weights", "kernels", "mesh"}),
     "schedule": ("Schedules (`lr_schedule`)", {"run_steps"}),
-    "callback": ("Callbacks (`callbacks`)", set()),
+    "callback": ("Callbacks (`callbacks`, `eval_callbacks`)", set()),
+    "metric": ("Metrics (`metric`)", set()),
 }
 WORDS = {"integer": "whole number", "string": "text", "object": "mapping"}
 BOUNDS = {

@@ -24,15 +24,14 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
     from mindtrain.cli.virtual_job import for_virtual_cards
     from mindtrain.generation.predict import predict
-    from mindtrain.parallel.device import serve_as_scheduler
-    from mindtrain.runner import run
+    from mindtrain.runner import run, schedule
 
     with own_log_handlers():
         log_to(logging.StreamHandler(sys.stdout), _LOG_FORMAT)
         if on_virtual_cards():
             recipe = for_virtual_cards(recipe, ranks)
         if os.environ.get("MS_ROLE") == "MS_SCHED":
-            serve_as_scheduler(recipe)
+            schedule(recipe)
         else:
             run(recipe, predict if recipe.predicts else None)
     return 0

@@ -4,6 +4,8 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from mindtrain import registry
 from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
@@ -13,9 +15,10 @@ from mindtrain.data.source import DataSource
 from mindtrain.data.templates.base import TAUGHT_WITH, taught_with
 from mindtrain.data.templates.choosing import NAMES
 from mindtrain.data.tokenizers.classes import tokenizer_from
+from mindtrain.data.tokenizers.processor import TEMPLATE_KEY
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.errors import InputError, MissingInput
-from mindtrain.generation.pictures import Pictures
+from mindtrain.generation.pictures import Pictures, prompt_template
 from mindtrain.generation.prompts import Prompt, read_prompts
 from mindtrain.generation.templating import PromptEncoder
 from mindtrain.tasks.predicting import longest_text
@@ -42,20 +45,37 @@ class Request:
 
 def read_request(job: Job, sample_size: int | None = None) -> Request:
     """Read and tokenise the prompts, and refuse any that is too long."""
-    recipe, config, scores = job.recipe, job.choice.config, job.task.scores_texts
+    recipe, scores = job.recipe, job.task.scores_texts
     if not recipe.predict_data:
         raise MissingInput("predict_data: give one or more prompts, or a file of them.")
-    tokenizer, template = _tokenizer_and_template(job)
+    tokenizer, template = tokenizer_and_template(job)
     pictures = Pictures(job) if job.rows.images else None
     if pictures:
         pictures.use(tokenizer)
-    limit, key = longest_text(job.choice, job.task, job.layout)
+    elif prompt_template(job):
+        raise InputError(f"{TEMPLATE_KEY}: a model of {type(job.choice.config).__name__} takes no images.")
+    limit, _ = longest_text(job.choice, job.task, job.layout)
     encoder = PromptEncoder(tokenizer, template, recipe.conversations, limit, pictures)
     files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
     encode = encoder.to_score if scores else encoder.to_continue
     vocab_size = job.meta_model.backbone.embedding.weight.spec.shape[0]
     prompts, unread_records = read_prompts(recipe.predict_data, files, encode, vocab_size, sample_size)
     encoder.summary.log("predict_data")
+    ends = end_tokens_of(job, tokenizer, encoder.end_tokens)
+    return request_for(job, tokenizer, prompts, ends, pictures, unread_records)
+
+
+def end_tokens_of(job: Job, tokenizer: Any, of_template: list[int]) -> set[int]:
+    stated = [job.choice.config.eos_token_id, job.choice.generation.get("eos_token_id"), tokenizer.eos_token_id]
+    return {token for ids in (*stated, of_template) if ids is not None for token in np.ravel(ids).tolist()}
+
+
+def request_for(
+    job: Job, tokenizer: Any, prompts: list[Prompt], end_tokens: set[int], pictures: Pictures | None, unread: int
+) -> Request:
+    """Size the job for these prompts, and refuse any that is too long."""
+    config, scores = job.choice.config, job.task.scores_texts
+    limit, key = longest_text(job.choice, job.task, job.layout)
     if too_long := [prompt for prompt in prompts if len(prompt.input_ids) + (not scores) > limit]:
         problem = "are too many to score" if scores else "leave no room for an answer"
         others = f" {len(too_long) - 1} more of the {len(prompts)} texts are too long." * (len(too_long) > 1)
@@ -69,13 +89,10 @@ def read_request(job: Job, sample_size: int | None = None) -> Request:
     needed = max(len(prompt.input_ids) for prompt in prompts) + (0 if scores else new_tokens)
     images = max(job.rows.images, *(len(prompt.shown.get("images", ())) for prompt in prompts))
     rows = replace(job.rows, seq_length=min(limit, needed), images=images)
-    stated = [config.eos_token_id, job.choice.generation.get("eos_token_id"), tokenizer.eos_token_id]
-    stated += [encoder.end_tokens]
-    end_tokens = {token for ids in stated if ids is not None for token in (ids if isinstance(ids, list) else [ids])}
-    return Request(replace(job, choice=choice, rows=rows), tokenizer, prompts, end_tokens, pictures, unread_records)
+    return Request(replace(job, choice=choice, rows=rows), tokenizer, prompts, end_tokens, pictures, unread)
 
 
-def _tokenizer_and_template(job: Job) -> tuple[Any, str]:
+def tokenizer_and_template(job: Job) -> tuple[Any, str]:
     """The tokenizer is the one that the recipe names; or else the checkpoint's, or the pretrained folder's."""
     recipe = job.recipe
     section = recipe.train_dataset or Dataset(data_loader=Component(type="MindDataset"))

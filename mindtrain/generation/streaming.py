@@ -16,10 +16,14 @@ def _is_control(char: str) -> bool:
 
 
 def text_of(answer: Answer, tokenizer: Any) -> str:
-    tokens = answer.tokens[:-1] if answer.finish_reason == "stop" else answer.tokens
+    return decoded(answer.tokens[:-1] if answer.finish_reason == "stop" else answer.tokens, tokenizer)
+
+
+def decoded(tokens: list[int], tokenizer: Any, keeps_special: bool = False) -> str:
     # A model's vocabulary is often padded beyond its tokenizer's.
-    known = [token for token in tokens if token < len(tokenizer)]
-    return tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    size = len(tokenizer)
+    known = [token for token in tokens if token < size]
+    return tokenizer.decode(known, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
 
 
 class Stream:

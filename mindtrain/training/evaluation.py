@@ -7,11 +7,14 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain.kernels.each import copy_into, each
+from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import keeping_sends
 from mindtrain.tasks.network import Network
+from mindtrain.training.eval_callbacks import EvalRun
 from mindtrain.training.feed import Columns
 from mindtrain.training.gradients import partitioned_network
+from mindtrain.training.run_folder import as_json
 from mindtrain.training.step import MFTrainOneStepCell
 
 
@@ -48,6 +51,13 @@ class InterleavedEvaluation(nn.Cell):
         done = ops.depend(done, each(ops.partial(self.update.clear, done), self.update.sums))
         each(copy_into, self.update.sums_of_other_stages, self.update.sums_of_other_stages)
         return (done,)
+
+
+def save_figures(run: EvalRun, figures: dict[str, float], on_ascend: bool) -> None:
+    """Write eval.json, for a run that only evaluates."""
+    if run.rank == 0:
+        marks = {"virtual": True} if on_ascend and on_virtual_cards() else {}
+        (run.output_dir / "eval.json").write_text(as_json(figures | marks) + "\n")
 
 
 def _passes(layout: Layout) -> int:

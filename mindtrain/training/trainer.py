@@ -9,30 +9,44 @@ import contextlib
 import logging
 import math
 import time
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from mindtrain import registry
 from mindtrain.errors import MindtrainError
 from mindtrain.heartbeat import phase
-from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import start_device
 from mindtrain.parallel.host_group import HostGroup
 from mindtrain.stop_signals import handling_stop_signals
 from mindtrain.training.callbacks.callback_list import CallbackList
+from mindtrain.training.callbacks.obs_monitor import ObsMonitor
 from mindtrain.training.checkpoint_manager import CheckpointManager
 from mindtrain.training.divergence import DivergenceWatch
 from mindtrain.training.engine import Engine
+from mindtrain.training.eval_callbacks import EvalCallbacks, EvalRun
+from mindtrain.training.evaluation import save_figures
 from mindtrain.training.failures import HeldFailure, HeldSignals
 from mindtrain.training.figures import named_figures
 from mindtrain.training.job import EVAL, TRAIN, Job
 from mindtrain.training.profiling import StepProfiler
-from mindtrain.training.run_folder import as_json, make_output_dir
+from mindtrain.training.run_folder import make_output_dir
+from mindtrain.training.state import State
 from mindtrain.training.step import REPORT
 from mindtrain.training.throughput import Throughput
 
 logger = logging.getLogger(__name__)
+
+
+class Answering(Protocol):
+    """Scores generated answers at each evaluation. `generation`, which builds on this package, has the class."""
+
+    def compile(self, hosts: HostGroup, chip: str | None) -> State: ...
+
+    def copy_weights(self, state: State) -> None: ...
+
+    def run(self, answers_file: Path) -> dict[str, float]: ...
 
 
 @registry.register("trainer", "CausalLanguageModelingTrainer", "ContrastiveLanguageImagePretrainTrainer")
@@ -48,6 +62,9 @@ class Trainer:
         self.step = 0
         """The number of steps that the weights have been through."""
         self.callbacks = CallbackList(job.recipe)
+        self.eval_callbacks = EvalCallbacks(job.recipe)
+        self.answering: Answering | None = None
+        """The runner sets this before `run`, if a metric needs generated answers."""
 
     def run(self) -> None:
         """Train or evaluate, as the recipe says."""
@@ -88,6 +105,8 @@ class Trainer:
             self.engine = Engine(job, self.rank, job.kernels(chip))
             logger.info(f"Compiling for {chip or 'the CPU'}: {layout}.")
             self.state = self.engine.compile(range(self.step, max(job.total_steps, self.step + 1)))
+            if self.answering:
+                self.answering.compile(self.hosts, chip)
 
     def train(self) -> None:
         total, signals = self.job.total_steps, HeldSignals(self.hosts)
@@ -103,12 +122,7 @@ class Trainer:
                     steps = range(self.step, self._next_pause())
                     results = self._run_steps(steps, throughput)
                     self.step = steps.stop
-                    if self._evaluates_at(self.step):
-                        # After any other kind of error, the other ranks may be waiting inside a collective.
-                        with self.failure.holding(MindtrainError if self.hosts.ranks > 1 else None):
-                            results[-1] |= self.evaluate()
-                    for metrics in results:
-                        self._report(metrics)
+                    self._evaluate_and_report(results)
 
                     # Each rank knows only its own signals, errors and clock, so they share those before deciding.
                     renew_signal_handlers()
@@ -173,6 +187,23 @@ class Trainer:
             **throughput.figures(tokens, len(rows), seconds),
         }
 
+    def _evaluate_and_report(self, results: list[dict[str, Any]]) -> None:
+        """Report the steps that have just run, with an evaluation after the last of them if one is due."""
+        figures, run = {}, EvalRun(self.job, self.rank, self.step)
+        # After any other kind of error, the other ranks may be waiting inside a collective.
+        shared_errors = MindtrainError if self.hosts.ranks > 1 else None
+        if self._evaluates_at(self.step):
+            with self.failure.holding(shared_errors):
+                figures = self._all_figures(run)
+        for metrics in (*results[:-1], results[-1] | figures):
+            self._report(metrics)
+        if figures:
+            with self.failure.holding(shared_errors):
+                self.eval_callbacks.end(run, figures, self.hosts)
+            for callback in self.callbacks:
+                if isinstance(callback, ObsMonitor):
+                    callback.records_are_due |= self.eval_callbacks.uploads
+
     def _report(self, metrics: dict[str, Any]) -> None:
         self.watch.see(metrics)
         with self.failure.holding():
@@ -212,11 +243,18 @@ class Trainer:
             )
 
     def _only_evaluate(self) -> None:
-        figures = self.evaluate()
+        figures = self._all_figures(run := EvalRun(self.job, self.rank, self.step))
         self.profiler.summarise(self.checkpoints.run_id)
-        if self.rank == 0:
-            marks = {"virtual": True} if self.engine.kernels.chip and on_virtual_cards() else {}
-            (self.output_dir / "eval.json").write_text(as_json(figures | marks) + "\n")
+        save_figures(run, figures, on_ascend=self.engine.kernels.chip is not None)
+        self.eval_callbacks.end(run, figures, self.hosts)
+
+    def _all_figures(self, run: EvalRun) -> dict[str, float]:
+        self.eval_callbacks.begin(run, self.hosts)
+        figures = self.evaluate()
+        if self.answering is None:
+            return figures
+        self.answering.copy_weights(self.state)
+        return figures | self.answering.run(run.answers_file)
 
     def evaluate(self) -> dict[str, float]:
         """Return the model's figures as means over every target of the evaluation data, a short last batch included."""
