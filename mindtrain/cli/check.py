@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request
+from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request, with_questions
 from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError, MissingInput, Problems
@@ -60,6 +60,9 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
             request = read_request(job, sample_size)
             job = request.job
             report |= of_request(request, options.samples)
+    if job.metrics and job.meta_model and not (problems.found or missing_data):
+        with problems.collect(), problems.collect(MissingInput, missing_data):
+            job = with_questions(job, report, options, sample_size, workers)
     if job.layout:
         report |= _of_layout(job)
     if job.meta_model:

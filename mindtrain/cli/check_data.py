@@ -1,5 +1,6 @@
 """The part of `mindtrain check`'s report that is about the data, or about the prompts."""
 
+import argparse
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -71,7 +72,31 @@ def of_request(request: "Request", samples: int) -> Report:
     }
 
 
+def with_questions(job: "Job", report: Report, options: argparse.Namespace, most: int | None, workers: int) -> "Job":
+    """Check and report the questions of any metric that scores answers. Return the job as it would run."""
+    from mindtrain.data.preview import printable
+    from mindtrain.generation.evaluating import AnswerEvaluation
+    from mindtrain.generation.questions import read_questions
+    from mindtrain.planning.answering import require_room_to_answer
+    from mindtrain.training.recipe_metrics import answer_metrics
+
+    if not answer_metrics(job.metrics):
+        return job
+    evaluation = AnswerEvaluation(read_questions(job, options.chip, most))
+    asked = of_request(evaluation.request, options.samples)
+    shown = zip(asked.pop("samples"), map(printable, evaluation.references))
+    report["questions"] = asked | {"samples": [{"prompt": prompt, "reference": answer} for prompt, answer in shown]}
+    if job.recipe.predicts:
+        return evaluation.job
+    require_room_to_answer(job, evaluation.job, options.chip, workers, is_strict=True)
+    return job
+
+
 def describe_data(report: Report) -> Iterator[str]:
+    if asked := report.get("questions"):
+        unread = f", and {asked['unread_records']:,} more. Give --all_records to check those too."
+        yield f"Questions to answer: {asked['prompts']:,}{unread * bool(asked['unread_records'])}"
+        yield f"End tokens: {', '.join(asked['end_tokens']) or 'none'}"
     if "prompts" in report:
         unread = f", and {report['unread_records']:,} more records. Give --all_records to check those too."
         yield f"Prompts: {report['prompts']:,}{unread * bool(report['unread_records'])}"
@@ -99,6 +124,8 @@ def describe_data(report: Report) -> Iterator[str]:
 
 
 def describe_samples(report: Report) -> Iterator[str]:
+    for number, asked in enumerate(report.get("questions", {}).get("samples", ()), 1):
+        yield f"Question {number}:\n  {asked['prompt']}\nIts reference answer:\n  {asked['reference']}"
     if "prompts" in report:
         yield from (f"Prompt {number}:\n  {text}" for number, text in enumerate(report["samples"], 1))
         return

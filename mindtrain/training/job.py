@@ -25,6 +25,7 @@ from mindtrain.data.members import is_sampled, widest
 from mindtrain.data.sampler import Sampler
 from mindtrain.errors import InputError, MissingInput, Problems
 from mindtrain.kernels.choice import DEFAULT_CHIP, KernelChoice
+from mindtrain.metrics import Metric
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.selection import ModelChoice, choose_model
 from mindtrain.parallel.cards import chip_family
@@ -45,8 +46,10 @@ from mindtrain.training.datasets import (
     sampler_for,
     strategy_problems,
 )
+from mindtrain.training.eval_callbacks import eval_callback_problems
 from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
 from mindtrain.training.optimizers.building import is_elementwise
+from mindtrain.training.recipe_metrics import build_metrics, in_mode, metric_problems, recipe_to_run
 from mindtrain.training.resume import resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
 
@@ -93,6 +96,8 @@ class Job:
     """Where the learning-rate schedule stands, for a run that was resumed with another global batch."""
     accepted_changes: tuple[str, ...] = ()
     """How a resumed run differs from its checkpoint, as far as `accept_changes` allows."""
+    metrics: tuple[Metric, ...] = ()
+    """Those that the run computes. A prediction that has any is an evaluation of generated answers."""
 
     def __post_init__(self) -> None:
         for name in ("datasets", "samplers"):
@@ -157,13 +162,15 @@ def prepare_job(
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
     job = _with_keys_checked(Job(recipe).with_problems(*known_problems))
+    job = _with_metrics(job)
     job = _with_sums_that_compile(_with_layout_and_model(job, devices, chip))
     job = _with_datasets(job, sample_size, rows)
-    if job.choice is None or (recipe.predicts and job.layout is None):
+    if job.choice is None or (job.recipe.predicts and job.layout is None):
         return job
     job = with_meta_model(_with_rows(job, rows), chip)
     if job.meta_model is None:
         return job
+    job = job.with_problems(*metric_problems(job))
     if not reads_inputs:
         return _with_columns_checked(job)
 
@@ -203,6 +210,12 @@ def _with_keys_checked(job: Job) -> Job:
         with problems.collect():
             job.rates()
     return job.with_problems(*problems.found, *strategy_problems(recipe))
+
+
+def _with_metrics(job: Job) -> Job:
+    metrics, problems = build_metrics(job.recipe)
+    job = job.with_problems(*problems, *eval_callback_problems(job.recipe))
+    return replace(job, recipe=recipe_to_run(job.recipe, metrics), metrics=metrics)
 
 
 def _with_layout_and_model(job: Job, devices: int | None, chip: str) -> Job:
@@ -269,7 +282,9 @@ def _with_weights(job: Job, fetch: bool) -> Job:
         if candidates := resume_candidates(job.recipe):
             # Which of them is used depends on their checksums, which the ranks later read together.
             return replace(job, resume_candidates=tuple(candidates))
-        weights = starting_weights(job.recipe, job.choice.config, job.meta_model, fetch and not job.problems.found)
+        # An error should name the run_mode that was written, even where the job is run as a prediction.
+        recipe = in_mode(job.recipe, "eval") if job.recipe.predicts and job.metrics else job.recipe
+        weights = starting_weights(recipe, job.choice.config, job.meta_model, fetch and not job.problems.found)
     except NotFetched as error:
         return replace(job, unfetched_weights=tuple(error.problems))
     except MissingInput as error:
