@@ -162,7 +162,6 @@ def prepare_job(
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
     job = _with_keys_checked(Job(recipe).with_problems(*known_problems))
-    job = _with_metrics(job)
     job = _with_sums_that_compile(_with_layout_and_model(job, devices, chip))
     job = _with_datasets(job, sample_size, rows)
     if job.choice is None or (job.recipe.predicts and job.layout is None):
@@ -209,7 +208,7 @@ def _with_keys_checked(job: Job) -> Job:
     if recipe.lr_schedule:
         with problems.collect():
             job.rates()
-    return job.with_problems(*problems.found, *strategy_problems(recipe))
+    return _with_metrics(job.with_problems(*problems.found, *strategy_problems(recipe)))
 
 
 def _with_metrics(job: Job) -> Job:
