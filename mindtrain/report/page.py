@@ -29,7 +29,7 @@ _SECTIONS = {
     },
     "Other figures": {},
 }
-_NOT_DRAWN = ("epoch", "overflow", "targets", "eval_targets", "tflops_per_device")
+_NOT_DRAWN = ("epoch", "overflow", "targets", "eval_targets", "eval_answers", "tflops_per_device")
 _DRAWN_IF_VARYING = ("tokens", "loss_scale")
 
 
