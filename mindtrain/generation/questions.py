@@ -103,7 +103,7 @@ def _new_dataset(job: Job, sample_size: int | None) -> Any:
     recipe = in_mode(job.recipe, "eval")
     # Held-out rows are compared with a checkpoint's by a fingerprint, which covers every record.
     datasets, problems = build_datasets(recipe, job.choice, job.task, None if recipe.holds_out else sample_size, None)
-    if problems:
+    if problems or EVAL not in datasets:  # A missing section is reported as the recipe is read.
         raise InputError(*problems)
     return datasets[EVAL]
 

@@ -284,7 +284,7 @@ def test_bad_images_are_all_named_with_their_records_before_training():
         (talk("Q" * 64, "A"), TEXT_ONLY, "no row has a token to learn from within seq_length 64"),
         (talk("Q", "A"), {f"{TEXT}.vocab_size": 512}, "tokenizer: it needs a vocab_size of 576, not 512"),
         (talk("Q", "A"), {"train_dataset.tokenizer.vocab_file": "a.png"}, "a.png, line 1: a tiktoken file has"),
-        (talk("Q", "A"), {"train_dataset.tokenizer.pad_token": "<pad>"}, "pad_token: the tokenizer has no token"),
+        (talk("Q", "A"), {"train_dataset.tokenizer.pad_token": "<pad>"}, "pad_token: '<pad>' is not in the vocabulary"),
         (talk("Q", "A"), {"train_dataset.tokenizer": {"type": "ByteTokenizer"}}, "not Llama 3.2 Vision's tokenizer"),
         (
             talk("Q", "A"),

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import metrics, ready_job, save_recipe, small_recipe, torch_model, write_records
 from mindspore.mindrecord import FileWriter
+from vision_helpers import picture, talk, torch_mllama, vision_recipe
 
 import mindtrain
 from mindtrain import registry
@@ -17,6 +18,7 @@ from mindtrain.config.recipe import parse_recipe, with_overrides
 from mindtrain.data.tokenizers.classes import ByteTokenizer
 from mindtrain.errors import InputError
 from mindtrain.generation.questions import read_questions
+from mindtrain.generation.request import read_request
 from mindtrain.metrics import ADGENMetric, EmF1Metric
 
 EM_F1 = {"type": "EmF1Metric"}
@@ -147,8 +149,32 @@ def test_questions_are_asked_as_the_data_would_be_taught():
     assert read_questions(ready_job(recipe)).references in (["blue"], ["4"])
 
 
+def test_questions_keep_their_pictures_and_a_processor_limits_those_of_prompts():
+    torch_mllama("model")
+    pictures = [picture(f"{number}.png", 20, 20) for number in range(2)]
+    changes = {
+        "run_mode": "eval",
+        "pretrained_model_dir": "model",
+        "metric": EM_F1,
+        "train_dataset.validation_split": 1,
+    }
+    changes["model"] = {"model_config": {"vision_model": {"model_config": {"intermediate_layers_indices": [1, 3]}}}}
+    records = [talk("<image>What?", "A square.", image=name) for name in pictures]
+    recipe = vision_recipe(".", records, changes | {"eval_dataset": None})
+    questions = read_questions(ready_job(recipe))
+    (prompt,) = questions.request.prompts
+    assert questions.references == ["A square."] and "<|image|>What?" in prompt.shown["prompt"]
+    assert questions.request.image_columns([prompt]).pixel_values.any()
+    template = {"type": "MllamaProcessor", "mode": "predict", "max_num_images": 1, "context_length": 64}
+    processor = {"type": "BaseXModalToTextProcessor", "model_transform_template": template}
+    changes = {"run_mode": "predict", "predict_data": [*pictures, "Which?"], "processor": processor}
+    with pytest.raises(InputError, match="it has 2 images, but processor.model_transform_template.max_num_images is 1"):
+        read_request(ready_job(with_overrides(recipe, changes)))
+
+
 def test_check_shows_the_questions(capsys):
     torch_model("llama", "model")
+    assert main(["check", "--config", save_recipe(training(SPLIT)), "--metric", "None"]) == 0
     assert main(["check", "--config", save_recipe(training({"run_mode": "eval"}))]) == 0
     shown = capsys.readouterr().out
     assert "Questions to answer: 2" in shown and "<|assistant|>\nIts reference answer:\n  blue" in shown
