@@ -22,7 +22,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         "--names",
         choices=["huggingface", "mindformers"],
         default="huggingface",
-        help="of the tensors; see docs/vision.md",
+        help="of the tensors; see docs/weights.md",
     )
     parser.add_argument(
         "--approximate", action="store_true", help="export even what transformers cannot compute exactly"
