@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mindtrain.config.recipe import load_recipe, with_overrides
+from mindtrain.config.recipe import FaultyRecipe, load_recipe, with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.registry import register
@@ -17,13 +17,20 @@ __all__ = ["InputError", "MindtrainError", "load_recipe", "register", "register_
 def train(recipe: Recipe | str | Path, overrides: Mapping[str, Any] | None = None) -> Path:
     """Do what `mindtrain run` does, in this process, and return the output folder."""
     check_mindspore()
-    loaded = with_overrides(recipe, overrides or {}) if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
     os.environ.setdefault("GLOG_v", "3")
 
     from mindtrain.generation.predict import predict
     from mindtrain.parallel.device import serve_as_scheduler
     from mindtrain.runner import run
+    from mindtrain.training.job import require_sound_keys
 
+    try:
+        if isinstance(recipe, Recipe):
+            loaded = with_overrides(recipe, overrides or {})
+        else:
+            loaded = load_recipe(recipe, overrides)
+    except FaultyRecipe as error:
+        raise error.with_those_of(require_sound_keys) from None
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         serve_as_scheduler(loaded)
     else:

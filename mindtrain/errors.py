@@ -1,9 +1,10 @@
 """The errors that reach a user as a message rather than a traceback."""
 
-import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+from mindtrain.typos import likely_meant
 
 
 def without_url_secrets(text: str) -> str:
@@ -55,9 +56,12 @@ class Problems:
             raise InputError(*self.found)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest known name, or else lists them."""
+def suggestion(name: str, known: Iterable[str], suits: Callable[[str], bool] = lambda _: True) -> str:
+    """Return a sentence that offers the known name that `name` is a slip for, or else lists them.
+
+    `suits` says whether a known name takes the kind of value that was given.
+    """
     names = sorted(known)
-    if nearest := difflib.get_close_matches(name, names, n=1):
-        return f"Did you mean '{nearest[0]}'?"
+    if meant := likely_meant(name, filter(suits, names)):
+        return f"Did you mean '{meant}'?"
     return f"Known: {', '.join(names)}." if 0 < len(names) <= 20 else ""

@@ -11,12 +11,19 @@ CONFIG_FILES = ("config.json", "generation_config.json", ADAPTER_FILE)
 TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", ADAPTER_FILE)
 CODE_FILES = ("*.py",)
+_MINDFORMERS_NAME = re.compile(
+    r"(mindspore/)?(pangualpha|(code|m)?llama|bloom|(chat)?glm|qwen|deepseek|mi[sx]tral|baichuan|internlm|yi|gpt)"
+    r"[\d.]*_[\w.]+|pangualpha"
+)
+"""MindFormers downloads these, such as llama2_7b, from a store of its own. On the hub they may be anyone's."""
 
 
 def is_hub_name(name: str) -> bool:
     """Whether `name` has the form of a hub name, and is not more likely a mistyped path."""
     is_local = Path(name.split("/")[0]).exists() or name.endswith((".ckpt", ".safetensors"))
-    return not is_local and bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII))
+    if is_local or _MINDFORMERS_NAME.fullmatch(name):
+        return False
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII))
 
 
 def model_folder(name: str, files: tuple[str, ...], key: str = "pretrained_model_dir") -> Path:
@@ -24,6 +31,14 @@ def model_folder(name: str, files: tuple[str, ...], key: str = "pretrained_model
     path = Path(name).expanduser()
     if path.is_dir():
         return path
+    if _MINDFORMERS_NAME.fullmatch(name):
+        instead = "load_checkpoint" if key.endswith("checkpoint_name_or_path") else key
+        raise MissingInput(
+            f"{key}: there is no folder '{name}', and the models that MindFormers downloads under such names are not "
+            f"fetched here. Give the model's files, or its hub name as OWNER/NAME, with --{instead}."
+            + " To start at random, set this key to ''."
+            * (key != "pretrained_model_dir")
+        )
     if not is_hub_name(name):
         raise MissingInput(f"{key}: there is no folder '{name}'.")
 

@@ -89,7 +89,10 @@ def lookup(kind: str, name: str, key: str) -> type:
     their_classes = importlib.import_module("mindtrain.compat.their_classes")
     if name in (theirs := their_classes.usable_classes(kind)):
         return their_classes.adapted(kind, name, theirs[name])
-    raise InputError(f"{key}: unknown {kind} type '{name}'. {suggestion(name, {*classes, *theirs})}")
+    advice = suggestion(name, {*classes, *theirs})
+    if not advice.endswith("?"):
+        advice += " A class of your own, even one that auto_register names, is imported only from register_path."
+    raise InputError(f"{key}: unknown {kind} type '{name}'. {advice.strip()}")
 
 
 def constructor_arguments(cls: type) -> tuple[dict[str, tuple[Any, Any]], bool]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request
 from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
+from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError, MissingInput, Problems
 
@@ -29,10 +30,15 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     )
     parser.add_argument("--local_worker_num", type=positive, help="CPU workers on this machine (default: all of them)")
     blank: Report = {"parameters": None, "global_batch_size": None, "fits": None, "needed_to_run": []}
-    return run_report(parser, words, blank, _fill, _describe, downloads=True)
+    return run_report(parser, words, blank, _fill, _describe, downloads=True, check_rest=_check_rest)
 
 
-def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
+def _check_rest(recipe: Recipe, options: argparse.Namespace) -> None:
+    """Look for more problems in a recipe whose faulty keys were taken out. Its figures are not shown."""
+    _fill(with_local_inputs(recipe), options, {"needed_to_run": []}, is_mended=True)
+
+
+def _fill(recipe: Recipe, options: argparse.Namespace, report: Report, is_mended: bool = False) -> None:
     from mindtrain.generation.request import read_request
     from mindtrain.parallel.device import speed_up_problems
     from mindtrain.parallel.layout import launched_ranks
@@ -51,25 +57,26 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
             raise InputError(*without_inputs.problems.found, fit.shortfall)
 
     sample_size = None if options.all_records else _SAMPLE_SIZE
-    job, too_large = prepare_job(recipe, devices, options.chip, fetch=False, sample_size=sample_size), []
+    job = prepare_job(recipe, devices, options.chip, fetch=False, sample_size=sample_size, is_thorough=True)
+    is_mended, too_large = is_mended or job.is_mended, []
     report["needed_to_run"] += [] if on_cpu else speed_up_problems(recipe.context)
     problems, missing_data = Problems(), list(job.missing_data)
     problems.add(*job.problems.found)
-    if recipe.predicts and job.meta_model and not problems.found:
+    if recipe.predicts and job.meta_model:
         with problems.collect(), problems.collect(MissingInput, missing_data):
             request = read_request(job, sample_size)
             job = request.job
             report |= of_request(request, options.samples)
-    if job.layout:
+    if job.layout and not is_mended:
         report |= _of_layout(job)
-    if job.meta_model:
+    if job.meta_model and not is_mended:
         fit = fit_of(job, options.chip, workers)
         report |= _of_fit(fit)
         if on_cpu and fit.cannot_run:
             problems.add(fit.shortfall)
         elif not fit.fits:
             too_large.append(fit.shortfall + ("" if on_cpu else _remedies(job, options.chip, report)))
-    if job.choice:
+    if job.choice and not is_mended:
         subject = Subject.of(job)
         report |= subject.as_report()
         _judge_unfetched_weights(job, subject, report, problems)

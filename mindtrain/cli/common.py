@@ -8,11 +8,12 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.overrides import FLAGS, parse_overrides
-from mindtrain.config.recipe import load_recipe
+from mindtrain.config.recipe import FaultyRecipe, load_recipe
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
 
@@ -27,8 +28,20 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_recipe(options: argparse.Namespace, overrides: list[str]) -> Recipe:
-    return load_recipe(options.config, parse_overrides(overrides))
+def read_recipe(
+    options: argparse.Namespace, overrides: list[str], check_rest: Callable[[Recipe], object] | None = None
+) -> Recipe:
+    """Refuse a faulty recipe with all of its problems: those of its sections, and those that `check_rest` finds."""
+    try:
+        return load_recipe(options.config, parse_overrides(overrides))
+    except FaultyRecipe as error:
+        raise error.with_those_of(check_rest or _check_keys) from None
+
+
+def _check_keys(recipe: Recipe) -> None:
+    from mindtrain.training.job import require_sound_keys
+
+    require_sound_keys(with_local_inputs(recipe, downloads=False))
 
 
 def log_to(handler: logging.Handler, pattern: str) -> None:
@@ -85,6 +98,7 @@ def run_report(
     fill: Callable[[Recipe, argparse.Namespace, Report], None],
     describe: Callable[[Report], Iterator[str]],
     downloads: bool = False,
+    check_rest: Callable[..., None] | None = None,
 ) -> int:
     """Run a command that fills in a report. What it had worked out before a failure is still shown."""
     report: Report = {**blank, "errors": [], "notes": []}
@@ -96,7 +110,8 @@ def run_report(
         try:
             options, overrides = parser.parse_known_args(words)
             with _stdout_to_stderr():
-                fill(with_local_inputs(read_recipe(options, overrides), downloads), options, report)
+                recipe = read_recipe(options, overrides, partial(check_rest, options=options) if check_rest else None)
+                fill(with_local_inputs(recipe, downloads), options, report)
         except MindtrainError as error:
             report["errors"], exit_code = error.problems, error.exit_code
         except Exception as error:

@@ -1,9 +1,5 @@
 """The keys of `model_config` that say how text is generated. Training never reads them."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from mindtrain.config.schema import Count, Fraction, Index, Positive, Section
 
 
@@ -19,6 +15,7 @@ class GenerationKeys(Section):
     do_sample: bool = False
     temperature: Positive = 1.0
     top_k: Index = 0
-    top_p: Annotated[Fraction, Field(gt=0)] = 1.0
+    top_p: Fraction = 1.0
+    """The likeliest token is always kept, so 0 takes only that one."""
     repetition_penalty: Positive = 1.0
     eos_token_id: Index | list[Index] | None = None

@@ -1,34 +1,63 @@
 """Loading a recipe and its overrides as a validated `Recipe`, and writing one back as YAML."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from mindtrain.config.files import find_recipe, read_recipe, with_fallback_config
+from mindtrain.config.generation import GenerationKeys
+from mindtrain.config.mending import Mended, mend
 from mindtrain.config.mixing import check_mixing
 from mindtrain.config.overrides import apply_override
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import Recipe
-from mindtrain.config.spellings import move_dataset_copies, move_model_keys
+from mindtrain.config.spellings import (
+    GENERATION_SECTIONS,
+    move_dataset_copies,
+    move_model_keys,
+    move_run_keys,
+    with_prediction_keys_moved,
+    without_auto_register,
+)
 from mindtrain.config.upstream import set_aside
-from mindtrain.errors import Problems, without_url_secrets
+from mindtrain.errors import InputError, Problems, without_url_secrets
 
-_SECTION_OWNERS = {
-    "parallel_config": "parallel_config",
-    "trainer": "trainer",
-    "runner_config": "runner_config",
-    "train_dataset": "dataset",
-    "eval_dataset": "dataset",
-}
+_OWN_OWNERS = (
+    "model", "trainer", "runner_config", "context", "context.jit_config", "parallel", "parallel_config",
+    "recompute_config",
+)  # fmt: skip
+_SECTION_OWNERS = {key: key for key in _OWN_OWNERS} | {"train_dataset": "dataset", "eval_dataset": "dataset"}
+"""Each section that has keys in the tables of MindFormers' keys, with its name there."""
 _SECRET_KEY = re.compile(r"(use_auth_|hf_|access_|session_)?token|storage_options|.*(secret|password|_key)")
+
+
+class FaultyRecipe(InputError):
+    """The recipe's sections have problems, but what is left of it can still be checked for more."""
+
+    def __init__(self, problems: list[str], rest: Recipe, mended: Mended) -> None:
+        super().__init__(*problems)
+        self.rest, self._mended = rest, mended
+
+    def with_those_of(self, check: Callable[[Recipe], object]) -> InputError:
+        """Return an error that also has the problems that `check` raises for the rest of the recipe."""
+        problems = Problems()
+        problems.add(*self.problems)
+        # The rest may lack a section that every sound recipe has. A failure on that must not hide the real problems.
+        with contextlib.suppress(Exception):
+            try:
+                check(self.rest)
+            except InputError as error:
+                problems.add(*self._mended.independent(error.problems))
+        return InputError(*problems.found)
 
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Load a recipe from a path or a shipped name. `overrides` maps dotted keys to values."""
-    values = read_recipe(find_recipe(str(name)))
+    values = with_prediction_keys_moved(read_recipe(find_recipe(str(name))))
     move_dataset_copies(values)
     for key, value in (overrides or {}).items():
         apply_override(values, key, value)
@@ -44,17 +73,52 @@ def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
 
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
     problems = Problems()
-    kept = set_aside(with_fallback_config(values), "", "", problems)
-    for key, owner in _SECTION_OWNERS.items():
-        if isinstance(kept.get(key), dict):
-            kept[key] = set_aside(kept[key], key, owner, problems)
-    move_model_keys(kept, problems)
-    with problems.collect():
-        recipe = parse(Recipe, kept)
-        problems.add(*_missing_sections(recipe))
+    rest = Mended(_translated(values, problems), frozenset())
+    # Each pass takes out at least one key, or corrects its name, so this ends.
+    while True:
+        try:
+            recipe = parse(Recipe, rest.values)
+            break
+        except InputError as error:
+            problems.add(*rest.independent(error.problems))
+            if (mended := mend(rest.values, error.problems, at_any_cost=True)) is None:
+                raise InputError(*problems.found) from None
+            rest = Mended(mended.values, rest.unsettled | mended.unsettled)
+    if "run_mode" in rest.unsettled:
+        problems.raise_any()  # What else the recipe needs depends on what it is to do.
+    across_sections = _missing_sections(recipe)
+    with problems.collect(into=across_sections):
         check_mixing(recipe)
-    problems.raise_any()
+    problems.add(*rest.independent(across_sections))
+    if problems.found:
+        raise FaultyRecipe(problems.found, recipe, rest)
     return recipe
+
+
+def _translated(values: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+    """Return the values under our own keys, without those that the tables of MindFormers' keys have."""
+    kept = without_auto_register(with_prediction_keys_moved(with_fallback_config(values)))
+    kept = set_aside(kept, "", "", problems)
+    for key, owner in _SECTION_OWNERS.items():
+        _set_aside_within(kept, key, owner, problems)
+    for key in GENERATION_SECTIONS:
+        _set_aside_within(kept, key, "model_config", problems)
+        with problems.collect():
+            parse(GenerationKeys, kept.pop(key, None) or {}, key)
+    match kept:
+        case {"model": {"model_config": {"type": str(config_class)}}}:
+            _set_aside_within(kept, "model.model_config", config_class, problems)
+    move_run_keys(kept)
+    move_model_keys(kept, problems)
+    return kept
+
+
+def _set_aside_within(values: Any, key: str, owner: str, problems: Problems) -> None:
+    *outer, name = key.split(".")
+    for part in outer:
+        values = values.get(part) if isinstance(values, dict) else None
+    if isinstance(values, dict) and isinstance(values.get(name), dict):
+        values[name] = set_aside(values[name], key, owner, problems)
 
 
 def _missing_sections(recipe: Recipe) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
+from mindtrain.config.kinds import is_of_kind
 from mindtrain.config.places import place_of
 from mindtrain.errors import InputError, suggestion
 
@@ -144,8 +145,10 @@ def _section_in(annotation: Any) -> type[Section] | None:
 
 def _describe(error: Mapping[str, Any], owner: type[Section]) -> str:
     if error["type"] == "extra_forbidden":
-        known = [field.alias or name for name, field in owner.model_fields.items()]
-        return f"unknown key. {suggestion(str(error['loc'][-1]), [*known, *owner.spellings])}".strip()
+        takes = {field.alias or name: field.annotation for name, field in owner.model_fields.items()}
+        takes |= {other: takes.get(own, Any) for other, own in owner.spellings.items()}
+        advice = suggestion(str(error["loc"][-1]), takes, lambda name: is_of_kind(error["input"], takes[name]))
+        return f"unknown key. {advice}".strip()
     if error["type"] == "missing":
         return "this key is required."
     if error["type"] == "value_error":

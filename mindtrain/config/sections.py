@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -12,11 +12,13 @@ from mindtrain.config.members import Member
 from mindtrain.config.older_moe import OlderMoeKeys
 from mindtrain.config.operations import OperationKeys
 from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Section, parse
+from mindtrain.config.spellings import DATASET_SPELLINGS, layers_of_patterns
 
 DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "data_parallel", "semi_auto_parallel", "auto_parallel"
 _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALLEL, "3": "hybrid_parallel"}
+# In these two, MindFormers' layers split themselves by `parallel_config`. Ours always do.
+_PARALLEL_MODES |= dict.fromkeys(("manual_parallel", "stand_alone"), SEMI_AUTO_PARALLEL)
 ONE_F_ONE_B, GPIPE, ZERO_BUBBLE_V = "1f1b", "gpipe", "zero_bubble_v"
-_SEQUENCE_SCHEDULES = ("seqpipe", "seqvpp", "seqsmartvpp")
 _DATA_PATHS = ("dataset_dir", "data_files", "annotation_file")
 _EXECUTION_MODES = {"0": 0, "1": 1, "GRAPH_MODE": 0, "PYNATIVE_MODE": 1}
 
@@ -93,17 +95,12 @@ class StrategyFiles(Section):
 
 class PipelineOptions(Section):
     pipeline_interleave: bool | None = None
-    pipeline_scheduler: Literal["1f1b", "gpipe", "zero_bubble_v"] = "1f1b"
+    pipeline_scheduler: Literal["1f1b", "gpipe", "zero_bubble_v", "seqpipe", "seqvpp", "seqsmartvpp"] = "1f1b"
 
-    @field_validator("pipeline_scheduler", mode="before")
-    @classmethod
-    def _of_whole_rows(cls, name: Any) -> Any:
-        if str(name).lower() in _SEQUENCE_SCHEDULES:
-            raise ValueError(
-                f"{name} needs a model that takes each row in pieces, and none here does. "
-                f"Use {ONE_F_ONE_B} or {ZERO_BUBBLE_V}, with context_parallel for long rows"
-            )
-        return name
+    @property
+    def schedule(self) -> str:
+        """The schedules that pass each row in pieces compute what 1f1b does, so it stands in for them."""
+        return self.pipeline_scheduler if self.pipeline_scheduler in (GPIPE, ZERO_BUBBLE_V) else ONE_F_ONE_B
 
 
 class Parallel(Section):
@@ -134,7 +131,7 @@ class Parallel(Section):
     @field_validator("parallel_mode")
     @classmethod
     def _named_mode(cls, mode: str) -> str:
-        name = _PARALLEL_MODES.get(mode, mode.lower())
+        name = _PARALLEL_MODES.get(mode.lower(), mode.lower())
         if name not in (DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL):
             raise ValueError(f"should be 0 (data), 1 (semi-auto) or 2 (auto), not {mode}; hybrid mode is not supported")
         return name
@@ -163,6 +160,11 @@ class Recompute(Section):
     mp_comm_recompute: bool = True
     recompute_slice_activation: bool = False
 
+    @field_validator("select_recompute", mode="before")
+    @classmethod
+    def _without_patterns(cls, setting: Any) -> Any:
+        return layers_of_patterns(setting)
+
 
 class Architecture(Section):
     type: str
@@ -184,8 +186,15 @@ class Model(Section):
         written = {key: self.settings.get(key) for key in Interleaving.model_fields}
         return parse(Interleaving, written, "model.model_config").pp_interleave_num
 
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether the recipe expects rows of varying length. The model itself never sees this key."""
+        return str(self.settings.get("is_dynamic")).lower() in ("true", "1")
+
 
 class Dataset(Section):
+    spellings: ClassVar[dict[str, str]] = DATASET_SPELLINGS
+
     data_loader: Component
     mix: list[Member] = []
     rows_per_epoch: Annotated[Count, Field(le=limits.EPOCH_ROWS)] | None = None
@@ -198,6 +207,7 @@ class Dataset(Section):
     eod_reset: bool | None = None
     eod_id: Index | None = None
     eod_mask_loss: bool | None = None
+    dynamic_batch: bool = False
     drop_remainder: bool = True
     repeat: Count = 1
     num_parallel_workers: Count | None = None

@@ -5,6 +5,7 @@ PyYAML follows YAML 1.1, in which `1e-6` and `None` are text, `010` is 8 and `1:
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import yaml
@@ -66,7 +67,7 @@ class _Loader(yaml.SafeLoader):
             )
             raise _refusal(f"{'its aliases expand to' if is_alias else 'it has'} more than {limit}", mark)
         if isinstance(node, yaml.MappingNode) and not is_alias:
-            _check_keys(node)
+            _check_keys(node, self.construct_object)
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -96,12 +97,16 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def _check_keys(mapping: yaml.MappingNode) -> None:
+def _check_keys(mapping: yaml.MappingNode, read: Callable[[yaml.Node], Any]) -> None:
+    """A key may be repeated only with the same single value, which leaves no doubt about what is meant."""
     lines: dict[str, int] = {}
+    values: dict[str, yaml.Node] = {}
     for place, (key, value) in enumerate(mapping.value):
         if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
             continue
-        if key.value in lines:
+        first = values.setdefault(key.value, value)
+        are_alike = isinstance(first, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode) and first.tag == value.tag
+        if key.value in lines and not (are_alike and read(first) == read(value)):
             raise _refusal(f"the key '{key.value}' is repeated from line {lines[key.value]}", key.start_mark)
         if odd := re.search("[\u00a0\u3000\u200b\ufeff]", key.value):
             raise _refusal(f"the key has the invisible character U+{ord(odd[0]):04X}. Use plain spaces", key.start_mark)

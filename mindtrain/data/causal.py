@@ -12,6 +12,7 @@ from mindtrain.data.preview import show_sample
 from mindtrain.data.row_sets import CorpusRows, RowSet, SampleRows, spread
 from mindtrain.data.samples import Sample, SampleReader
 from mindtrain.data.source import DataSource, Loader, Records
+from mindtrain.data.text_for_tokens import with_loader_for_text
 from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED, Batch, RowShape
 
@@ -34,7 +35,7 @@ class CausalLanguageModelDataset:
     columns: tuple[str, ...] = Batch._fields
 
     def __init__(self, source: DataSource) -> None:
-        self.source = source
+        self.source = source = with_loader_for_text(source)
         self.loader: Loader = registry.build(
             "loader", source.section.data_loader, f"{source.key}.data_loader", source=source
         )
@@ -65,7 +66,8 @@ class CausalLanguageModelDataset:
         self._fingerprint: str | None = None
         reader = SampleReader.of(records, source)
         length = self._asked_length or self._stored_length(records, reader)
-        is_corpus = self.loader.is_running_text or (self.loader.same_length and set(records[0]) == {"input_ids"})
+        are_alike = self.loader.same_length and (self.loader.wrote_separators or not source.lengths_vary)
+        is_corpus = self.loader.is_running_text or (are_alike and set(records[0]) == {"input_ids"})
         self.rows: RowSet = (CorpusRows if is_corpus else SampleRows)(records, reader, self.loader, length)
         most = self.rows.most_documents
         self.shape = RowShape(length, most + 1 if most > 1 else 1)
@@ -76,7 +78,7 @@ class CausalLanguageModelDataset:
         summary.log(source.key)
 
     def _stored_length(self, records: Records, reader: SampleReader) -> int:
-        if not self.loader.same_length:
+        if not self.loader.same_length or self.source.lengths_vary:
             raise InputError(f"model.model_config.seq_length: {self.source.key} does not say how long a row is.")
         is_shifted = reader.labels_are_shifted or "targets" in records[0]
         return np.size(records[0]["input_ids"]) - (not is_shifted)

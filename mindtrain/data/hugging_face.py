@@ -1,7 +1,8 @@
 """`HFDataLoader`: anything that the `datasets` library reads, passed through a list of handlers."""
 
 import glob
-from pathlib import Path
+import re
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from mindtrain import registry
@@ -9,18 +10,20 @@ from mindtrain.config.schema import Component, Count, Index, parse
 from mindtrain.data import tables
 from mindtrain.data.files.file_options import FileOptions
 from mindtrain.data.files.file_records import FileRecords
+from mindtrain.data.files.formats import data_files_in, format_of
 from mindtrain.data.files.library_values import with_faithful_values, with_field_names
 from mindtrain.data.files.record_files import is_parquet
 from mindtrain.data.preparing import Handler, prepared, with_all_cores
 from mindtrain.data.source import DataSource, Loader, Records
 from mindtrain.data.table_methods import TABLE_METHODS, TableMethod
 from mindtrain.errors import InputError, MissingInput, Problems
-from mindtrain.splits import files_for
+from mindtrain.splits import TRAINING, by_split, files_for, split_named_by
 
 _WORKBOOKS = ("xlsx", "excel")
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text", *_WORKBOOKS)
 _PATTERNS = {"text": "*.txt", **dict.fromkeys(_WORKBOOKS, "*.[xX][lL][sS][xX]")}
 _LEFT_TO_LIBRARY = (".zip", ".zst", ".xz", ".bz2", ".lz4")
+_MARKS_OF_SAVED = ("state.json", "dataset_dict.json")
 Files = str | list[str]
 
 
@@ -38,7 +41,20 @@ class _Method(Component):
     reverse: bool | list[bool] | None = None
 
 
-@registry.register("loader")
+def _whole_split(split: str) -> str:
+    """Return the split's name without a slice, such as that of `train[:10%]`."""
+    return re.split(r"[\[+]", split)[0]
+
+
+def _has_dataset_card(folder: Path) -> bool:
+    """A hub dataset's README starts with YAML that says which files are which split, and the library reads that."""
+    if not (card := folder / "README.md").is_file():
+        return False
+    with card.open("rb") as file:
+        return file.read(3) == b"---"
+
+
+@registry.register("loader", "HFDataLoader", "CommonDataLoader")
 class HFDataLoader(Loader):
     def __init__(
         self,
@@ -64,14 +80,12 @@ class HFDataLoader(Loader):
         self.file_options = FileOptions(prefix=f"{self.key}.", encoding=encoding, columns=columns or {}, sheet=sheet)
         self.load_func, self.split, self.shuffle, self.num_samples = load_func, split, shuffle, num_samples
         self.path, self.data_files = dataset_path or path, data_files
-        # --train_dataset_dir sets dataset_dir, and means "the data is here" for this loader too.
-        if dataset_dir and self.path in _FILE_FORMATS:
-            self.data_files = self._files_in(Path(dataset_dir).expanduser()) or dataset_dir
-        elif dataset_dir:
-            self.path = dataset_dir
+        self.options = {"name": name, "data_dir": data_dir, "revision": revision, "cache_dir": cache_dir}
+        self.files_key = f"{self.key}.{'dataset_dir' if dataset_dir else 'data_files'}"
+        if dataset_dir:
+            self._point_at(dataset_dir)
         if not self.path:
             raise InputError(f"{self.key}.path: give a format such as json, a folder, or a hub dataset's name.")
-        self.options = {"name": name, "data_dir": data_dir, "revision": revision, "cache_dir": cache_dir}
         self.handlers: list[Handler] = []
         problems = Problems()
         for index, component in enumerate(handler or []):
@@ -82,11 +96,38 @@ class HFDataLoader(Loader):
             self.seq_length = getattr(built, "seq_length", None) or self.seq_length
             self.packs |= getattr(built, "packs", False)
 
-    def _files_in(self, folder: Path) -> list[str]:
-        files = sorted(folder.glob(_PATTERNS.get(self.path, f"*.{self.path}*")))
-        # Excel keeps a lock file beside each workbook that is open.
-        files = [file for file in files if not file.name.startswith("~$")]
-        return [str(file) for file in files_for(f"{self.key}.dataset_dir", folder, files)]
+    def _point_at(self, name: str) -> None:
+        """--train_dataset_dir sets dataset_dir, which means "the data is here", whatever else the recipe names."""
+        place, names_format = Path(name).expanduser(), self.path in _FILE_FORMATS
+        if any((place / mark).is_file() for mark in _MARKS_OF_SAVED) and not names_format:
+            self.load_func, self.path = "load_from_disk", str(place)
+            return
+        if place.is_dir():
+            files = [str(file) for file in self._files_in(place)]
+        else:
+            files = [name] * (place.is_file() or format_of(place) is not None)
+        if not (files or names_format):
+            self.path = name  # The library knows a hub dataset's name, and a folder that is laid out like one.
+            return
+        files = files or [name]
+        stated = self.path if names_format else "json"  # Our own reader tells the formats apart by their content.
+        self.load_func, self.path = "load_dataset", stated if stated == "text" else format_of(Path(files[0])) or stated
+        # These keys chose a part of the data that the recipe named, and the files now stand for that part.
+        self.data_files = {_whole_split(self.split): files}
+        self.options |= dict.fromkeys(("name", "data_dir", "revision"))
+
+    def _files_in(self, folder: Path) -> list[Path]:
+        files = []
+        if self.path in _FILE_FORMATS:
+            files = sorted(folder.glob(_PATTERNS.get(self.path, f"*.{self.path}*")))
+            # Excel keeps a lock file beside each workbook that is open.
+            files = [file for file in files if not file.name.startswith("~$")]
+        elif _has_dataset_card(folder):
+            return []
+        files = files or data_files_in(folder, self.files_key)
+        asked = split_named_by(PurePath(_whole_split(self.split)))
+        of_that_split = by_split(folder, files).get(asked) if asked not in (None, TRAINING) else None
+        return of_that_split or files_for(self.files_key, folder, files)
 
     def _handler(self, component: Component, key: str) -> Handler:
         if component.type in TABLE_METHODS:
@@ -166,6 +207,6 @@ class HFDataLoader(Loader):
                 [name] if "://" in name else [path] if Path(path).exists() else sorted(glob.glob(path, recursive=True))
             )
             if not name or not matches or Path(matches[0]).is_dir():
-                raise MissingInput(f"{self.key}.data_files: there is no file '{name}'.")
+                raise MissingInput(f"{self.files_key}: there is no file '{name}'.")
             files += matches
         return files

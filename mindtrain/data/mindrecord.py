@@ -12,6 +12,7 @@ from mindtrain.config.schema import Count
 from mindtrain.data.corpus.prepared import TOKENIZER_FOLDER, Description, read_description
 from mindtrain.data.digests import digest_of_files
 from mindtrain.data.mindrecord_layout import holds_only_tokens, shards_of, token_blocks
+from mindtrain.data.samples import LABEL_COLUMNS
 from mindtrain.data.separators import Separators, cached_separators, count_separators, one_by_one
 from mindtrain.data.source import DataSource, Loader, Record
 from mindtrain.data.tokenizers.classes import AutoTokenizer, tokenizer_from
@@ -43,9 +44,17 @@ class _MindRecords:
                 f"{key}: cannot read {files[0]}{' and its neighbours' * (len(files) > 1)}: {reason}"
             ) from None
         # Masks and positions that the files lack are derived; the tokens and labels cannot be.
-        if missing := [name for name in columns or () if name in ("input_ids", "labels") and name not in self._columns]:
-            raise InputError(f"{key}: input_columns asks for '{missing[0]}', but {files[0]} has only {self._columns}.")
         self._wanted = set(columns or self._columns)
+        for names in (("input_ids",), LABEL_COLUMNS):
+            asked = [name for name in columns or () if name in names]
+            if asked and not set(names) & set(self._columns):
+                raise InputError(
+                    f"{key}: input_columns asks for '{asked[0]}', but {files[0]} has only {self._columns}."
+                )
+            if not set(asked) <= set(self._columns):
+                self._wanted |= set(names)
+        if "target_ids" in self._wanted & set(self._columns):
+            self._wanted.add("attention_mask")  # That column repeats the padding too, and only the mask shows it.
         self._files = shards_of(files[0]) if with_siblings else files
         self.descriptions: dict[Path, Description] = {}
         """The `corpus.json` of each folder that holds a prepared corpus."""
@@ -83,7 +92,7 @@ class _MindRecords:
         return {name: values for name, values in zip(self._columns, self._dataset[index]) if name in self._wanted}
 
 
-def _is_mindrecord(path: Path) -> bool:
+def is_mindrecord(path: Path) -> bool:
     """Some tools give MindRecord files arbitrary names, so any file with a `.db` index beside it counts too."""
     return path.is_file() and (bool(re.search(r"mindrecord\d*$", path.name)) or Path(f"{path}.db").is_file())
 
@@ -105,7 +114,7 @@ class MindDataset(Loader):
     ) -> None:
         given = {"encoding": encoding, "columns": columns, "sheet": sheet}
         self.text_keys = {name: value for name, value in given.items() if value is not None}
-        """A reward recipe may point this loader at pairs of text, and these keys say how those files are written."""
+        """A recipe may point this loader at files of text, and these keys say how those are written."""
         self.source, self.shuffle, self.num_samples = source, shuffle, num_samples
         paths = dataset_dir or dataset_files
         self.paths = [paths] if isinstance(paths, str) else paths
@@ -117,7 +126,7 @@ class MindDataset(Loader):
     def load(self) -> _MindRecords:
         if self.text_keys:
             key = f"{self.source.key}.data_loader.{min(self.text_keys)}"
-            raise InputError(f"{key}: it is for pairs of text, not MindRecord files.")
+            raise InputError(f"{key}: it is for files of text, not MindRecord files.")
         files = [file for path in self.paths for file in self._files(path)]
         descriptions = self._read_descriptions(files)
         # Given one file by name, MindSpore reads every shard that was written with it.
@@ -162,7 +171,7 @@ class MindDataset(Loader):
         path = Path(name).expanduser()
         if not name or not path.exists():
             raise MissingInput(f"{self.key}: there is no file or folder '{name}'.")
-        found = [path] if path.is_file() else sorted(filter(_is_mindrecord, path.rglob("*")))
+        found = [path] if path.is_file() else sorted(filter(is_mindrecord, path.rglob("*")))
         if not found:
             raise MissingInput(f"{self.key}: '{name}' holds no *.mindrecord file.")
         if path.is_dir():

@@ -213,7 +213,10 @@ class CorpusRows(RowSet):
     def _whole(self, index: int) -> Sample:
         sample = super()._whole(index)
         if len(sample.input_ids) != self._width:
-            raise InputError(f"{self.source.key}, record {index + 1}: it is not as long as the first record.")
+            raise InputError(
+                f"{self.source.key}, record {index + 1}: it is not as long as the first record. "
+                f"For rows of varying length, set {self.source.key}.dynamic_batch to True."
+            )
         return sample
 
     def count(self, rows: np.ndarray) -> tuple[int, int]:

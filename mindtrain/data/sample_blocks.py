@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from mindtrain.data import tables
-from mindtrain.data.samples import COLUMNS_READ, Sample, SampleReader
+from mindtrain.data.samples import COLUMNS_READ, LABEL_COLUMNS, Sample, SampleReader
 from mindtrain.data.source import Records, each_record
 from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged, Table, bounds_of, spans
 from mindtrain.rows import IGNORED
@@ -90,7 +90,7 @@ def _one_by_one(reader: SampleReader, activity: str) -> Iterator[SampleBlock]:
 
     for index, record in enumerate(each_record(reader.records, activity)):
         samples.append(reader.read(record, index))
-        labelled.append(record.get("labels") is not None or record.get("targets") is not None)
+        labelled.append(any(record.get(name) is not None for name in ("targets", *LABEL_COLUMNS)))
         source.summary.unused_fields.update(
             name for name in record if name not in passed_over and record[name] is not None
         )

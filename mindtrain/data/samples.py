@@ -20,7 +20,9 @@ from mindtrain.rows import IGNORED
 
 logger = logging.getLogger(__name__)
 
-COLUMNS_READ = ("input_ids", "targets", "labels", "loss_mask", "attention_mask", "position_ids", "position_id")
+LABEL_COLUMNS = ("labels", "target_ids")
+"""MindFormers' tools for Qwen write the labels under the second name."""
+COLUMNS_READ = ("input_ids", "targets", *LABEL_COLUMNS, "loss_mask", "attention_mask", "position_ids", "position_id")
 _RECORDS_TO_INSPECT = 200
 
 
@@ -64,14 +66,14 @@ class SampleReader:
         shown = []
         for record in itertools.islice(walk(records), _RECORDS_TO_INSPECT):
             with contextlib.suppress(BadRecord):  # `read` reports this record later.
-                shown.append(_shows_a_shift(record, source))
+                shown.append(_shows_a_shift(_with_labels(record), source))
         if are_shifted := shown.count(True) > shown.count(False):
             logger.info(f"{source.key}: the labels are already shifted.")
         return cls(source, are_shifted, records)
 
     def read(self, record: Record, index: int) -> Sample:
         try:
-            return self._sample(record)
+            return self._sample(_with_labels(record))
         except BadRecord as problem:
             raise InputError(f"{origin_of(self.records, index, self.source)}: {problem}.") from None
 
@@ -110,6 +112,12 @@ class SampleReader:
         if length and positions[0] != 0:
             raise BadRecord(f"position_ids must start at 0, not {positions[0]}")
         return Sample(ids[:length], targets[:length], positions[:length])
+
+
+def _with_labels(record: Record) -> Record:
+    if record.get("labels") is None and record.get("target_ids") is not None:
+        return {**record, "labels": record["target_ids"]}
+    return record
 
 
 def _has_square_mask(record: Record, stored: int) -> bool:

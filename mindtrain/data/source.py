@@ -30,6 +30,8 @@ class DataSource:
     workers: int = 1
     eod_reset: bool = False
     """Whether the model's config asks for document boundaries."""
+    lengths_vary: bool = False
+    """Whether the recipe says that stored rows differ in length, so that none may be taken to be like the first."""
     model: Any = None
     """The model's config, for datasets whose rows depend on more of it."""
     conversations: ConversationKeys = ConversationKeys()

@@ -24,7 +24,7 @@ def probabilities(logits: np.ndarray, settings: GenerationKeys) -> np.ndarray:
     if settings.top_p < 1:
         order = np.argsort(-weights, kind="stable")
         before = np.cumsum(weights[order]) - weights[order]
-        weights[order[before >= settings.top_p * weights.sum()]] = 0
+        weights[order[1:][before[1:] >= settings.top_p * weights.sum()]] = 0
     return weights / weights.sum()
 
 

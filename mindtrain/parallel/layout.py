@@ -168,7 +168,7 @@ def _chunks_and_schedule(recipe: Recipe) -> tuple[int, str]:
     """Either key turns interleaving on. Like `micro_batch_num`, they mean nothing without a pipeline."""
     if recipe.parallel_config.pipeline_stage == 1:
         return 1, ONE_F_ONE_B
-    schedule = recipe.parallel.pipeline_config.pipeline_scheduler
+    schedule = recipe.parallel.pipeline_config.schedule
     return recipe.model.pp_interleave_num or (2 if schedule == ZERO_BUBBLE_V else 1), schedule
 
 

@@ -41,6 +41,8 @@ def build_datasets(
     builder, datasets, problems = _Builder(recipe, choice, task, sample_size), {}, Problems()
     used = (TRAIN,) * recipe.trains + (EVAL,) * recipe.evaluates
     for key in (TRAIN,) if used and recipe.holds_out else used:
+        if getattr(recipe, key) is None:
+            continue  # This was reported as the recipe was read.
         with problems.collect():
             datasets[key] = builder.build(key)
     if recipe.holds_out and datasets:
@@ -113,6 +115,8 @@ class _Builder:
             config = self.choice.config
             of_model = config.model_dump(include={"vocab_size", "seq_length", "ignore_token_id", "eod_reset"})
             of_model["model"] = config
+            if section.eod_reset is False and "eod_reset" not in config.model_fields_set:
+                of_model["eod_reset"] = False  # What the recipe writes wins over a family's default.
         return DataSource(
             key,
             section,
@@ -122,6 +126,7 @@ class _Builder:
             conversations=recipe.conversations,
             workers=min(section.num_parallel_workers or 1, usable_cores()),
             sample_size=self.sample_size,
+            lengths_vary=recipe.model.is_dynamic or section.dynamic_batch,
             **of_model,
         )
 

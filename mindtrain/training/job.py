@@ -19,7 +19,10 @@ from mindtrain.checkpoint.choosing import NotFetched, starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Pace
 from mindtrain.checkpoint.sources import WeightSource
+from mindtrain.config.mending import mend
+from mindtrain.config.notes import notes_on
 from mindtrain.config.recipe import with_overrides
+from mindtrain.config.schema import parse
 from mindtrain.config.sections import Recipe
 from mindtrain.data.members import is_sampled, widest
 from mindtrain.data.sampler import Sampler
@@ -76,6 +79,8 @@ class Job:
     missing_weights: tuple[str, ...] = ()
     unfetched_weights: tuple[str, ...] = ()
     """These three describe absent inputs. They are apart from `problems` because a rehearsal can do without them."""
+    is_mended: bool = False
+    """Whether faulty keys were taken out of `recipe` to look for more problems. Its sizes may then be wrong."""
     resume_candidates: tuple[Path, ...] = ()
     """The checkpoints that the run may resume from, newest first."""
     layout: Layout = None  # type: ignore[assignment]
@@ -147,33 +152,58 @@ def prepare_job(
     fetch: bool = True,
     known_problems: Sequence[str] = (),
     sample_size: int | None = None,
+    is_thorough: bool = False,
 ) -> Job:
     """Check all that can be checked, cheapest first, and gather the problems instead of stopping at the first.
 
     `rows` replaces the shape that the recipe implies, for a caller that does not read the inputs.
     With `sample_size`, a loader may read only that many records, unless the data must be compared with a checkpoint's.
+    A job that has problems has its data read only if it `is_thorough`, since that may take long.
     """
     require_within_limits(recipe)
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
-    job = _with_keys_checked(Job(recipe).with_problems(*known_problems))
-    job = _with_sums_that_compile(_with_layout_and_model(job, devices, chip))
-    job = _with_datasets(job, sample_size, rows)
-    if job.choice is None or (recipe.predicts and job.layout is None):
-        return job
-    job = with_meta_model(_with_rows(job, rows), chip)
-    if job.meta_model is None:
-        return job
+    job = _described(Job(recipe).with_problems(*known_problems), devices, chip, rows, sample_size)
     if not reads_inputs:
-        return _with_columns_checked(job)
+        return job if job.meta_model is None else _with_columns_checked(job)
 
-    job = _with_weights(job, fetch)
-    if job.problems.found:
-        return job
+    for note in notes_on(recipe):
+        logger.warning(note)
+    if job.meta_model is not None:
+        job = _with_weights(job, fetch)
+    if job.problems.found or job.meta_model is None:
+        return _with_data_loaded(job) if is_thorough and job.choice else job
     if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
         job = _with_datasets(job, None, rows)  # A fingerprint covers every record, so a sample will not do.
     loaded = _with_rows_of_datasets(_with_data_loaded(job))
     return _with_columns_checked(loaded if loaded.rows == job.rows else with_meta_model(loaded, chip))
+
+
+def _described(blank: Job, devices: int | None, chip: str, rows: RowShape | None, sample_size: int | None) -> Job:
+    """Return the job with all that follows from its recipe alone.
+
+    A faulty key keeps its class from being built, which would hide what else is wrong with that class and with all
+    that depends on it. So the work is done again without the faulty keys, for as long as there are any.
+    """
+    job = _with_sums_that_compile(_with_layout_and_model(_with_keys_checked(blank), devices, chip))
+    job = _with_datasets(job, sample_size, rows)
+    if job.choice is not None and not (job.recipe.predicts and job.layout is None):
+        job = with_meta_model(_with_rows(job, rows), chip)
+    if not job.problems.found or not (mended := mend(blank.recipe.model_dump(by_alias=True), job.problems.found)):
+        return job
+    try:
+        recipe = parse(Recipe, mended.values)
+    except InputError:
+        return job
+    if recipe == blank.recipe:  # The faulty value is the default, so taking it out changes nothing.
+        return job
+    rest = _described(Job(recipe, is_mended=True), devices, chip, rows, sample_size)
+    return replace(rest, problems=job.problems).with_problems(*mended.independent(rest.problems.found))
+
+
+def require_sound_keys(recipe: Recipe, devices: int | None = None) -> None:
+    """Raise an InputError for all that is wrong with a recipe, short of its data and weights."""
+    prepare_job(recipe, devices, reads_inputs=False).problems.raise_any()
 
 
 def on_one_cpu(job: Job) -> Job:
@@ -295,6 +325,8 @@ def _with_data_loaded(job: Job) -> Job:
     for key, dataset in job.datasets.items():
         with problems.collect(), problems.collect(MissingInput, missing[key]):
             dataset.load()
+            if job.problems.found:
+                continue  # The layout may be unknown or wrong, so the rows are not shared out.
             samplers[key] = sampler_for(recipe, key, dataset, job.layout.global_batch)
             if checkpoint := _checkpoint_on_held_out_rows(job):
                 require_unseen(recipe, dataset, checkpoint)

@@ -13,7 +13,7 @@ from mindtrain.kernels.each import copy_into
 class DynamicScale(Section):
     type: Literal["DynamicLossScaleUpdateCell"]
     loss_scale_value: Annotated[Number, Field(ge=1)] = 2.0**32
-    scale_factor: Annotated[Number, Field(gt=1)] = 2.0
+    scale_factor: Annotated[Number, Field(ge=1)] = 2.0
     scale_window: Count = 1000
 
 

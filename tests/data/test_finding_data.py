@@ -120,5 +120,5 @@ def test_prepared_pairs_that_lost_a_file_are_refused():
 
 def test_minddataset_refuses_the_keys_of_text_files_for_mindrecord_files():
     section = Dataset(data_loader={"type": "MindDataset", "dataset_dir": "rows", "encoding": "gbk"})
-    with pytest.raises(InputError, match="train_dataset.data_loader.encoding: it is for pairs of text"):
+    with pytest.raises(InputError, match="train_dataset.data_loader.encoding: it is for files of text"):
         CausalLanguageModelDataset(DataSource("train_dataset", section, vocab_size=10)).load()

@@ -7,11 +7,13 @@ for any model's config, and `dataset.key` for either dataset section.
 from collections.abc import Mapping
 from typing import Any
 
-from mindtrain.config.upstream import model_keys, run_keys, text_keys
+from mindtrain.config.upstream import data_keys, family_keys, generation_keys, model_keys, run_keys, text_keys
+from mindtrain.config.upstream.pending import Pending
 from mindtrain.errors import Problems
 
-WITHOUT_EFFECT = run_keys.WITHOUT_EFFECT | model_keys.WITHOUT_EFFECT | text_keys.WITHOUT_EFFECT
-PENDING = run_keys.PENDING | model_keys.PENDING | text_keys.PENDING
+_TABLES = (run_keys, data_keys, generation_keys, family_keys, model_keys, text_keys)
+WITHOUT_EFFECT: dict[str, str] = {key: reason for table in _TABLES for key, reason in table.WITHOUT_EFFECT.items()}
+PENDING: dict[str, Pending] = {key: pending for table in _TABLES for key, pending in table.PENDING.items()}
 
 
 def set_aside(values: Mapping[str, Any], key: str, owner: str, problems: Problems) -> dict[str, Any]:

@@ -10,6 +10,11 @@ class Pending(NamedTuple):
     feature: str
 
 
+def each(reason: str, owner: str, *keys: str) -> dict[str, str]:
+    """Return the entries of a table of keys without effect, for several keys of one section or class."""
+    return {f"{owner}.{key}".lstrip("."): reason for key in keys}
+
+
 def when_set(feature: str) -> Pending:
     return Pending(lambda value: bool(value) and str(value).lower() not in ("false", "none"), feature)
 

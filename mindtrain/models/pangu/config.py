@@ -1,10 +1,11 @@
 """PanGu-alpha's settings. Those about the layout are moved to their own sections as a recipe loads."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mindtrain.config.schema import Count, Dtype, Index
 from mindtrain.models.base import SETTINGS_KEY
@@ -22,6 +23,7 @@ _ARGUMENTS = (
 )  # fmt: skip
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _GPT2_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+_MINDFORMERS_DROPOUTS = ("embedding_dropout_prob", "hidden_dropout_rate", "attention_dropout_rate")
 
 
 @register("config", "PANGUALPHAConfig", "PanguAlphaConfig", "pangu_alpha")
@@ -31,6 +33,7 @@ class PANGUALPHAConfig(GptConfig):
         "n_embd": "hidden_size",
         "activation_function": "hidden_act",
         "resid_pdrop": "dropout_rate",
+        **dict.fromkeys(_MINDFORMERS_DROPOUTS, "dropout_rate"),
     }
     architecture: ClassVar[str] = "PanguAlphaForCausalLM"
     other_architectures: ClassVar[tuple[str, ...]] = ("PanguAlphaHeadModel",)
@@ -57,6 +60,8 @@ class PANGUALPHAConfig(GptConfig):
     hidden_size: Count = 768
     num_hidden_layers: Count = 12
     num_attention_heads: Count = 12
+    ffn_hidden_size: Count | None = Field(None, exclude=True)
+    """The MLP's width, as MindFormers gives it. It sets `expand_ratio`."""
     dropout_rate: DropoutRate = 0.1
     compute_dtype: Dtype = "float16"
     eod_reset: bool = True
@@ -80,6 +85,16 @@ class PANGUALPHAConfig(GptConfig):
             f"  {name}: {'as the recipe says' if value is None else repr(value)}" for name, value in values.items()
         )
         return "\n".join([type(self).__name__, *lines])
+
+    @classmethod
+    def respell(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """MindFormers has three dropout rates, and leaves one that is not written at 0.1. Here there is one for all."""
+        written = {key: values[key] for key in _MINDFORMERS_DROPOUTS if values.get(key) is not None}
+        if written and len({str(written.get(key, 0.1)).removesuffix(".0") for key in _MINDFORMERS_DROPOUTS}) > 1:
+            raise ValueError(
+                f"{', '.join(_MINDFORMERS_DROPOUTS)} differ, but there is one rate for all. Make them equal"
+            )
+        return super().respell(values)
 
     @classmethod
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
@@ -116,6 +131,24 @@ class PANGUALPHAConfig(GptConfig):
         if isinstance(values, dict) and values.get("n_positions") and not values.get("seq_length"):
             return values | {"seq_length": values["n_positions"]}
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _width_as_ratio(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not str(values.get("ffn_hidden_size")).isdecimal():
+            return values
+        own = cls.respell(values)
+        width, size = (
+            int(own["ffn_hidden_size"]),
+            str(own.get("hidden_size") or cls.model_fields["hidden_size"].default),
+        )
+        if not (size.isdecimal() and int(size) and width):
+            return values  # The key's own check reports this.
+        if width % int(size):
+            raise ValueError(f"ffn_hidden_size {width} should be a multiple of hidden_size {size}")
+        if str(ratio := own.get("expand_ratio") or width // int(size)) != str(width // int(size)):
+            raise ValueError(f"ffn_hidden_size {width} is not expand_ratio {ratio} x hidden_size {size}")
+        return values | {"expand_ratio": width // int(size)}
 
     @field_validator("compute_dtype", "params_dtype", mode="before")
     @classmethod

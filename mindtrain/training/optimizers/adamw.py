@@ -51,7 +51,7 @@ class AdamW(_Adam):
         super().__init__(weights, kernels, betas, eps, weight_decay, bias_correction=True)
 
 
-@register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay")
+@register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay", "FusedAdamWeightDecay")
 class FP32StateAdamWeightDecay(_Adam):
     """AdamW with no bias correction, as in MindFormers."""
 

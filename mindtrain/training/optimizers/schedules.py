@@ -49,9 +49,23 @@ class LinearWithWarmUpLR(ConstantWarmUpLR):
 
 @register("schedule", "CosineWithWarmUpLR", "cosine")
 class CosineWithWarmUpLR(ConstantWarmUpLR):
-    def __init__(self, lr_end: NonNegative = 0.0, num_cycles: Positive = 0.5, **shared: Any) -> None:
+    """As in MindFormers, `decay_steps` does not shorten the cosine. The rate drops to `lr_end` at that step."""
+
+    def __init__(
+        self,
+        lr_end: NonNegative = 0.0,
+        num_cycles: Positive = 0.5,
+        decay_steps: Count | None = None,
+        decay_ratio: Fraction | None = None,
+        **shared: Any,
+    ) -> None:
         super().__init__(**shared)
         self.end, self.cycles = lr_end, num_cycles
+        self.drops_at = decay_steps if decay_ratio is None else int(decay_ratio * self.total)
+
+    def __call__(self, steps: np.ndarray) -> np.ndarray:
+        rates = super().__call__(steps)
+        return rates if self.drops_at is None else np.where(steps < self.drops_at, rates, self.end)
 
     def after_warmup(self, progress: np.ndarray) -> np.ndarray:
         height = (1 + np.cos(2 * np.pi * self.cycles * progress)) / 2
@@ -59,10 +73,9 @@ class CosineWithWarmUpLR(ConstantWarmUpLR):
 
 
 @register("schedule", "CosineWithRestartsAndWarmUpLR", "cosine_with_restarts")
-class CosineWithRestartsAndWarmUpLR(ConstantWarmUpLR):
-    def __init__(self, lr_end: NonNegative = 0.0, num_cycles: Positive = 1.0, **shared: Any) -> None:
-        super().__init__(**shared)
-        self.end, self.cycles = lr_end, num_cycles
+class CosineWithRestartsAndWarmUpLR(CosineWithWarmUpLR):
+    def __init__(self, num_cycles: Positive = 1.0, **shared: Any) -> None:
+        super().__init__(num_cycles=num_cycles, **shared)
 
     def after_warmup(self, progress: np.ndarray) -> np.ndarray:
         height = (1 + np.cos(np.pi * (self.cycles * progress % 1))) / 2

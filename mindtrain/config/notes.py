@@ -1,0 +1,17 @@
+"""One line for each thing that a recipe asks for, and that a run does in another way with the same results."""
+
+from collections.abc import Iterator
+
+from mindtrain.config.sections import Recipe
+
+
+def notes_on(recipe: Recipe) -> Iterator[str]:
+    if recipe.model.is_dynamic:
+        how = "prompts are read in pieces of one size" if recipe.predicts else "rows are padded or packed to seq_length"
+        yield f"model.model_config.is_dynamic: shapes stay static, and {how}. The results are the same."
+    pipeline = recipe.parallel.pipeline_config
+    if pipeline.pipeline_scheduler != pipeline.schedule and recipe.trains:
+        yield (
+            f"parallel.pipeline_config.pipeline_scheduler: {pipeline.pipeline_scheduler} runs as {pipeline.schedule}, "
+            "on whole rows. The results are the same, but a stage keeps more activations."
+        )
