@@ -90,7 +90,7 @@ def lookup(kind: str, name: str, key: str) -> type:
     if name in (theirs := their_classes.usable_classes(kind)):
         return their_classes.adapted(kind, name, theirs[name])
     advice = suggestion(name, {*classes, *theirs})
-    if not advice.endswith("?"):
+    if key.endswith(".type") and not advice.endswith("?"):
         advice += " A class of your own, even one that auto_register names, is imported only from register_path."
     raise InputError(f"{key}: unknown {kind} type '{name}'. {advice.strip()}")
 

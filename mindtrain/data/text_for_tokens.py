@@ -24,13 +24,16 @@ from mindtrain.splits import files_for
 logger = logging.getLogger(__name__)
 
 _TOKENS, _INSTRUCTIONS, _RUNNING_TEXT = "tokenised records", "instructions or conversations", "running text"
-_LOADERS = {
+_LOADERS: dict[str, dict[str, Any]] = {
     _TOKENS: {"type": "HFDataLoader", "path": "json"},
     _INSTRUCTIONS: {"type": "HFDataLoader", "path": "json", "handler": [{"type": "AlpacaInstructDataHandler"}]},
     _RUNNING_TEXT: {"type": "TextCorpusDataLoader"},
 }
-_FIELDS = {_TOKENS: ("input_ids",), _INSTRUCTIONS: (*fields.MESSAGES, *fields.QUESTION, *fields.ANSWER)}
-_FIELDS |= {_RUNNING_TEXT: ("text",)}
+_FIELDS = {
+    _TOKENS: ("input_ids",),
+    _INSTRUCTIONS: (*fields.MESSAGES, *fields.QUESTION, *fields.ANSWER),
+    _RUNNING_TEXT: ("text",),
+}
 """In this order, because instructions often come with a `text` that repeats them."""
 
 

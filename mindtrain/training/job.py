@@ -172,7 +172,7 @@ def prepare_job(
     if job.meta_model is not None:
         job = _with_weights(job, fetch)
     if job.problems.found or job.meta_model is None:
-        return _with_data_loaded(job) if is_thorough and job.choice else job
+        return _with_data_loaded(job) if is_thorough and job.rows else job
     if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
         job = _with_datasets(job, None, rows)  # A fingerprint covers every record, so a sample will not do.
     loaded = _with_rows_of_datasets(_with_data_loaded(job))

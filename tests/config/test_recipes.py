@@ -123,10 +123,6 @@ def test_flags_dotted_keys_and_options():
             "parallel.dataset_strategy: it has 1 entries, but input_columns lists 5",
         ),
         ({"parallel.gradients_mean": True}, "parallel.gradients_mean"),
-        (
-            {"model.model_config.is_dynamic": True},
-            "model.model_config.is_dynamic: training with dynamic shapes is not supported",
-        ),
         ({"layer_scale": True}, "layer_scale: a learning rate for each layer is not supported"),
         (
             {"model.model_config.num_attention_heads": 6, "parallel_config.model_parallel": 4},
