@@ -1,10 +1,11 @@
 """Runs `mindtrain check` on a folder of MindFormers' recipes, with only their paths supplied.
 
-    python benchmarks/upstream_recipes.py FOLDER [--only PATTERN] [--verbose] [--json FILE]
+    python benchmarks/upstream_recipes.py FOLDER [--replan] [--only PATTERN] [--verbose] [--json FILE]
 
-FOLDER holds FAMILY/name.yaml. Each path in a recipe is pointed at a stand-in, and no other key is changed. The check is
-the whole one, with the data, the tokenizer, the weights' shapes and the memory estimate. A stand-in's weights have the
-names and shapes that our own model asks for, so this says nothing about importing the published files.
+FOLDER holds FAMILY/name.yaml. Each path in a recipe is pointed at a stand-in, and no other key is changed, except that
+--replan sets `replan_to_fit`. The check is the whole one, with the data, the tokenizer, the weights' shapes and the
+memory estimate. A stand-in's weights have the names and shapes that our own model asks for, so this says nothing about
+importing the published files.
 """
 
 import argparse
@@ -32,6 +33,7 @@ from mindtrain.config.recipe import load_recipe  # noqa: E402
 from mindtrain.errors import InputError  # noqa: E402
 from mindtrain.kernels.choice import DEFAULT_CHIP  # noqa: E402
 from mindtrain.planning.fit import meta_job  # noqa: E402
+from mindtrain.tasks.building import unsplit_meta_model  # noqa: E402
 
 _USUAL_MODEL = {
     "qwen2": "Qwen2.5-7B", "qwen2_5": "Qwen2.5-7B", "qwen3": "Qwen3-8B", "qwen3_moe": "Qwen3-30B-A3B",
@@ -95,17 +97,20 @@ def data_for(values: dict[str, Any], key: str, scratch: Path) -> str:
 def tensors_of(recipe: Path, paths: dict[str, str]) -> dict[str, tuple[int, ...]]:
     """Return the names and shapes in a Hugging Face folder of the recipe's model; or none, if it cannot be built."""
     try:
-        model = meta_job(load_recipe(recipe, paths), None, DEFAULT_CHIP).meta_model
+        job = meta_job(load_recipe(recipe, paths), None, DEFAULT_CHIP)
     except InputError:
-        model = None
+        return {}
+    if job.choice is None:
+        return {}
+    model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config, job.recipe.task)
     shapes = {}
-    for name, spec in specs_of(model).items() if model else ():
+    for name, spec in specs_of(model).items():
         stored = model.weight_table.stored_as(name)
         shapes |= dict.fromkeys(stored.names, stored.unstack(spec.shape)[1])
     return shapes
 
 
-def check(recipe: Path) -> dict[str, Any]:
+def check(recipe: Path, replans: bool) -> dict[str, Any]:
     """Return the report of `mindtrain check --json`, with `passes` added."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -113,7 +118,9 @@ def check(recipe: Path) -> dict[str, Any]:
         except InputError as error:
             return {"passes": False, "errors": error.problems, "needed_to_run": [], "notes": []}
         with contextlib.redirect_stdout(printed := io.StringIO()):
-            exit_code = cli.main(["check", "--json", "--config", str(recipe), *flags])
+            exit_code = cli.main(
+                ["check", "--json", "--config", str(recipe), *flags, *["--replan_to_fit=True"] * replans]
+            )
     report = json.loads(printed.getvalue().replace(scratch, "STAND_IN"))
     return report | {"passes": exit_code == 0 and not report["needed_to_run"]}
 
@@ -121,6 +128,9 @@ def check(recipe: Path) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "--replan", action="store_true", help="let a layout that would not run give way to one that does"
+    )
     parser.add_argument("--only", default="", help="a regular expression that FAMILY/name must hold")
     parser.add_argument("--verbose", action="store_true", help="show each recipe's notes too")
     parser.add_argument("--json", type=Path, help="a file to write every report to")
@@ -129,9 +139,11 @@ def main() -> int:
     reports = {}
     for name in (name for name in names if re.search(options.only, name)):
         started = time.perf_counter()
-        reports[name] = report = check(names[name])
+        reports[name] = report = check(names[name], options.replan)
         peak = max((stage["total_mib"] for stage in report.get("estimated_memory", ())), default=0)
-        memory = f"{peak:,} of {report['memory_cap_mib']:,.0f} MiB, " if peak else ""
+        is_replanned = any(note.startswith("replan_to_fit") for note in report["notes"])
+        memory = "on another layout, " * is_replanned
+        memory += f"{peak:,} of {report['memory_cap_mib']:,.0f} MiB, " if peak else ""
         print(f"{'pass' if report['passes'] else 'FAIL'}  {name} ({memory}{time.perf_counter() - started:.1f} s)")
         lines = [*report["errors"], *report["needed_to_run"]]
         for line in lines + [f"note: {note}" for note in report["notes"] if options.verbose]:

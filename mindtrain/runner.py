@@ -19,6 +19,7 @@ from mindtrain.parallel.device import device_problems, known_chip
 from mindtrain.parallel.layout import launched_ranks
 from mindtrain.planning.fit import CPU, meta_job, refuse_what_cannot_fit, states_its_rows
 from mindtrain.planning.host import workers_known_here
+from mindtrain.planning.replanning import replanned
 from mindtrain.training.job import Job, prepare_job
 from mindtrain.training.profiling import profile_problems
 from mindtrain.training.run_folder import RunFolder, make_output_dir
@@ -45,6 +46,7 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
     found_chip = None if on_cpu else known_chip()
     knows_memory, chip, workers = on_cpu or found_chip, found_chip or DEFAULT_CHIP, workers_known_here(ranks)
     with phase("opening the weights and preparing the data"):
+        recipe = replanned(recipe, ranks, chip)
         if knows_memory and not problems and (without_inputs := meta_job(recipe, ranks, chip)).meta_model is not None:
             refuse_what_cannot_fit(without_inputs, chip, workers, states_its_rows(without_inputs))
         if mirror and recipe.trains and not problems:

@@ -43,12 +43,14 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report, is_mended
     from mindtrain.parallel.device import speed_up_problems
     from mindtrain.parallel.layout import launched_ranks
     from mindtrain.planning.fit import CPU, fit_of, meta_job, states_its_rows
+    from mindtrain.planning.replanning import replanned
     from mindtrain.planning.subject import Subject
     from mindtrain.training.job import TRAIN, prepare_job
     from mindtrain.training.profiling import profile_problems
     from mindtrain.training.same_run import check_resume
 
     devices, on_cpu = options.devices or launched_ranks(), recipe.context.device_target == CPU
+    recipe = recipe if is_mended else replanned(recipe, devices, options.chip)
     workers = options.local_worker_num or devices or 1
     if on_cpu and (without_inputs := meta_job(recipe, devices, options.chip)).meta_model is not None:
         fit = fit_of(without_inputs, options.chip, workers, states_its_rows(without_inputs))

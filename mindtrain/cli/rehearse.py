@@ -21,11 +21,13 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.parallel.cards import CardMemory
     from mindtrain.parallel.layout import launched_ranks
     from mindtrain.planning.memory import estimate_memory
+    from mindtrain.planning.replanning import replanned
     from mindtrain.planning.subject import Subject
     from mindtrain.rehearsal.rehearse import for_ascend, rehearse_and_estimate
     from mindtrain.training.job import prepare_job
 
-    job = prepare_job(for_ascend(recipe), options.devices or launched_ranks(), options.chip, fetch=False)
+    devices = options.devices or launched_ranks()
+    job = prepare_job(replanned(for_ascend(recipe), devices, options.chip), devices, options.chip, fetch=False)
     job.problems.raise_any()
     if absent_stages := set(options.stages or ()) - set(range(job.layout.pp)):
         raise InputError(f"--stages: there is no stage {min(absent_stages)}; the job's are 0 to {job.layout.pp - 1}.")

@@ -292,6 +292,7 @@ class Recipe(OperationKeys):
     parallel_config: Degrees = Degrees()
     micro_batch_interleave_num: Count = 1
     recompute_config: Recompute = Recompute()
+    replan_to_fit: bool = False
     only_save_strategy: bool = False
 
     @field_validator("processor", mode="before")

@@ -53,6 +53,12 @@ def remedies(job: Job, chip: str) -> list[Remedy]:
     return list(filter(None, found))
 
 
+def on_same_devices(job: Job, chip: str) -> Remedy | None:
+    """Return the quickest layout that fits the job's own devices at its own global batch, if there is one."""
+    tried = (_if_it_fits(job, chip, _changes_for(job, plan)) for plan in _plans(job, chip, may_grow=False))
+    return next(filter(None, tried), None)
+
+
 def _ways_to_keep_less(job: Job) -> Iterator[dict[str, Any]]:
     """Yield ever slower changes that keep the devices and the global batch."""
     yield {}
@@ -67,21 +73,25 @@ def _layout_changes(job: Job, chip: str) -> Iterator[dict[str, Any]]:
     if not job.recipe.use_parallel:
         yield {"use_parallel": True}  # The recipe may hold a good layout that is only switched off.
     for plan in _plans(job, chip):
-        yield {key: value for key, value in plan.overrides().items() if _present_value(job, key) != value}
+        yield _changes_for(job, plan)
 
 
-def _plans(job: Job, chip: str) -> Iterator[Plan]:
-    """Yield the best plans for the job's own devices, and then for ever more."""
+def _changes_for(job: Job, plan: Plan) -> dict[str, Any]:
+    return {key: value for key, value in plan.overrides().items() if _present_value(job, key) != value}
+
+
+def _plans(job: Job, chip: str, may_grow: bool = True) -> Iterator[Plan]:
+    """Yield the best plans for the job's own devices, and then, if it `may_grow`, for ever more."""
     single = _changed(job, chip, without_layout(job.recipe))
     if single is None:
         return
     layout, predicts = job.layout, job.recipe.predicts
     search = Search(single, layout.micro_rows if predicts else layout.global_batch, chip)
-    sizes = [layout.ranks, *(size for size in _CLUSTER_SIZES if size > layout.ranks)]
+    sizes = [layout.ranks, *(size for size in _CLUSTER_SIZES if size > layout.ranks and may_grow)]
     for devices in sizes:
         yield from itertools.islice(search.ranked(devices), _PLANS_TRIED_A_SIZE)
     # A small batch has too few rows to fill a pipeline. Changing it changes the run, so it is the last resort.
-    for devices in (size for size in sizes if size > layout.global_batch and not predicts):
+    for devices in (size for size in sizes if size > layout.global_batch and may_grow and not predicts):
         yield from itertools.islice(search.at_global_batch(devices).ranked(devices), _PLANS_TRIED_A_SIZE)
 
 
