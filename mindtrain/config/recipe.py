@@ -12,6 +12,7 @@ from mindtrain.config.files import find_recipe, read_recipe, with_fallback_confi
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.mending import Mended, mend
 from mindtrain.config.mixing import check_mixing
+from mindtrain.config.older_moe import move_balancing_callback
 from mindtrain.config.overrides import apply_override
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import Recipe
@@ -28,7 +29,7 @@ from mindtrain.errors import InputError, Problems, without_url_secrets
 
 _OWN_OWNERS = (
     "model", "trainer", "runner_config", "context", "context.jit_config", "parallel", "parallel_config",
-    "recompute_config",
+    "recompute_config", "moe_config",
 )  # fmt: skip
 _SECTION_OWNERS = {key: key for key in _OWN_OWNERS} | {"train_dataset": "dataset", "eval_dataset": "dataset"}
 """Each section that has keys in the tables of MindFormers' keys, with its name there."""
@@ -99,6 +100,7 @@ def _translated(values: Mapping[str, Any], problems: Problems) -> dict[str, Any]
     """Return the values under our own keys, without those that the tables of MindFormers' keys have."""
     kept = without_auto_register(with_prediction_keys_moved(with_fallback_config(values)))
     kept = set_aside(kept, "", "", problems)
+    move_balancing_callback(kept, problems)
     for key, owner in _SECTION_OWNERS.items():
         _set_aside_within(kept, key, owner, problems)
     for key in GENERATION_SECTIONS:
