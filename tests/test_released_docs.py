@@ -10,6 +10,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -250,7 +251,9 @@ COMMANDS = [
 def test_a_documented_command_and_its_flags_are_understood(line, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("toy.txt").write_text("One document.\n")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=OSError))
     assert main(shlex.split(line)) == 2
     printed = capfd.readouterr()
     errors = json.loads(printed.out)["errors"] if "--json" in line else printed.err.split("error: ")[1:]
-    assert ["absent" in error for error in errors] == [True], errors
+    # The rest of the recipe is checked in the same run, and the files that the command names are not here.
+    assert "absent" in errors[0] and all("folder '" in each or "not a folder" in each for each in errors[1:]), errors

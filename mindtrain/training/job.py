@@ -80,7 +80,7 @@ class Job:
     unfetched_weights: tuple[str, ...] = ()
     """These three describe absent inputs. They are apart from `problems` because a rehearsal can do without them."""
     is_mended: bool = False
-    """Whether faulty keys were taken out of `recipe` to look for more problems. Its sizes may then be wrong."""
+    """Whether faulty keys were taken out of the model's section to look for more problems. Its sizes may then be wrong."""
     resume_candidates: tuple[Path, ...] = ()
     """The checkpoints that the run may resume from, newest first."""
     layout: Layout = None  # type: ignore[assignment]
@@ -197,7 +197,8 @@ def _described(blank: Job, devices: int | None, chip: str, rows: RowShape | None
         return job
     if recipe == blank.recipe:  # The faulty value is the default, so taking it out changes nothing.
         return job
-    rest = _described(Job(recipe, is_mended=True), devices, chip, rows, sample_size)
+    is_mended = blank.is_mended or recipe.model != blank.recipe.model
+    rest = _described(Job(recipe, is_mended=is_mended), devices, chip, rows, sample_size)
     return replace(rest, problems=job.problems).with_problems(*mended.independent(rest.problems.found))
 
 
