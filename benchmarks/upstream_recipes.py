@@ -141,8 +141,8 @@ def main() -> int:
         started = time.perf_counter()
         reports[name] = report = check(names[name], options.replan)
         peak = max((stage["total_mib"] for stage in report.get("estimated_memory", ())), default=0)
-        is_replanned = any(note.startswith("replan_to_fit") for note in report["notes"])
-        memory = "on another layout, " * is_replanned
+        report["is_replanned"] = any(note.startswith("replan_to_fit") for note in report["notes"])
+        memory = "on another layout, " * report["is_replanned"]
         memory += f"{peak:,} of {report['memory_cap_mib']:,.0f} MiB, " if peak else ""
         print(f"{'pass' if report['passes'] else 'FAIL'}  {name} ({memory}{time.perf_counter() - started:.1f} s)")
         lines = [*report["errors"], *report["needed_to_run"]]
@@ -151,7 +151,9 @@ def main() -> int:
         sys.stdout.flush()
     if options.json:
         options.json.write_text(json.dumps(reports, indent=2))
-    print(f"{sum(report['passes'] for report in reports.values())} of {len(reports)} recipes pass.")
+    passing = [report for report in reports.values() if report["passes"]]
+    replanned = f", {sum(report['is_replanned'] for report in passing)} of them on another layout" * options.replan
+    print(f"{len(passing)} of {len(reports)} recipes pass{replanned}.")
     return 0 if reports else 1
 
 

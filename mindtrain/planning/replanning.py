@@ -13,8 +13,6 @@ from mindtrain.planning.remedies import on_same_devices
 
 logger = logging.getLogger(__name__)
 
-_OF_A_LAYOUT = ("parallel_config", "recompute_config", "model.model_config.offset")
-
 
 def replanned(recipe: Recipe, devices: int | None, chip: str) -> Recipe:
     """Return the recipe as it is, unless it asks for this, needs it, and there is a layout that fits."""
@@ -22,7 +20,7 @@ def replanned(recipe: Recipe, devices: int | None, chip: str) -> Recipe:
         return recipe
     job = meta_job(recipe, devices, chip)
     problems = job.problems.found
-    if None in (job.layout, job.choice, job.rows) or not all(each.startswith(_OF_A_LAYOUT) for each in problems):
+    if None in (job.layout, job.choice, job.rows) or not all(each.startswith("parallel_config") for each in problems):
         return recipe  # Another layout would not help, and the problems are reported when the job is prepared.
     if not problems and fit_of(job, chip, 1).fits:
         return recipe

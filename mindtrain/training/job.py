@@ -80,7 +80,7 @@ class Job:
     unfetched_weights: tuple[str, ...] = ()
     """These three describe absent inputs. They are apart from `problems` because a rehearsal can do without them."""
     is_mended: bool = False
-    """Whether faulty keys were taken out of the model's section to look for more problems. Its sizes may then be wrong."""
+    """Whether faulty keys of the model were taken out to look for more problems. Its sizes may then be wrong."""
     resume_candidates: tuple[Path, ...] = ()
     """The checkpoints that the run may resume from, newest first."""
     layout: Layout = None  # type: ignore[assignment]

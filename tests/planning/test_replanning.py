@@ -13,14 +13,15 @@ LAYOUT = {"data_parallel": 1, "model_parallel": 4, "context_parallel": 1, "pipel
 def check(capsys, *words):
     flags = [f"--model.model_config.{key}={value}" for key, value in SMALL.items()]
     flags += [f"--parallel_config.{key}={value}" for key, value in LAYOUT.items()]
-    flags += ["--runner_config.gradient_accumulation_steps=1", "--batch_size=1", "--pretrained_model_dir="]
+    flags += ["--runner_config.gradient_accumulation_steps=1", "--batch_size=4", "--pretrained_model_dir="]
+    flags += ["--recompute_config.recompute=False"]
     main(["check", "--json", "--config=qwen3/finetune_8b", *flags, *words])
     return json.loads(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
     ("fault", "devices", "batch"),
-    [(["--batch_size=128"], 4, 128), (["--parallel_config.model_parallel=8"], 8, 1)],
+    [(["--batch_size=128"], 4, 128), (["--parallel_config.model_parallel=8"], 8, 4)],
 )
 def test_a_layout_that_would_not_run_gives_way(capsys, fault, devices, batch):
     assert not check(capsys, *fault)["fits"]
