@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request
+from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request, with_questions
 from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.sections import Recipe
@@ -69,6 +69,9 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report, is_mended
             request = read_request(job, sample_size)
             job = request.job
             report |= of_request(request, options.samples)
+    if job.metrics and job.meta_model and not (problems.found or missing_data):
+        with problems.collect(), problems.collect(MissingInput, missing_data):
+            job = with_questions(job, report, options, sample_size, workers)
     if job.layout and not is_mended:
         report |= _of_layout(job)
     if job.meta_model and not is_mended:
