@@ -83,11 +83,11 @@ def data_for(values: dict[str, Any], key: str, scratch: Path) -> str:
         return files.instructions(scratch / f"{key}.json")
     if metric not in ("PromptAccMetric", "EmF1Metric", "ADGENMetric"):
         return files.mindrecords(scratch / key, files.token_row(at(values, f"{key}.input_columns") or ["input_ids"]))
-    # These metrics' rows are padded to the model's length, and a classifier's has one text for each label.
+    # These metrics' rows are padded to the model's length, and hold the answer apart or one text for each label.
     settings = at(values, "model.model_config")
     padded = np.full(settings["seq_length"], settings.get("pad_token_id") or 0)
     padded[:8] = np.arange(20, 28)
-    row = {"input_ids": padded, "labels": padded}
+    row = {"input_ids": padded, "labels": np.where(padded == padded[-1], padded, padded + 10)}
     if metric == "PromptAccMetric":
         texts = np.tile(padded, settings["num_labels"])
         row = {"input_ids": texts, "attention_mask": texts != padded[-1], "labels": np.zeros(1)}
