@@ -84,7 +84,7 @@ class _StartingCheckpoint(Checkpoint):
     def __init__(self, folder: Path, model: Model) -> None:
         super().__init__(folder)
         specs, spare = specs_of(model), model.replaced_weights
-        found = {name: shape for name, shape in self.shapes.items() if "/" not in name and name not in spare}
+        found = {name: shape for name, shape in self.weights_for(model).items() if name not in spare}
         self.absent = [name for name, spec in specs.items() if spec.is_new and name not in found]
         if self.absent:
             require_shapes({name: spec.shape for name, spec in specs.items() if name not in self.absent}, found, folder)

@@ -84,6 +84,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report, is_mended
     if job.choice and not is_mended:
         subject = Subject.of(job)
         report |= subject.as_report()
+        report["needed_to_run"] += job.choice.unfetched
         _judge_unfetched_weights(job, subject, report, problems)
     with problems.collect():
         job = check_resume(job)

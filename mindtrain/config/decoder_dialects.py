@@ -130,7 +130,7 @@ def _biases(keys: Translated, values: Mapping[str, Any]) -> dict[str, bool]:
 
 def _rope(keys: Translated, known: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
     given, asked = keys.scaling_factor, keys.position_embedding_type
-    scaling = dict(given) if isinstance(given, dict) else {"factor": given or 1.0}
+    scaling: dict[str, Any] = dict(given) if isinstance(given, dict) else {"factor": given or 1.0}
     # DeepSeek-V3's recipes may leave the method out, and only YaRN has a beta_fast.
     kind = _ROPE_TYPES.get(keys.extend_method or "") or ("yarn" if "beta_fast" in scaling else None)
     kind = kind or (asked if asked in ("yarn", "llama3") else None)

@@ -95,8 +95,9 @@ class CausalMask(Mask):
 
     def blocked(self, positions: Tensor, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
         # Padding looks back from the last real token, so that a window always leaves it a key.
-        is_narrowed = self.masks_padding and self.window is not None
-        queries = ops.minimum(self.columns, ops.maximum(lengths - 1, 0)) if is_narrowed else self.columns
+        queries = self.columns
+        if self.window is not None and lengths is not None:
+            queries = ops.minimum(queries, ops.maximum(lengths - 1, 0))
         blocked = _out_of_reach(self.columns, queries, self.window)
         if self.packed:
             samples = sample_numbers(positions)

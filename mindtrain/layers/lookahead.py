@@ -31,7 +31,8 @@ def _further_on(column: Tensor, positions: Tensor, depth: int, past_the_end: int
 class LookaheadEmbedding(Layer):
     def __init__(self, setup: Setup, table: ms.Parameter, depth: int) -> None:
         super().__init__()
-        self.depth, self.embedding = depth, Embedding(setup, *table.spec.shape, table=table)
+        words, hidden_size = table.spec.shape
+        self.depth, self.embedding = depth, Embedding(setup, words, hidden_size, table=table)
         self.later_tokens = setup.mesh.per_rank(self.local, [ROWS, ROWS], Output(ROWS, ms.int32))
 
     def construct(self, input_ids: Tensor, positions: Tensor) -> Tensor:

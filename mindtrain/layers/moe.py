@@ -153,7 +153,7 @@ class MixtureOfExperts(Layer):
         self.experts = Experts(setup, hidden_size, width, routing)
         self.router = Router(setup, hidden_size, routing, self.experts.route_split)
         self.has_shared = shared is not None
-        if self.has_shared:
+        if shared is not None:
             self.shared, self.add = shared, Add(setup, Output(setup.mesh.hidden, setup.precision.compute))
 
     def construct(self, x: Tensor, lengths: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:

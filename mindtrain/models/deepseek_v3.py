@@ -1,7 +1,6 @@
 """DeepSeek-V3: latent attention, experts chosen by biased sigmoid scores within groups, and multi-token prediction."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any, ClassVar
 
 from pydantic import model_validator
@@ -67,14 +66,14 @@ class DeepseekV3Config(LookaheadConfig):
     @property
     def attention(self) -> LatentSizes:
         scaling = self.rope_scaling
-        own = {
+        own: dict[str, Any] = {
             "head_dim": self.qk_nope_head_dim + self.qk_rope_head_dim,
             "rotary_dim": self.qk_rope_head_dim,
             "value_dim": self.v_head_dim,
             "pads_values": self.pad_v_heads,
             "score_factor": scaling.magnitude(scaling.mscale_all_dim or 0) ** 2,
         }
-        return LatentSizes(**asdict(super().attention) | own, q_rank=self.q_lora_rank, kv_rank=self.kv_lora_rank)
+        return LatentSizes(**vars(super().attention) | own, q_rank=self.q_lora_rank, kv_rank=self.kv_lora_rank)
 
     def for_transformers(self) -> dict[str, Any]:
         return super().for_transformers() | {"head_dim": self.qk_rope_head_dim, "q_lora_rank": self.q_lora_rank or None}

@@ -19,6 +19,8 @@ from mindtrain.models.published import KEY, read_configs, refuse_other_family, r
 
 logger = logging.getLogger(__name__)
 
+_Keys = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class ModelChoice:
@@ -28,6 +30,8 @@ class ModelChoice:
     published: dict[str, Any]
     generation: dict[str, Any]
     """The pretrained folder's config.json and generation_config.json, which an export starts from."""
+    unfetched: tuple[str, ...] = ()
+    """Why those could not be had, where a shipped recipe's sizes stand in. Such a model can be sized, but not run."""
 
 
 def choose_model(recipe: Recipe) -> ModelChoice:
@@ -56,11 +60,12 @@ def _require_same_maths(recipe: Recipe, config: ModelConfig, key: str, folder: s
 
 def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
     problems = Problems()
-    settings, whole, generation = _settings_and_configs(recipe, folder)
+    settings, whole, generation, unfetched = _settings_and_configs(recipe, folder)
     written = set_aside(settings, SETTINGS_KEY, "model_config", problems)
     older, name = older_moe.as_model_settings(recipe.moe_config), recipe.model.arch and recipe.model.arch.type
     with problems.collect():
-        names_its_type, defaults = bool(written.get("type") or written.get("model_type")), {}
+        names_its_type = bool(written.get("type") or written.get("model_type"))
+        defaults: dict[str, Any] = {}
         if written.get("type") == llama_family.TYPE and name in (None, *llama_family.ARCHITECTURES):
             model_type, written, defaults = llama_family.meant_by(written, older, whole)
             written["type"], name = model_type, None
@@ -82,22 +87,22 @@ def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
         if not is_suited and _is_built_in(model_class):
             raise InputError(f"model.arch.type: {name} cannot be built from a {config_class.__name__}.")
     problems.raise_any()
-    return ModelChoice(model_class, config, changes, whole, generation)
+    return ModelChoice(model_class, config, changes, whole, generation, unfetched)
 
 
-def _settings_and_configs(recipe: Recipe, folder: str) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Return the recipe's `model_config`, and the folder's config.json and generation_config.json.
+def _settings_and_configs(recipe: Recipe, folder: str) -> tuple[_Keys, _Keys, _Keys, tuple[str, ...]]:
+    """Return the recipe's `model_config`, the folder's config.json and generation_config.json, and why they are absent.
 
     Where the hub is out of reach, a shipped recipe that names the same model may know its sizes.
     """
     try:
-        return recipe.model.settings, *(read_configs(folder) if folder else ({}, {}))
+        return recipe.model.settings, *(read_configs(folder) if folder else ({}, {})), ()
     except MissingInput as error:
         if not (shipped := shipped_sizes(folder)):
             raise
         name, sizes = shipped
-        _say_once(f"{error} Its sizes are taken from the shipped recipe {name}.")
-        return merge(sizes, recipe.model.settings), {}, {}
+        _say_once(f"The hub did not supply {folder}, so its sizes are those in the shipped recipe {name}.")
+        return merge(sizes, recipe.model.settings), {}, {}, tuple(error.problems)
 
 
 @functools.cache

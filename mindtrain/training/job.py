@@ -141,7 +141,8 @@ class Job:
 
     def require_everything(self) -> None:
         """Raise an InputError unless the job can run: it has no problems, and all of its inputs are here."""
-        self.with_problems(*self.missing_weights, *self.unfetched_weights, *self.missing_data).problems.raise_any()
+        absent = *(self.choice.unfetched if self.choice else ()), *self.missing_weights, *self.unfetched_weights
+        self.with_problems(*absent, *self.missing_data).problems.raise_any()
 
     def kernels(self, chip: str | None, verifies: bool = False) -> KernelChoice:
         packs = not self.recipe.trains or is_elementwise(self.recipe.optimizer)

@@ -14,6 +14,7 @@ from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.rows import RowShape
 from mindtrain.tasks.building import build_network
+from mindtrain.training.job import prepare_job
 
 LLAMA = dict(type="LlamaConfig", vocab_size=64, hidden_size=64, num_layers=1, num_heads=4)
 EXPERTS = dict(expert_num=8, num_experts_chosen=2)
@@ -176,12 +177,14 @@ def test_weights_whose_folder_has_other_maths_than_an_older_recipe_are_refused()
         choose_model(recipe_for(settings, moe_config=older, load_checkpoint="model"))
 
 
-def test_a_shipped_recipe_is_sized_with_no_hub_in_reach(monkeypatch):
+def test_a_shipped_recipe_is_sized_but_not_run_with_no_hub_in_reach(monkeypatch):
     def unreachable(*_, **__):
         raise ConnectionError
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
     assert choose_model(load_recipe("qwen3/finetune_8b")).config.intermediate_size == 12288
+    with pytest.raises(InputError, match="'Qwen/Qwen3-8B' is not a folder, and the hub did not supply it"):
+        prepare_job(load_recipe("qwen3/finetune_8b"), None, reads_inputs=False).require_everything()
     other = load_recipe("qwen3/finetune_8b", {"pretrained_model_dir": "Qwen/Qwen3-32B"})
     assert choose_model(other).config.intermediate_size == 25600
     with pytest.raises(InputError, match="'Qwen/Qwen3-4B' is not a folder, and the hub did not supply it"):

@@ -101,7 +101,9 @@ class MllamaConfig(DecoderConfig):
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 500000.0
     attention_bias: Literal[False] = False
+    attn_proj_has_bias: Literal[False] | None = None
     mlp_bias: Literal[False] = False
+    fp32_residual_connection: Literal[False] = False
     tie_word_embeddings: Literal[False] = False
 
     @classmethod

@@ -58,7 +58,10 @@ class MllamaForConditionalGeneration(LanguageModel):
         self.is_cross = tuple(index in config.cross_attention_layers for index in range(config.num_hidden_layers))
         self.embedding = Embedding(setup, config.embedding_rows, config.hidden_size, shared_with_head=False)
         self.layers = nn.CellList(
-            [CrossBlock(config, setup, layout) if is_cross else Block(config, setup) for is_cross in self.is_cross]
+            [
+                CrossBlock(config, setup, layout) if is_cross else Block(config, setup, index=index)
+                for index, is_cross in enumerate(self.is_cross)
+            ]
         )
         self.relays = nn.CellList([Relay(setup, Output(IMAGE_STATES, setup.precision.compute)) for _ in self.is_cross])
         self.norm = RMSNorm(setup, config.hidden_size, config.rms_norm_eps)
