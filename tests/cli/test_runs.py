@@ -194,7 +194,7 @@ def test_check_says_that_48_layers_do_not_fit_eight_cards(capsys):
     words += ["--train_dataset.data_loader", json.dumps(loader), "--model.model_config.seq_length", "4096"]
     code, report = check(capsys, *words)
     assert (code, report["fits"], report["parameters"]) == (0, True, 30_532_122_624)
-    code, report = check(capsys, *words, "--parallel_config.data_parallel=2", "--parallel_config.expert_parallel=2")
+    code, report = check(capsys, *words, "--parallel_config.context_parallel=2", "--parallel_config.expert_parallel=2")
     assert (code, report["fits"]) == (1, False) and "does not fit" in report["errors"][0]
 
 

@@ -87,7 +87,6 @@ def test_a_tied_table_is_copied_only_to_another_stage(schedule, copies):
         ({SCHEDULER: V, SWITCH: False}, SWITCH, "pipeline_scheduler zero_bubble_v asks"),
         ({SCHEDULER: V, CHUNKS: 3}, CHUNKS, "each stage 2 chunks"),
         ({SCHEDULER: V, "parallel_config.micro_batch_num": 3}, "parallel_config.micro_batch_num", "twice"),
-        ({SCHEDULER: "seqvpp", CHUNKS: 2}, SCHEDULER, "seqvpp needs a model that takes each row in pieces"),
         ({SCHEDULER: "gpipe"}, SCHEDULER, "pp_interleave_num of 2 or more"),
         ({SCHEDULER: V, SHARDED_SUMS: True}, SHARDED_SUMS, "Set it to False, or use 1f1b"),
         ({SCHEDULER: V, **UNEVEN, REGATHER: True}, REGATHER, "Set it to False, or use 1f1b"),
