@@ -1,11 +1,11 @@
 """Runs `mindtrain check` on a folder of MindFormers' recipes, with only their paths supplied.
 
-    python benchmarks/upstream_recipes.py FOLDER [--replan] [--only PATTERN] [--verbose] [--json FILE]
+    python benchmarks/upstream_recipes.py FOLDER [--own-layout] [--only PATTERN] [--verbose] [--json FILE]
 
 FOLDER holds FAMILY/name.yaml. Each path in a recipe is pointed at a stand-in, and no other key is changed, except that
---replan sets `replan_to_fit`. The check is the whole one, with the data, the tokenizer, the weights' shapes and the
-memory estimate. A stand-in's weights have the names and shapes that our own model asks for, so this says nothing about
-importing the published files.
+--own-layout turns `replan_to_fit` off. The check is the whole one, with the data, the tokenizer, the weights' shapes
+and the memory estimate. A stand-in's weights have the names and shapes that our own model asks for, so this says
+nothing about importing the published files.
 """
 
 import argparse
@@ -110,7 +110,7 @@ def tensors_of(recipe: Path, paths: dict[str, str]) -> dict[str, tuple[int, ...]
     return shapes
 
 
-def check(recipe: Path, replans: bool) -> dict[str, Any]:
+def check(recipe: Path, keeps_layout: bool) -> dict[str, Any]:
     """Return the report of `mindtrain check --json`, with `passes` added."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -119,7 +119,7 @@ def check(recipe: Path, replans: bool) -> dict[str, Any]:
             return {"passes": False, "errors": error.problems, "needed_to_run": [], "notes": []}
         with contextlib.redirect_stdout(printed := io.StringIO()):
             exit_code = cli.main(
-                ["check", "--json", "--config", str(recipe), *flags, *["--replan_to_fit=True"] * replans]
+                ["check", "--json", "--config", str(recipe), *flags, *["--replan_to_fit=False"] * keeps_layout]
             )
     report = json.loads(printed.getvalue().replace(scratch, "STAND_IN"))
     return report | {"passes": exit_code == 0 and not report["needed_to_run"]}
@@ -128,9 +128,7 @@ def check(recipe: Path, replans: bool) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument(
-        "--replan", action="store_true", help="let a layout that would not run give way to one that does"
-    )
+    parser.add_argument("--own-layout", action="store_true", help="keep a layout even if it would not run")
     parser.add_argument("--only", default="", help="a regular expression that FAMILY/name must hold")
     parser.add_argument("--verbose", action="store_true", help="show each recipe's notes too")
     parser.add_argument("--json", type=Path, help="a file to write every report to")
@@ -139,7 +137,7 @@ def main() -> int:
     reports = {}
     for name in (name for name in names if re.search(options.only, name)):
         started = time.perf_counter()
-        reports[name] = report = check(names[name], options.replan)
+        reports[name] = report = check(names[name], options.own_layout)
         peak = max((stage["total_mib"] for stage in report.get("estimated_memory", ())), default=0)
         report["is_replanned"] = any(note.startswith("replan_to_fit") for note in report["notes"])
         memory = "on another layout, " * report["is_replanned"]
@@ -152,8 +150,8 @@ def main() -> int:
     if options.json:
         options.json.write_text(json.dumps(reports, indent=2))
     passing = [report for report in reports.values() if report["passes"]]
-    replanned = f", {sum(report['is_replanned'] for report in passing)} of them on another layout" * options.replan
-    print(f"{len(passing)} of {len(reports)} recipes pass{replanned}.")
+    replanned = sum(report["is_replanned"] for report in passing)
+    print(f"{len(passing)} of {len(reports)} recipes pass, {replanned} of them on another layout.")
     return 0 if reports else 1
 
 

@@ -166,7 +166,6 @@ parallel_config:
   pipeline_stage: 1
   micro_batch_num: 1
   vocab_emb_dp: False
-  gradient_aggregation_group: 4
 micro_batch_interleave_num: 1
 
 recompute_config:

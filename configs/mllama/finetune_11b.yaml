@@ -204,7 +204,6 @@ parallel_config:
   micro_batch_num: 2  # used only with a pipeline
   use_seq_parallel: True
   vocab_emb_dp: False
-  gradient_aggregation_group: 4
 micro_batch_interleave_num: 1
 
 recompute_config:

@@ -24,7 +24,7 @@ from mindtrain.config.spellings import (
     with_prediction_keys_moved,
     without_auto_register,
 )
-from mindtrain.config.upstream import set_aside
+from mindtrain.config.upstream import WITHOUT_EFFECT, set_aside
 from mindtrain.errors import InputError, Problems, without_url_secrets
 
 _OWN_OWNERS = (
@@ -33,6 +33,7 @@ _OWN_OWNERS = (
 )  # fmt: skip
 _SECTION_OWNERS = {key: key for key in _OWN_OWNERS} | {"train_dataset": "dataset", "eval_dataset": "dataset"}
 """Each section that has keys in the tables of MindFormers' keys, with its name there."""
+_LAYOUT_SECTIONS = ("parallel_config", "recompute_config")
 _SECRET_KEY = re.compile(r"(use_auth_|hf_|access_|session_)?token|storage_options|.*(secret|password|_key)")
 
 
@@ -60,9 +61,19 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     """Load a recipe from a path or a shipped name. `overrides` maps dotted keys to values."""
     values = with_prediction_keys_moved(read_recipe(find_recipe(str(name))))
     move_dataset_copies(values)
-    for key, value in (overrides or {}).items():
+    overrides = overrides or {}
+    is_layout_typed = any(key.startswith(_LAYOUT_SECTIONS) for key in overrides)
+    if values.get("replan_to_fit") is None and _is_laid_out_for_mindformers(values) and not is_layout_typed:
+        values["replan_to_fit"] = True
+    for key, value in overrides.items():
         apply_override(values, key, value)
     return parse_recipe(values)
+
+
+def _is_laid_out_for_mindformers(values: Mapping[str, Any]) -> bool:
+    """A layout with a key that only MindFormers acts on was sized by MindFormers' use of memory, and not by ours."""
+    sections = {name: keys for name in _LAYOUT_SECTIONS if isinstance(keys := values.get(name), dict)}
+    return any(f"{name}.{key}" in WITHOUT_EFFECT for name, keys in sections.items() for key in keys)
 
 
 def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:

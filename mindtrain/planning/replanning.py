@@ -13,6 +13,8 @@ from mindtrain.planning.remedies import on_same_devices
 
 logger = logging.getLogger(__name__)
 
+_TO_KEEP = "--replan_to_fit False keeps the recipe's own."
+
 
 def replanned(recipe: Recipe, devices: int | None, chip: str) -> Recipe:
     """Return the recipe as it is, unless it asks for this, needs it, and there is a layout that fits."""
@@ -27,5 +29,5 @@ def replanned(recipe: Recipe, devices: int | None, chip: str) -> Recipe:
     if (remedy := on_same_devices(job, chip)) is None:
         return recipe
     reason = problems[0] if problems else "The recipe's own layout does not fit."
-    logger.warning(f"replan_to_fit: {reason} Going on with {remedy.describe(job)}.")
+    logger.warning(f"replan_to_fit: {reason} Going on with {remedy.describe(job)}. {_TO_KEEP}")
     return with_overrides(recipe, remedy.overrides)

@@ -1,6 +1,7 @@
 """`replan_to_fit` changes a layout only where it would not run, and never the devices or the global batch."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -33,3 +34,29 @@ def test_a_layout_that_would_not_run_gives_way(capsys, fault, devices, batch):
 def test_a_layout_that_fits_is_kept(capsys):
     report = check(capsys, "--replan_to_fit=True")
     assert report["layout"].startswith("mp 4;") and not any("replan_to_fit" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("written", "typed", "is_replanned"),
+    [
+        ({}, [], True),
+        ({}, ["--use_parallel=True"], True),
+        ({}, ["--parallel_config.model_parallel=8"], False),
+        ({}, ["--replan_to_fit=False"], False),
+        ({"replan_to_fit": False}, [], False),
+        ({"parallel_config": LAYOUT | {"model_parallel": 8}}, [], False),
+    ],
+)
+def test_only_a_layout_that_was_written_for_mindformers_gives_way_unasked(capsys, written, typed, is_replanned):
+    recipe = {
+        "base_config": "qwen3/finetune_8b",
+        "pretrained_model_dir": "",
+        "model": {"model_config": SMALL},
+        "parallel_config": LAYOUT | {"model_parallel": 8, "gradient_aggregation_group": 4},
+        "recompute_config": {"recompute": False},
+    }
+    Path("recipe.yaml").write_text(json.dumps(recipe | written))
+    main(["check", "--json", "--config=recipe.yaml", *typed])
+    report = json.loads(capsys.readouterr().out)
+    assert bool(report["fits"]) == is_replanned
+    assert any(note.startswith("replan_to_fit: ") for note in report["notes"]) == is_replanned
