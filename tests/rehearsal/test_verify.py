@@ -26,7 +26,7 @@ def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
     assert [path.name for path in Path("out").iterdir()] == ["rehearsal"] and not list(Path().rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe ep recompute shallow", "qwen3 pp tied uneven interleave 910a"])
+@pytest.mark.parametrize("case", ["deepseek_v3 ep recompute", "qwen3 pp tied uneven interleave 910a"])
 def test_other_layouts_agree(case, tmp_path):
     assert sweep.verify(case, tmp_path)["verify"] < TOLERANCE
 
