@@ -35,7 +35,7 @@ model:
   model_config:
     num_nextn_predict_layers: 1  # keeps the module for speculative decoding in step with the model
     mtp_loss_factor: 0.1
-    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    # From here on is a layout that `mindtrain rehearse` shows to fit. Run `mindtrain plan` for another model or cluster.
     offset: [1, 0, 1, 0]
 
 parallel:

@@ -23,18 +23,15 @@ model:
 
   model_config:
     # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
-    pp_interleave_num: 2
-    offset: [[1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, -1]]
-
-runner_config:
-  batch_size: 2
+    pp_interleave_num: 4
+    offset: [[0, 0, 0, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 0]]
 
 parallel:
   dataset_strategy: null
 
 parallel_config:
-  data_parallel: 2
-  model_parallel: 8
+  data_parallel: 4
+  model_parallel: 4
   expert_parallel: 8
   pipeline_stage: 8
   micro_batch_num: 64

@@ -37,3 +37,7 @@ parallel_config:
   expert_parallel: 8
   pipeline_stage: 4
   micro_batch_num: 16
+
+recompute_config:
+  recompute: [[2, 2, 1, 1], [0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]]
+  select_recompute: True

@@ -18,7 +18,7 @@ model:
     rope_theta: 1000000
 
   model_config:
-    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    # From here on is a layout that `mindtrain rehearse` shows to fit. Run `mindtrain plan` for another model or cluster.
     pp_interleave_num: 3
     offset: [[0, 1], [1, 1], [1, 0]]
 

@@ -32,7 +32,7 @@ model:
     moe_router_load_balancing_type: seq_aux_loss
     router_aux_loss_coef: 0.001
     moe_aux_loss_coeff: 0.001     # wins over router_aux_loss_coef
-    # From here on is the layout that `mindtrain plan` ranks first. Run that again for another model or number of cards.
+    # From here on is a layout that `mindtrain rehearse` shows to fit. Run `mindtrain plan` for another model or cluster.
     pp_interleave_num: 4
     offset: [[0, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 1, -2]]  # the head does the work of two layers
 

@@ -36,7 +36,8 @@ def _alternating(stages: int, chunks: int, micro_batches: int, stage: int) -> fr
     # From the third round on, nothing new happens.
     rounds = [stages + left_over, *[stages] * min(whole_rounds - 1, 3)] if whole_rounds else [left_over]
     forward = [chunk for size in rounds for chunk in range(chunks) for _ in range(size)]
-    warm_up = rounds[0] * (chunks - 1) + stages - stage - 1
+    # With several chunks, MindSpore runs two further ahead for each later stage, and not one.
+    warm_up = min(rounds[0] * (chunks - 1) + (stages - stage - 1) * min(chunks, 2), len(forward))
     in_flight, moments = [forward[:warm_up].count(chunk) for chunk in range(chunks)], set()
     for index, mirrored in enumerate(forward):
         if warm_up + index < len(forward):

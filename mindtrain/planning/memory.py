@@ -114,13 +114,16 @@ class Sizing:
         else:
             # A micro-batch's gradient is widened and added at once. With no accumulation, it waits for the update.
             waiting, working = (0, 3 * width) if accumulates else (width, 0)
+        # The grouped matmul takes a stack of experts in a list, and the compiler copies it for the backward pass.
+        # A gathered weight is a copy already.
+        is_copied = weight.is_reshaped or (len(weight.shape) > 2 and shards == 1)
         return _Bytes(
             size * state + weight.state.whole,
             size * width * (shards > 1),
             size * waiting,
             size * working,
             size * 4 / shards,
-            size * width * weight.is_reshaped * accumulates,
+            size * width * is_copied * accumulates,
         )
 
     def _of_part(self, part: Part) -> tuple[_Bytes, _Bytes]:

@@ -4,7 +4,7 @@ import memory_estimate
 import pytest
 import step_estimate
 
-from mindtrain.config.recipe import with_overrides
+from mindtrain.config.recipe import load_recipe, with_overrides
 from mindtrain.kernels.choice import DEFAULT_CHIP
 from mindtrain.planning import candidates
 from mindtrain.planning.memory import estimate_memory
@@ -22,6 +22,15 @@ def test_the_memory_estimate_is_near_the_compilers_plan(name, planned_mib):
     recipe, stage, written = memory_estimate.JOBS[name]
     job = memory_estimate.job_of(recipe, written, "output")
     assert estimate_memory(job)[stage].total_mib == pytest.approx(planned_mib, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "planned_mib"), [("mixtral/finetune_8x7b", 62681), ("qwen3_moe/finetune_30b_a3b", 51638)]
+)
+def test_whole_experts_in_an_interleaved_pipeline_are_near_the_compilers_plan(recipe, planned_mib):
+    recipe = load_recipe(recipe, {"pretrained_model_dir": "", "recompute_config": {}})
+    first_stage = estimate_memory(prepare_job(recipe, None, reads_inputs=False))[0]
+    assert first_stage.total_mib == pytest.approx(planned_mib, rel=0.05)
 
 
 @pytest.mark.parametrize(("name", "simulated_ms"), [("sharded_sums", 502), ("fused", 268), ("context", 109)])

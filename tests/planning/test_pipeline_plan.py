@@ -113,8 +113,8 @@ def test_a_schedule_that_cannot_be_kept_gets_one_error(overrides, key, words):
     ("schedule", "chunks", "micro_batches", "most"),
     [
         ("1f1b", 1, 16, [4, 3, 2, 1]),
-        ("1f1b", 2, 16, [8, 7, 6, 5]),  # MindSpore warms up for (chunks - 1) x stages more chunks than a plain one
-        ("1f1b", 2, 6, [10, 9, 8, 7]),  # and for the micro-batches that the stages do not divide
+        ("1f1b", 2, 16, [11, 9, 7, 5]),  # MindSpore warms up for (chunks - 1) x stages, and 2 for each later stage
+        ("1f1b", 2, 6, [12, 11, 9, 7]),  # and for the micro-batches that the stages do not divide
         ("gpipe", 2, 16, [32, 32, 32, 32]),
         (V, 2, 16, [8, 8, 8, 8]),  # as much as a plain pipeline's first stage, which is the schedule's own claim
     ],

@@ -62,7 +62,6 @@ def test_the_written_recipe_keeps_the_global_batch_and_checks_as_planned(capsys,
     [
         "qwen3/finetune_8b",
         "llama/finetune_llama2_7b",
-        "qwen3_moe/finetune_30b_a3b",
         "bloom/reward_7b",
         "pangu_alpha/pretrain_13b",
     ],
@@ -78,6 +77,14 @@ def test_a_full_size_recipe_has_the_layout_that_is_ranked_first(capsys, recipe):
     shipped = prepare_job(load_recipe(recipe, {"pretrained_model_dir": ""}), None, reads_inputs=False)
     _, report = plan(capsys, recipe, shipped.layout.ranks, *FULL_SIZE, "--top", "1")
     assert choices(planned_job(report)) == choices(shipped)
+
+
+def test_the_moe_recipe_has_the_degrees_that_are_ranked_first(capsys):
+    """It recomputes less than `plan` would, since its rehearsal shows that it needs less room to spare."""
+    recipe = "qwen3_moe/finetune_30b_a3b"
+    shipped = prepare_job(load_recipe(recipe, {"pretrained_model_dir": ""}), None, reads_inputs=False)
+    _, report = plan(capsys, recipe, shipped.layout.ranks, *FULL_SIZE, "--top", "1")
+    assert str(planned_job(report).layout) == str(shipped.layout)
 
 
 def test_a_large_head_takes_layers_off_the_last_stage(capsys):
