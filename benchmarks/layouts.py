@@ -87,6 +87,14 @@ FEATURES: dict[str, dict[str, Any]] = {
     "z_loss": {"model.model_config.moe_z_loss_coeff": 0.01},
     "two_ahead": {"model.model_config.num_nextn_predict_layers": 2, "model.model_config.offset": [0, 0]},
     "padded_v": {"model.model_config.pad_v_heads": True, "model.model_config.q_lora_rank": 0},
+    "lora": {"pet_config.lora_rank": 3, "pet_config.lora_dropout": 0.2},
+    "on_tables": {"pet_config.target_modules": "all-linear,embed_tokens,lm_head"},
+    "on_router": {"pet_config.target_modules": "gate,up_proj,v_proj"},
+    "on_last_layer": {"pet_config.target_modules": r".*layers\.1\..*down_proj"},
+    "on_text": {"pet_config.exclude_modules": ".*vision_model.*|.*projector"},
+    "new_tokens": {"new_tokens": '["sum of", "word"]'},
+    "frozen_first": {"freeze": r"['embed_tokens', 'layers\.0\.', 'q_proj']"},
+    "frozen_last": {"freeze": r"['lm_head', 'layers\.1\.', 'model\.norm']"},
     "910a": {},
 }
 
@@ -106,6 +114,8 @@ _EVERY_WAY = [
     *(f"{family} 910a" for family in ("mistral", "glm", "deepseek_v3")),
     "deepseek_v3 mp padded_v tied",
     "qwen2 mp wide_residual",
+    "qwen3 sp pp lora on_tables odd_sizes",
+    "qwen3 mp pp lora new_tokens tied",
 ]
 # Prediction sets these features aside, or takes their ranks for data ranks, so it would repeat one of the cases above.
 _TRAINING_ONLY = [
@@ -143,6 +153,21 @@ _TRAINING_ONLY = [
     "deepseek_v3 pp chunks deep",
     "deepseek_v3 pp zero_bubble deep",
     "qwen2_moe shard accumulate",
+    "qwen3 shard sp pp lora",
+    "qwen3 cp lora on_tables recompute",
+    "qwen3 pp chunks deep lora on_last_layer",
+    "qwen3_moe pp zero_bubble deep lora",
+    "qwen3_moe ep lora recompute",
+    "qwen3_moe sp lora on_router",
+    "qwen2_moe sp pp ep_in_mp lora",
+    "deepseek_v3 sp lora",
+    "bloom mp lora",
+    "pangu_alpha pp lora 910a",
+    "mllama sp lora",
+    "mllama pp lora on_text",
+    "mllama pp frozen",
+    "qwen3_moe pp frozen_first",
+    "qwen3 pp frozen_last",
 ]
 CASES = {" ".join(case.split()): case in _EVERY_WAY for case in (*_EVERY_WAY, *_TRAINING_ONLY)}
 """Each with whether it predicts too."""

@@ -34,3 +34,4 @@ IMAGE_BYTES = 2**28
 IMAGE_PIXELS = 80_000_000
 IMAGE_SIDE = 65_535
 """JPEG's own limit. Resizing takes memory for each pixel of a side, however thin the image is."""
+LORA_RANK = 4096

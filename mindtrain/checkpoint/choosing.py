@@ -1,99 +1,119 @@
-"""Which weights a recipe starts from, and what kind of files those are."""
+"""Which weights a recipe starts from."""
 
 import logging
 from pathlib import Path
 
-from mindtrain import hub
-from mindtrain.checkpoint import rank_folders, store
-from mindtrain.checkpoint.importing import ImportedWeights, open_file, tensors_in
+from mindtrain.checkpoint import store
+from mindtrain.checkpoint.adapted import AdaptedCheckpoint, Base, StartingAdapter
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.mindformers_trainer import PREFIX, MindFormersTrainerWeights
-from mindtrain.checkpoint.overlays import ArrayFiles, Overlaid
-from mindtrain.checkpoint.results import result_at
-from mindtrain.checkpoint.sources import RandomWeights, WeightSource, require_shapes, specs_of
-from mindtrain.checkpoint.tensor_file import StoredTensor
+from mindtrain.checkpoint.manifest import MANIFEST, BaseRecord, Manifest, Origin, read_manifest
+from mindtrain.checkpoint.merging import MergedWeights
+from mindtrain.checkpoint.opening import Opener, checkpoint_named, holds_other_weights
+from mindtrain.checkpoint.overlays import Overlaid
+from mindtrain.checkpoint.peft_weights import PeftWeights
+from mindtrain.checkpoint.sources import RandomWeights, WeightSource
 from mindtrain.config.files import read_recipe
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MissingInput
-from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
+from mindtrain.models.base import SETTINGS_KEY, Model
+from mindtrain.models.selection import ModelChoice
 
 logger = logging.getLogger(__name__)
 
 
-def starting_weights(recipe: Recipe, config: ModelConfig, model: Model, fetch: bool = True) -> WeightSource:
-    """Open the weights, and check their names and shapes against the model. No tensor is read yet.
+def starting_weights(
+    recipe: Recipe, choice: ModelChoice, model: Model, fetch: bool = True, resumed_base: BaseRecord | None = None
+) -> WeightSource:
+    """Open the weights, and check their names and shapes against the model. Few values are read yet.
 
-    Without `fetch`, nothing is downloaded or merged.
+    Without `fetch`, nothing is downloaded or merged. `resumed_base` is that of the adapter that the run resumes.
     """
-    files = config.array_files()
-    weights = _named_weights(recipe, config, model, fetch)
-    if absent := getattr(weights, "absent", ()):
-        if not recipe.trains:
-            raise InputError(
-                f"load_checkpoint: {weights.description} lacks {', '.join(absent)}, "
-                "which only training can start at random."
-            )
-        weights = Overlaid(weights, RandomWeights(model, recipe.seed), absent)
-    if files and isinstance(weights, Checkpoint):
+    config, origins = choice.config, _named_origins(recipe, choice)
+    opener = Opener(model, recipe.output_path, fetch, may_be_random=recipe.run_mode == "train")
+    if origins and not recipe.trains:
+        _require_clear_choice(recipe, origins[0].key, origins[0].name)
+    folder = checkpoint_named(origins[0].name) if origins else None
+    if folder and (manifest := read_manifest(folder / MANIFEST)).model.adaptation.adds_weights:
+        origin = _origin_of_base(origins[1:], manifest.base) if manifest.base else None
+        _require_same_additions(model, folder, manifest)
+        checkpoint = AdaptedCheckpoint(folder, opener, config, origin)
+        return _with_absent(checkpoint if model.adaptation.adds_weights else _merged(checkpoint, model), recipe, model)
+
+    if resumed_base:
+        origins = [_origin_of_base(origins, resumed_base)]
+    if not origins and recipe.run_mode != "train":
+        raise MissingInput(f"load_checkpoint: run_mode {recipe.run_mode} needs weights. To start at random, use train.")
+    base = Base(opener, origins[0] if origins else Origin(seed=recipe.seed), config, model.adaptation)
+    if (files := config.array_files()) and isinstance(base.files, Checkpoint):
         logger.warning(
-            f"{next(iter(files.values()))[0]} is not used: {weights.description} has trained tables of its own."
+            f"{next(iter(files.values()))[0]} is not used: {base.description} has trained tables of its own."
         )
+    imported = PeftWeights(choice.adapter, model) if choice.adapter else None
+    absent = [name for name in base.absent if not (imported and imported.whole and name in imported.whole.specs)]
+    weights = _with_absent(base.under, recipe, model, absent)
+    return (
+        StartingAdapter(weights, base.origin, model, recipe.seed, imported)
+        if model.adaptation.adds_weights
+        else weights
+    )
+
+
+def checkpoint_behind(weights: WeightSource | None) -> Checkpoint | None:
+    """Return the checkpoint that starting weights come from, if they do."""
+    if weights is None or isinstance(weights, Checkpoint):
         return weights
-    return Overlaid(weights, ArrayFiles(model, files), list(files)) if files else weights
+    return checkpoint_behind(getattr(weights, "under", None))
 
 
-def _named_weights(recipe: Recipe, config: ModelConfig, model: Model, fetch: bool) -> WeightSource:
+def _named_origins(recipe: Recipe, choice: ModelChoice) -> list[Origin]:
+    """Return the weights that the recipe names, with those that win first."""
     named = {
         "load_checkpoint": "" if _is_only_for_resuming(recipe) else recipe.load_checkpoint,
-        f"{SETTINGS_KEY}.checkpoint_name_or_path": config.checkpoint_name_or_path,
+        f"{SETTINGS_KEY}.checkpoint_name_or_path": choice.config.checkpoint_name_or_path,
         "pretrained_model_dir": recipe.pretrained_model_dir,
     }
-    key = next((key for key, name in named.items() if name), None)
-    if key is None:
-        if recipe.run_mode != "train":
-            raise MissingInput(
-                f"load_checkpoint: run_mode {recipe.run_mode} needs weights. To start at random, use train."
-            )
-        return RandomWeights(model, recipe.seed)
-    if not recipe.trains:
-        _require_clear_choice(recipe, key, named[key])
-    path = Path(named[key]).expanduser()
-    if not path.exists():
-        if not fetch and hub.is_hub_name(named[key]):
-            raise NotFetched(
-                f"{key}: '{named[key]}' is not a local path, so a run will look for its weights on the hub."
-            )
-        path = hub.model_folder(named[key], hub.WEIGHT_FILES, key)
-    if source := _open(path, recipe, model, fetch):
-        return source
-    if pickles := sorted(file for pattern in ("*.bin", "*.pt", "*.pth") for file in path.glob(pattern)):
+    strategy = recipe.src_strategy_path_or_dir
+    return [Origin(key=key, name=name, seed=recipe.seed, strategy=strategy) for key, name in named.items() if name]
+
+
+def _origin_of_base(named: list[Origin], record: BaseRecord) -> Origin:
+    """The recipe says where an adapter's base is, unless load_checkpoint named the base and now names the adapter."""
+    keys = [origin.key for origin in named]
+    is_displaced = record.origin.key == "load_checkpoint" and "load_checkpoint" not in keys
+    if not named or (is_displaced and Path(record.origin.name).exists()):
+        return record.origin
+    return named[0].model_copy(update={"seed": record.origin.seed})
+
+
+def _require_same_additions(model: Model, folder: Path, manifest: Manifest) -> None:
+    if model.adaptation.adds_weights and (differences := model.adaptation.differences_from(manifest.model.adaptation)):
         raise InputError(
-            f"{key}: {pickles[0]} is a PyTorch pickle, which is never opened here. Convert it to safetensors."
+            *differences,
+            f"load_checkpoint: {folder} holds an adapter that differs from the recipe's as above. Give the keys that "
+            "it was trained with; or merge it with `mindtrain export`, and start from that folder.",
         )
-    problem = f"{key}: {path} holds no weights: no complete checkpoint, no safetensors and no .ckpt file."
-    if key != "pretrained_model_dir":
-        raise MissingInput(problem)
-    if recipe.run_mode == "train":
-        return RandomWeights(model, recipe.seed)
-    raise NotFetched(f"{problem} To start at random, use run_mode train.")
 
 
-class _StartingCheckpoint(Checkpoint):
-    """A starting checkpoint need not match as a resumed one must: a reward model may start from a language model's."""
-
-    def __init__(self, folder: Path, model: Model) -> None:
-        super().__init__(folder)
-        specs, spare = specs_of(model), model.replaced_weights
-        found = {name: shape for name, shape in self.weights_for(model).items() if name not in spare}
-        self.absent = [name for name, spec in specs.items() if spec.is_new and name not in found]
-        if self.absent:
-            require_shapes({name: spec.shape for name, spec in specs.items() if name not in self.absent}, found, folder)
-        else:
-            self.fitted_to(model)
+def _merged(checkpoint: AdaptedCheckpoint, model: Model) -> WeightSource:
+    merged = MergedWeights(checkpoint, model, checkpoint.manifest.model.adaptation)
+    if merged.unties:
+        raise InputError(
+            f"pet_config: {checkpoint.folder} adapts a tied head or embedding, which one table cannot hold. Give the "
+            "pet_config that it was trained with; or merge it with `mindtrain export`, and use that folder."
+        )
+    return merged
 
 
-class NotFetched(MissingInput):
-    """The weights have yet to be downloaded or merged. The recipe may be right, so `check` only notes this."""
+def _with_absent(weights: WeightSource, recipe: Recipe, model: Model, absent: list[str] | None = None) -> WeightSource:
+    """Start the weights that the files lack, such as a reward head, at random."""
+    if not (absent := getattr(weights, "absent", []) if absent is None else absent):
+        return weights
+    if not recipe.trains:
+        raise InputError(
+            f"load_checkpoint: {weights.description} lacks {', '.join(absent)}, "
+            "which only training can start at random."
+        )
+    return Overlaid(weights, RandomWeights(model, recipe.seed), absent)
 
 
 def _is_only_for_resuming(recipe: Recipe) -> bool:
@@ -101,14 +121,6 @@ def _is_only_for_resuming(recipe: Recipe) -> bool:
     path = Path(recipe.load_checkpoint).expanduser()
     resumes = recipe.resume_training and recipe.trains and recipe.load_checkpoint
     return bool(resumes) and store.is_within(path, recipe.output_path) and not holds_other_weights(path)
-
-
-def holds_other_weights(path: Path) -> bool:
-    """Whether this is a model's file or folder. Its own weights win over any checkpoint that was saved inside it."""
-    if store.is_complete(path) or store.is_unfinished(path) or store.lacks_manifest(path):
-        return False
-    patterns = ("*.safetensors", "*.ckpt", "pytorch_model*.bin", "rank_*")
-    return path.is_file() or any(file for pattern in patterns for file in path.glob(pattern))
 
 
 def last_run_named(output_dir: Path, key: str, path: Path) -> bool:
@@ -131,31 +143,3 @@ def _require_clear_choice(recipe: Recipe, key: str, name: str) -> None:
             f"{trained[0]} is its result. Give --load_checkpoint {trained[0].parent} for the result, "
             f"or {as_before} for the starting weights."
         )
-
-
-def _weights_in(model: Model, tensors: dict[str, StoredTensor], where: Path) -> WeightSource:
-    is_from_their_trainer = any(name.startswith(PREFIX) for name in tensors)
-    return (MindFormersTrainerWeights if is_from_their_trainer else ImportedWeights)(model, tensors, where)
-
-
-def _open(path: Path, recipe: Recipe, model: Model, fetch: bool) -> WeightSource | None:
-    if path.is_file():
-        return _weights_in(model, open_file(path), path)
-    if not holds_other_weights(path) and (folder := result_at(path)):
-        return _StartingCheckpoint(folder, model)
-    if store.is_unfinished(path) or store.lacks_manifest(path):
-        raise InputError(f"{path} has no manifest: the checkpoint was never completed, or was copied in part.")
-    if not (files := rank_folders.rank_files(path)):
-        return _weights_in(model, tensors, path) if (tensors := tensors_in(path)) else None
-    if recipe.src_strategy_path_or_dir:
-        if not fetch:
-            raise NotFetched(f"The {len(files)} ranks' files in {path} are merged, and checked, when a run starts.")
-        return _weights_in(
-            model, tensors_in(rank_folders.merged(files, recipe.src_strategy_path_or_dir, recipe.output_path)), path
-        )
-    first = next(iter(files.values()))
-    try:
-        return _weights_in(model, open_file(first), first)
-    except InputError as error:
-        hint = [f"src_strategy_path_or_dir: if the ranks in {path} hold slices, name their strategy files."]
-        raise InputError(*error.problems, *hint * (len(files) > 1)) from None

@@ -10,7 +10,7 @@ import numpy as np
 
 from mindtrain.checkpoint.block_scaled import with_scales_applied
 from mindtrain.checkpoint.ckpt_file import open_ckpt
-from mindtrain.checkpoint.sources import require_shapes, specs_of
+from mindtrain.checkpoint.sources import Specs, require_shapes, specs_of
 from mindtrain.checkpoint.spare_tensors import NOT_A_WEIGHT, refuse_spare
 from mindtrain.checkpoint.tensor_file import StoredTensor, open_tensors
 from mindtrain.errors import InputError
@@ -35,9 +35,8 @@ def tensors_in(folder: Path) -> dict[str, StoredTensor]:
     single, index = folder / _SINGLE, folder / _INDEX
     if (folder / ADAPTER_FILE).exists():
         raise InputError(
-            f"{folder / ADAPTER_FILE} describes a PEFT adapter, which transformers would apply and this release "
-            "cannot. Merge it with PEFT's merge_and_unload. For the base model alone, set load_checkpoint to its "
-            f"{_SINGLE} or {_INDEX}."
+            f"{folder / ADAPTER_FILE} describes a PEFT adapter, which transformers would apply. Set load_checkpoint to "
+            f"the base model's {_SINGLE} or {_INDEX}; and, to apply the adapter, pet_config.adapter_dir to this folder."
         )
     if index.exists():
         files = _listed_in(index)
@@ -96,8 +95,11 @@ class _PartOf:
 class ImportedWeights:
     is_pretrained = True
 
-    def __init__(self, model: Model, tensors: Mapping[str, StoredTensor], where: Path) -> None:
-        self.specs, self.table, self.description = specs_of(model), model.weight_table, str(where)
+    def __init__(
+        self, model: Model, tensors: Mapping[str, StoredTensor], where: Path, specs: Specs | None = None
+    ) -> None:
+        """`specs` are the weights to find, if not all of the model's."""
+        self.specs, self.table, self.description = specs or specs_of(model), model.weight_table, str(where)
         tensors, stored = with_scales_applied(tensors), {name: self.table.stored_as(name) for name in self.specs}
         shapes = {
             name: place.unstack(self.specs[ours].shape)[1] for ours, place in stored.items() for name in place.names

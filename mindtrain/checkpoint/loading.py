@@ -1,19 +1,33 @@
 """Reading a checkpoint on any layout: a region is put together from the pieces that overlap it."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from mindtrain.checkpoint.manifest import MANIFEST, Manifest, Piece, read_manifest
-from mindtrain.checkpoint.sources import require_shapes, specs_of
+from mindtrain.checkpoint.sources import left_in_base, require_shapes, specs_of
 from mindtrain.checkpoint.tensor_file import StoredTensor, checksum, open_tensors
 from mindtrain.errors import InputError
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, shape_of
+
+_verifies = ContextVar("verifies", default=True)
+
+
+@contextlib.contextmanager
+def without_verifying() -> Iterator[None]:
+    """For reading a few values of every tensor. A checksum covers a whole piece, and so would take reading them all."""
+    token = _verifies.set(False)
+    try:
+        yield
+    finally:
+        _verifies.reset(token)
 
 
 class Checkpoint:
@@ -69,15 +83,14 @@ class Checkpoint:
         return {name: shape for name, shape in weights.items() if name not in dispensable}
 
     def require_weights_of(self, model: Model) -> None:
-        needed = {name: spec.shape for name, spec in specs_of(model).items()}
+        elsewhere = left_in_base(model)
+        needed = {name: spec.shape for name, spec in specs_of(model).items() if name not in elsewhere}
         require_shapes(needed, self.weights_for(model), self.folder)
 
-    def fitted_to(self, model: Model) -> "Checkpoint":
-        """Check, without reading any tensor, that the model's weights are all here and that no shard is short."""
-        self.require_weights_of(model)
+    def require_whole_shards(self) -> None:
+        """This reads no tensor."""
         for file in self.files:
             self._open(file)
-        return self
 
     def read(self, name: str, region: Region) -> np.ndarray:
         result = np.empty(shape_of(region), np.float32)
@@ -97,6 +110,8 @@ class Checkpoint:
             raise InputError(f"{self.folder / piece.file} lacks the piece of {name} that the manifest lists.")
         if into is not None:
             tensor.read(into=into)
+        if not _verifies.get():
+            return tensor
         if (name, piece.file) not in self._verified and (
             tensor.checksum() if into is None else checksum(into)
         ) != piece.xxh3_64:

@@ -9,6 +9,7 @@ import xxhash
 from pydantic import BaseModel, ValidationError
 
 from mindtrain.errors import InputError
+from mindtrain.models.adaptation import Adaptation
 from mindtrain.parallel.slices import Region
 
 VERSION = 2
@@ -85,6 +86,26 @@ class ModelRecord(BaseModel):
     """The recipe's `task` with its defaults, or None where that follows from the architecture."""
     end_token_ids: list[int] = []
     """Those that ended the taught turns, which need not be the tokenizer's EOS."""
+    adaptation: Adaptation = Adaptation()
+
+
+class Origin(BaseModel):
+    """Where a run's starting weights are."""
+
+    key: str = ""
+    name: str = ""
+    """The recipe's key, and a path or a hub name. Both are empty for random weights."""
+    seed: int = 0
+    strategy: str = ""
+    """The recipe's src_strategy_path_or_dir."""
+
+
+class BaseRecord(BaseModel):
+    """The frozen weights that an adapter's checkpoint leaves out. `identity.py` works out the two checksums."""
+
+    origin: Origin
+    fingerprint: str
+    total: str
 
 
 class Manifest(BaseModel):
@@ -98,6 +119,7 @@ class Manifest(BaseModel):
     progress: Progress
     model: ModelRecord
     optimizer: dict[str, Any] = {}
+    base: BaseRecord | None = None
     tensors: dict[str, Entry]
 
 

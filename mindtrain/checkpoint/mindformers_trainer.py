@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mindtrain.checkpoint.sources import require_shapes, specs_of
+from mindtrain.checkpoint.sources import Specs, require_shapes
 from mindtrain.checkpoint.tensor_file import StoredTensor
-from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, as_index
 
 PREFIX = "mindtrain."
@@ -16,9 +15,9 @@ PREFIX = "mindtrain."
 class MindFormersTrainerWeights:
     is_pretrained = False
 
-    def __init__(self, model: Model, tensors: Mapping[str, StoredTensor], where: Path) -> None:
+    def __init__(self, tensors: Mapping[str, StoredTensor], where: Path, specs: Specs) -> None:
         self.tensors, self.description = tensors, str(where)
-        needed = {PREFIX + name: spec.shape for name, spec in specs_of(model).items()}
+        needed = {PREFIX + name: spec.shape for name, spec in specs.items()}
         require_shapes(needed, {name: tensors[name].shape for name in tensors if name.startswith(PREFIX)}, where)
 
     def read(self, name: str, region: Region) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from mindtrain.errors import InputError
 from mindtrain.layers.weights import Role, WeightSpec, stored_specs
+from mindtrain.models.adaptation import Adaptation
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, as_index, shape_of
 
@@ -29,10 +30,22 @@ class WeightSource(Protocol):
         """Return a region of the weight, as float32."""
 
 
-def specs_of(model: Model) -> dict[str, WeightSpec]:
+Specs = dict[str, WeightSpec]
+
+
+def specs_of(model: Model) -> Specs:
     """Return the tensors that files hold for a model, by name."""
     weights = (weight for weight in model.get_parameters() if weight.spec.role is not Role.CACHE)
     return {name: spec for weight in weights for name, spec in stored_specs(weight).items()}
+
+
+def left_in_base(model: Model, plan: Adaptation | None = None) -> Specs:
+    """Return the tensors that a checkpoint leaves out, because LoRA takes them from its base unchanged."""
+    plan = plan or model.adaptation
+    kept = {*plan.trained, *plan.carried}
+    return {
+        name: spec for name, spec in specs_of(model).items() if plan.lora and not spec.is_added and name not in kept
+    }
 
 
 def some_of(names: list[str]) -> str:

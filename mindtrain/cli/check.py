@@ -88,10 +88,10 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report, is_mended
         _judge_unfetched_weights(job, subject, report, problems)
     with problems.collect():
         job = check_resume(job)
-    if job.weights:
-        report["weights"] = job.weights.description
-    elif job.resume_candidates:
+    if job.resume_candidates:
         report["weights"] = f"resumed from {job.resume_candidates[0]}, if it verifies"
+    elif job.weights:
+        report["weights"] = job.weights.description
     if job.samplers:
         report |= of_data(job, options.samples)
     if job.layout and (TRAIN in job.samplers or not recipe.trains):

@@ -56,6 +56,8 @@ class RegisteredModel(PreTrainedModel):
         super().__init__(config, auto_prefix=True)
         recipe = _recipe(config, self.our_type)
         choice, on_ascend = choose_model(recipe), recipe.context.device_target == "Ascend"
+        if recipe.pet_config:
+            raise InputError("pet_config: MindFormers' Trainer cannot train our adapters. Use `mindtrain run`.")
         if choice.config.seq_length is None:
             raise InputError(f"{SETTINGS_KEY}.seq_length: this key is required.")
         columns = (getattr(config, "dataset_config", None) or {}).get("input_columns") or ()
@@ -70,7 +72,7 @@ class RegisteredModel(PreTrainedModel):
                 f"model.arch.type: {self.our_type} has state that MindFormers' Trainer would never update. "
                 "Use `mindtrain run`."
             )
-        weights = starting_weights(recipe, choice.config, model)
+        weights = starting_weights(recipe, choice, model)
         # Their Trainer takes whole weights, and leaves the slicing to the compiler.
         for weight in model.get_parameters():
             weight.set_data(Tensor(weights.read(stored_name(weight), whole(weight.spec.shape)), weight.dtype))

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from mindtrain.config.adapters import with_pet_config_moved
 from mindtrain.config.files import find_recipe, read_recipe, with_fallback_config
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.mending import Mended, mend
@@ -29,7 +30,7 @@ from mindtrain.errors import InputError, Problems, without_url_secrets
 
 _OWN_OWNERS = (
     "model", "trainer", "runner_config", "context", "context.jit_config", "parallel", "parallel_config",
-    "recompute_config", "moe_config",
+    "recompute_config", "moe_config", "pet_config",
 )  # fmt: skip
 _SECTION_OWNERS = {key: key for key in _OWN_OWNERS} | {"train_dataset": "dataset", "eval_dataset": "dataset"}
 """Each section that has keys in the tables of MindFormers' keys, with its name there."""
@@ -59,7 +60,7 @@ class FaultyRecipe(InputError):
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Load a recipe from a path or a shipped name. `overrides` maps dotted keys to values."""
-    values = with_prediction_keys_moved(read_recipe(find_recipe(str(name))))
+    values = with_pet_config_moved(with_prediction_keys_moved(read_recipe(find_recipe(str(name)))))
     move_dataset_copies(values)
     overrides = overrides or {}
     is_layout_typed = any(key.startswith(_LAYOUT_SECTIONS) for key in overrides)
@@ -110,7 +111,7 @@ def parse_recipe(values: Mapping[str, Any]) -> Recipe:
 def _translated(values: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
     """Return the values under our own keys, without those that the tables of MindFormers' keys have."""
     kept = without_auto_register(with_prediction_keys_moved(with_fallback_config(values)))
-    kept = set_aside(kept, "", "", problems)
+    kept = set_aside(with_pet_config_moved(kept), "", "", problems)
     move_balancing_callback(kept, problems)
     for key, owner in _SECTION_OWNERS.items():
         _set_aside_within(kept, key, owner, problems)

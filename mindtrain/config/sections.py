@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mindtrain import limits
+from mindtrain.config.adapters import Patterns, PetConfig, Tokens
 from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
 from mindtrain.config.older_moe import OlderMoeKeys
@@ -255,6 +256,9 @@ class Recipe(OperationKeys):
     model: Model = Model()
     moe_config: OlderMoeKeys = OlderMoeKeys()
     task: Component | None = None
+    pet_config: PetConfig | None = None
+    freeze: Patterns = []
+    new_tokens: Tokens = []
 
     train_dataset: Dataset | None = None
     train_dataset_task: Component = Component(type="CausalLanguageModelDataset")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mindtrain.config import adapters
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.schema import Section
 from mindtrain.errors import Problems
@@ -133,6 +134,8 @@ def translated_override(key: str) -> str:
     """Return the dotted key that an override sets. One that names a task's copy of a dataset sets the dataset."""
     for task, dataset in _DATASET_OF_TASK.items():
         key = key.replace(f"{task}.{_COPY_OF_DATASET}", dataset)
+    for place in adapters.OTHER_PLACES:
+        key = key.replace(place, adapters.KEY)
     return key
 
 

@@ -43,6 +43,8 @@ class DataSource:
     A loader with more records than this may prepare only this many, unless they are already cached.
     """
     summary: Summary = field(default_factory=Summary)
+    new_tokens: Mapping[str, int] = field(default_factory=dict)
+    """What the recipe adds to every tokenizer, with the ids."""
 
 
 class Records(Protocol):

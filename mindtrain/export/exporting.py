@@ -1,9 +1,11 @@
 """A checkpoint as a folder that transformers loads."""
 
+import contextlib
 import json
 import logging
 import math
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,8 @@ from mindtrain.config.schema import Component, parse
 from mindtrain.data.tokenizers.folders import restate_in_place
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.export.tensors import ExportedTensors
-from mindtrain.models.base import ModelConfig
+from mindtrain.export.whole_weights import WholeWeights
+from mindtrain.models.base import Model, ModelConfig
 from mindtrain.models.weight_table import Export
 from mindtrain.tasks.building import unsplit_meta_model
 
@@ -46,9 +49,37 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     upstream_names: bool = False,
     approximate: bool = False,
+    base: str = "",
 ) -> Path:
-    """Export the newest checkpoint at `source`, and return it. `target` gets its config.json only once it is whole."""
+    """Export the newest checkpoint at `source`, and return it. `target` gets its config.json only once it is whole.
+
+    An adapter is merged into its base. `base` says where that is now, if it has moved.
+    """
     require_empty(target)
+    checkpoint, model, config = saved_model(source)
+    folder, record = checkpoint.folder, checkpoint.manifest.model
+    weights = WholeWeights(checkpoint, model, config, base)
+    plan, dtype = model.weight_table.export(), dtype or config.params_dtype
+    if weights.unties:
+        plan = replace(plan, config=plan.config | {"tie_word_embeddings": False})
+    tensors = ExportedTensors(weights, weights.specs, weights.stored_as, plan, fits_float16=dtype == "float16")
+    renamed = {}
+    for name in tensors.shapes:
+        if (written := model.weight_table.upstream_name(name) if upstream_names else name) is None:
+            raise InputError(f"--names: {record.architecture} cannot be written under MindFormers' names.")
+        renamed[written] = name
+    if not upstream_names:
+        plan = _for_transformers(plan, approximate)
+    with writing(target, last="config.json") as draft:
+        copy_tokenizer(checkpoint, tokenizer, draft)
+        _write_weights(tensors, renamed, DTYPES[dtype], shard_bytes, draft)
+        weights.require_unchanged_base()
+        write_json(draft / "config.json", _settings(record, config, plan, dtype))
+    return folder
+
+
+def saved_model(source: Path) -> tuple[Checkpoint, Model, ModelConfig]:
+    """Return the newest checkpoint at `source`, and its model without any adapter."""
     if (folder := result_at(source, must_be_final=True)) is None:
         raise InputError(f"{source} is not a complete checkpoint, nor a folder that holds one.")
     checkpoint = Checkpoint(folder)
@@ -58,25 +89,16 @@ def export(
     model_class = registry.lookup("model", record.architecture, f"{folder} (try --register_path)")
     if task := record.task and parse(Component, record.task, str(folder)):
         registry.lookup("task", task.type, f"{folder} (try --register_path)")
-    model = unsplit_meta_model(model_class, config, task or None)
-    checkpoint.fitted_to(model)
-    plan, dtype = model.weight_table.export(), dtype or config.params_dtype
-    tensors = ExportedTensors(checkpoint, model, plan, fits_float16=dtype == "float16")
-    renamed = {}
-    for name in tensors.shapes:
-        if (written := model.weight_table.upstream_name(name) if upstream_names else name) is None:
-            raise InputError(f"--names: {record.architecture} cannot be written under MindFormers' names.")
-        renamed[written] = name
-    if not upstream_names:
-        plan = _for_transformers(plan, approximate)
+    return checkpoint, unsplit_meta_model(model_class, config, task or None), config
+
+
+@contextlib.contextmanager
+def writing(target: Path, last: str) -> Iterator[Path]:
     try:
-        with new_folder(target, last="config.json") as draft:
-            _copy_tokenizer(checkpoint, tokenizer, draft)
-            _write_weights(tensors, renamed, DTYPES[dtype], shard_bytes, draft)
-            _write_json(draft / "config.json", _settings(record, config, plan, dtype))
+        with new_folder(target, last=last) as draft:
+            yield draft
     except OSError as error:
         raise MindtrainError(f"Cannot write {target}: {error.strerror or error}.") from None
-    return folder
 
 
 def _for_transformers(plan: Export, approximate: bool) -> Export:
@@ -109,11 +131,11 @@ def _settings(record: ModelRecord, config: ModelConfig, plan: Export, dtype: str
     return laid_over(record.published, plan.config | nested, not nested)
 
 
-def _write_json(path: Path, values: dict[str, Any]) -> None:
+def write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
 
 
-def _copy_tokenizer(checkpoint: Checkpoint, name: str, target: Path) -> None:
+def copy_tokenizer(checkpoint: Checkpoint, name: str, target: Path) -> None:
     """Copy the named tokenizer, or else the one that the run used, or else that of its pretrained folder."""
     record, saved = checkpoint.manifest.model, checkpoint.folder / TOKENIZER_FOLDER
     reason = "The run used no tokenizer."
@@ -135,7 +157,7 @@ def _copy_tokenizer(checkpoint: Checkpoint, name: str, target: Path) -> None:
         logger.warning(f"{reason} The export has none; name one with --tokenizer.")
     if record.generation or record.end_token_ids:
         stated = record.generation or {key: value for key, value in record.special_ids.items() if value is not None}
-        _write_json(target / "generation_config.json", _stopping_at_trained_eos(stated, record))
+        write_json(target / "generation_config.json", _stopping_at_trained_eos(stated, record))
 
 
 def _copy_tokenizer_files(folder: Path, target: Path) -> None:
@@ -174,4 +196,4 @@ def _write_weights(
         )
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        _write_json(target / "model.safetensors.index.json", index)
+        write_json(target / "model.safetensors.index.json", index)

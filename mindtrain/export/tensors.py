@@ -1,22 +1,24 @@
 """A checkpoint's weights under their Hugging Face names and layouts, read one at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.sources import specs_of
+from mindtrain.checkpoint.sources import Specs, WeightSource
 from mindtrain.errors import InputError
 from mindtrain.layers.weights import Role
-from mindtrain.models.base import Model
-from mindtrain.models.weight_table import Export
+from mindtrain.models.weight_table import Export, Stored
 from mindtrain.parallel.slices import whole
 
 _FLOAT16_MAX = 65504
 
 
 class ExportedTensors:
-    def __init__(self, checkpoint: Checkpoint, model: Model, plan: Export, fits_float16: bool) -> None:
-        self._checkpoint, self._plan, self._fits_float16 = checkpoint, plan, fits_float16
-        self._specs, self._table = specs_of(model), model.weight_table
+    def __init__(
+        self, source: WeightSource, specs: Specs, stored_as: Callable[[str], Stored], plan: Export, fits_float16: bool
+    ) -> None:
+        self._source, self._plan, self._fits_float16 = source, plan, fits_float16
+        self._specs, self._stored_as = specs, stored_as
         self._ours: dict[str, str] = {}
         self._unstacked: dict[str, np.ndarray] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -27,13 +29,13 @@ class ExportedTensors:
                 shape = (len(joined.weights) * spec.shape[0], *spec.shape[1:])
                 self.shapes[joined_in[name]] = shape[::-1] if joined.transposed else shape
             else:
-                stored = self._table.stored_as(name)
+                stored = self._stored_as(name)
                 self._ours |= dict.fromkeys(stored.names, name)
                 self.shapes |= dict.fromkeys(stored.names, stored.unstack(spec.shape)[1])
-        for theirs, members in plan.concatenated.items():
+        for theirs, members in (pair for pair in plan.concatenated.items() if pair[1][0] in self.shapes):
             shapes = [self.shapes.pop(member) for member in members]
             self.shapes[theirs] = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-        self.shapes |= {copy: self.shapes[name] for copy, name in plan.copies.items()}
+        self.shapes |= {copy: self.shapes[name] for copy, name in plan.copies.items() if name in self.shapes}
         self.kept_wide = {theirs for theirs, name in self._ours.items() if self._specs[name].role is Role.STATE}
         """These stay in float32, because 16 bits would round a router's bias by more than many steps move it."""
 
@@ -53,14 +55,14 @@ class ExportedTensors:
 
     def _single(self, theirs: str) -> np.ndarray:
         if theirs not in self._unstacked:
-            stored, values = self._table.stored_as(self._ours[theirs]), self._read(self._ours[theirs])
+            stored, values = self._stored_as(self._ours[theirs]), self._read(self._ours[theirs])
             stack = values if stored.axes is None else values.transpose(np.argsort(stored.axes))
             places = np.ndindex(stored.unstack(values.shape)[0])
             self._unstacked.update(zip(stored.names, (stack[place] for place in places)))
         return self._unstacked.pop(theirs)
 
     def _read(self, name: str) -> np.ndarray:
-        values = self._checkpoint.read(name, whole(self._specs[name].shape))
+        values = self._source.read(name, whole(self._specs[name].shape))
         values *= self._plan.factors.get(name, 1.0)
         if self._fits_float16 and max(values.max(), -values.min()) > _FLOAT16_MAX:
             raise InputError(f"{name} has values too large for float16. Export with --dtype bfloat16.")

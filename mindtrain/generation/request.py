@@ -23,6 +23,7 @@ from mindtrain.generation.prompts import Prompt, read_prompts
 from mindtrain.generation.templating import PromptEncoder
 from mindtrain.tasks.predicting import longest_text
 from mindtrain.training.job import Job
+from mindtrain.training.vocabulary import tokenizer_settings
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -100,8 +101,7 @@ def tokenizer_and_template(job: Job) -> tuple[Any, str]:
         "train_dataset",
         section,
         job.choice.config.vocab_size,
-        pretrained_model_dir=recipe.pretrained_model_dir,
-        trust_remote_code=recipe.trust_remote_code,
+        **tokenizer_settings(recipe, job.choice),
         model=job.choice.config,
     )
     handler = _instruction_handler(section)

@@ -61,6 +61,10 @@ def _high_part(z: Tensor, power_of_two: int) -> Tensor:
     return _and(z, Tensor(-power_of_two, ms.int32)) // power_of_two
 
 
+def _stirred(z: Tensor) -> Tensor:
+    return _xor(z, _high_part(z, 2**16)) * _MULTIPLIER
+
+
 class HashedDropout(nn.Cell):
     """Drops elements of x, which is [rows x lines, columns], where `lines` is this rank's run of all of a row's lines.
 
@@ -93,10 +97,38 @@ class HashedDropout(nn.Cell):
         seeds = ops.stop_gradient(ops.depend(seeds, after))
         keys = _xor(self.line_noise, seeds) * _MULTIPLIER
         middles = ops.broadcast_to(ops.cast(seeds != 0, ms.int32) * _PATTERNS + _PATTERNS // 2, keys.shape)
-        z = self.of_own_lines(keys) + self.column_noise
-        z = _xor(z, _high_part(z, 2**16)) * _MULTIPLIER
+        z = _stirred(self.of_own_lines(keys) + self.column_noise)
         return ops.stop_gradient(_high_part(z, 2**32 // _PATTERNS) + self.of_own_lines(middles))
 
     def of_own_lines(self, per_line: Tensor) -> Tensor:
         column = per_line.reshape(-1, 1)
         return column if self.holders is None else self.holders.own_part(column)
+
+
+def token_keys(seeds: Tensor, length: int) -> Tensor:
+    """From seeds [rows, 1], return int32 [rows x length, 1]. A key is exact in float32, and 0 only if its seed is."""
+    places = ops.arange(0, length, 1, dtype=ms.int32).reshape(1, -1)
+    odd = _high_part(_stirred(_stirred(seeds) + places * _MULTIPLIER), 2**9) * 2 + 1
+    return ops.stop_gradient((odd * ops.cast(seeds != 0, ms.int32)).reshape(-1, 1))
+
+
+class KeyedDropout(nn.Cell):
+    """Drops elements of x [tokens, columns] by each token's key, so the tokens may come in any order and number.
+
+    `columns` is this rank's run of all of a token's columns.
+    """
+
+    cheap_to_recompute = True
+
+    def __init__(self, rate: float, salt: int, columns: range, dtype: ms.dtype.Type) -> None:
+        super().__init__()
+        noise = _noise(salt, 1, math.ceil(columns.stop / 8))[columns.start // 8 :]
+        self.factors, self.column_noise = _factor_table(rate, str(dtype)), Tensor(noise.reshape(1, -1))
+        self.drawn, self.skipped, self.columns = 8 * len(noise), columns.start % 8, len(columns)
+
+    def construct(self, x: Tensor, keys: Tensor) -> Tensor:
+        keys = ops.stop_gradient(ops.depend(keys, x))
+        middles = ops.cast(keys != 0, ms.int32) * _PATTERNS + _PATTERNS // 2
+        entries = _high_part(_stirred(keys * _MULTIPLIER + self.column_noise), 2**32 // _PATTERNS) + middles
+        factors = look_up(self.factors, ops.stop_gradient(entries).reshape(-1)).reshape(-1, self.drawn)
+        return x * ops.stop_gradient(narrow(factors, 1, self.skipped, self.columns))

@@ -129,10 +129,10 @@ class SelfAttention(Layer):
     ) -> Tensor:
         """`lengths` is read only where the rows mask their padding."""
         if not self.masks_padding:
-            return self.run(x, positions, seeds, *others)
+            return self.run.with_seeds(seeds, x, positions, seeds, *others)
         if lengths is None:
             raise ValueError("This task masks the padding, so the model must pass `lengths` to SelfAttention.")
-        return self.run(x, positions, seeds, lengths, *others)
+        return self.run.with_seeds(seeds, x, positions, seeds, lengths, *others)
 
     def local(self, weights: Weights, x: Tensor, positions: Tensor, seeds: Tensor, *rest: Tensor) -> Tensor:
         lengths, others = (rest[:1], rest[1:]) if self.masks_padding else ((), rest)

@@ -9,14 +9,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import mindspore as ms
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from mindtrain.errors import InputError
 from mindtrain.layers.weights import Role
-from mindtrain.parallel.mesh import Mesh, Output, Split
+from mindtrain.parallel.mesh import ROWS, Mesh, Output, Split
 
 Weights = dict[str, Tensor]
 """One rank's slices of a layer's weights, by name."""
+SEEDS = "seeds"
+"""Where an adapter has dropout, `Weights` holds the rows' seeds under this name."""
+ANCHOR = "anchor"
+"""A layer that has a weight of this name gives a result that depends on it. `adapters/anchors.py` says why."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Layer(nn.Cell):
     """Whether it is one of a stack of blocks that runs before the model's `layers`, as a vision tower's are."""
     state_figures: tuple[str, ...] = ()
     """The names of the model's figures that `update_state` is given. It is called only if there are any."""
+    terms: tuple["Projection", ...] = ()
+    """What adapters add to the result of a projection or an embedding."""
 
     def flops(self) -> Flops:
         return _flops_of_contents(self)
@@ -82,23 +88,45 @@ class Layer(nn.Cell):
         output: Output,
         reads: Callable[[], dict[str, ms.Parameter]] | None = None,
         writes: str | tuple[str, ...] | None = None,
+        seeds: Split = ROWS,
     ) -> "PerRank":
         """Return `function(weights, *inputs)`, which is written for one rank's slices, as an operator on `inputs`.
 
         It is given the weights that `reads` returns, or else all of this layer's. `writes` names any that it changes.
+        `seeds` is the split of what `PerRank.with_seeds` is given.
         """
-        return PerRank(mesh, function, inputs, output, reads or self.weights, writes)
+        return PerRank(mesh, function, inputs, output, reads or self.weights, writes, seeds)
+
+    def add_term(self, term: "Projection") -> None:
+        """The per-rank code that reads this layer's weights must then be bound again, with `bind_again`."""
+        setattr(self, f"term_{len(self.terms)}", term)
+        self.terms = (*self.terms, term)
 
     def replace_projection(self, attribute: str, projection: "Projection") -> None:
         """Put another projection in one's place, as an adapter does. It may have more weights."""
         setattr(self, attribute, projection)
-        for operator in vars(self).values():
-            if isinstance(operator, PerRank):
-                operator.bind()
+        bind_again(self)
 
 
 class Projection(Layer):
     """A part of a layer, which runs inside that layer's per-rank code. Its weights are named as the layer's own."""
+
+
+class _Anchored(nn.Cell):
+    def construct(self, x: Tensor, anchor: Tensor) -> Tensor:
+        return ops.depend(x, anchor)
+
+    def bprop(self, x: Tensor, anchor: Tensor, out: Tensor, dout: Tensor) -> tuple[Tensor, Tensor]:
+        return dout, ops.depend(ops.zeros_like(anchor), dout)
+
+
+def _anchoring(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    anchored = _Anchored()
+
+    def call(weights: Weights, *inputs: Tensor) -> Tensor:
+        return anchored(function(weights, *inputs), weights[ANCHOR])
+
+    return call
 
 
 @ms.jit_class
@@ -111,25 +139,43 @@ class PerRank:
         output: Output,
         reads: Callable[[], dict[str, ms.Parameter]],
         writes: str | tuple[str, ...] | None,
+        seeds: Split,
     ) -> None:
         self.mesh, self.function, self.inputs, self.output = mesh, function, tuple(inputs), output
-        self.reads, self.writes = reads, (writes,) if isinstance(writes, str) else writes or ()
+        self.reads, self.writes, self.seeds = reads, (writes,) if isinstance(writes, str) else writes or (), seeds
         self.bind()
 
     def bind(self) -> None:
-        weights, function, count = self.reads(), self.function, len(self.inputs)
-        names, shape = tuple(weights), self.output.shape
+        weights, count = self.reads(), len(self.inputs)
+        self.needs_seeds = any(weight.spec.needs_seeds for weight in weights.values())
+        names, shape = (*weights, *[SEEDS] * self.needs_seeds), self.output.shape
+        function = _anchoring(self.function) if ANCHOR in weights else self.function
 
         def with_names(*arguments: Tensor) -> Tensor:
             return function({name: arguments[count + index] for index, name in enumerate(names)}, *arguments[:count])
 
-        splits = [*self.inputs, *(weight.spec.split for weight in weights.values())]
+        splits = [*self.inputs, *(weight.spec.split for weight in weights.values()), *[self.seeds] * self.needs_seeds]
         output = self.output._replace(shape=lambda *shapes: shape(*shapes[:count]))
         written = tuple(count + names.index(name) for name in self.writes)
         self.weights, self.operator = tuple(weights.values()), self.mesh.per_rank(with_names, splits, output, written)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return self.operator(*inputs, *self.weights)
+        return self.with_seeds(None, *inputs)
+
+    def with_seeds(self, seeds: Tensor | None, *inputs: Tensor) -> Tensor:
+        """Call it. The seeds are read only if an adapter in it has dropout."""
+        if not self.needs_seeds:
+            return self.operator(*inputs, *self.weights)
+        if seeds is None:
+            raise ValueError("With lora_dropout, the model must pass `seeds` to every layer that is adapted.")
+        return self.operator(*inputs, *self.weights, seeds)
+
+
+def bind_again(cell: nn.Cell) -> None:
+    """Have a layer's per-rank code take the weights that it reads now."""
+    for operator in vars(cell).values():
+        if isinstance(operator, PerRank):
+            operator.bind()
 
 
 def own_weights(cell: nn.Cell) -> dict[str, ms.Parameter]:

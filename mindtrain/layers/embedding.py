@@ -42,12 +42,17 @@ class Embedding(Layer):
         return self.run(input_ids)
 
     def local(self, weights: Weights, input_ids: Tensor) -> Tensor:
-        table, ids = weights["weight"], self.context.own_part(input_ids.reshape(-1))
+        ids = self.context.own_part(input_ids.reshape(-1))
         if not self.split_rows:
-            return ops.cast(take_rows(table, self.tokens.own_part(ids)), self.result_dtype)
-        rows, held = own_rows(ids, table.shape[0], self.tensor.index)
-        found = ops.cast(take_rows(table, rows), self.result_dtype)
-        return self.tokens.reduce(found * ops.cast(held, self.result_dtype).reshape(-1, 1))
+            return self.look_up(weights, self.tokens.own_part(ids))
+        rows, held = own_rows(ids, weights["weight"].shape[0], self.tensor.index)
+        return self.tokens.reduce(self.look_up(weights, rows) * ops.cast(held, self.result_dtype).reshape(-1, 1))
+
+    def look_up(self, weights: Weights, rows: Tensor) -> Tensor:
+        found = ops.cast(take_rows(weights["weight"], rows), self.result_dtype)
+        for term in self.terms:
+            found = found + ops.cast(term(rows, weights), self.result_dtype)
+        return found
 
 
 def own_rows(ids: Tensor, rows_held: int, part: int) -> tuple[Tensor, Tensor]:

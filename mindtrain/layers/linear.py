@@ -60,7 +60,7 @@ class Linear(Projection):
         super().__init__()
         self.name, self.inputs, self.outputs, self.has_bias = name, inputs, outputs, bias
         self.weight_name, self.bias_name = (name, f"{name}_bias") if name else ("weight", "bias")
-        self.tokens, self.reduces = setup.mesh.tokens, parallel == "row"
+        self.tokens, self.parallel, self.reduces = setup.mesh.tokens, parallel, parallel == "row"
         axes = self.axes("mp" if parallel == "row" else None, "mp" if parallel == "column" else None)
         shape, splits = zip(*axes.values())
         std = setup.init_std if std is None else std
@@ -91,10 +91,13 @@ class Linear(Projection):
         return stored
 
     def flops(self) -> Flops:
-        return Flops.of_product(self.weight, math.prod(self.weight.spec.shape))
+        own = Flops.of_product(self.weight, math.prod(self.weight.spec.shape))
+        return sum((term.flops() for term in self.terms), own)
 
     def construct(self, x: Tensor, weights: Weights) -> Tensor:
         y = self.product(x, weights)
+        for term in self.terms:
+            y = y + term(x, weights)
         if self.reduces:
             y = self.tokens.reduce(y)
         return y + weights[self.bias_name].reshape(-1) if self.has_bias else y
@@ -126,11 +129,22 @@ class ColumnLinears(Projection):
         for name, size in zip(self.bias_names, outputs.values()):
             setattr(self, name, setup.bias((size,), ("mp",), name=name))
 
+    def unpack(self, setup: Setup) -> None:
+        """Hold each matrix as a weight of its own, so that one can train while another is frozen."""
+        packed = getattr(self, self.weight_names[0])
+        if packed.spec.packing is not None:
+            delattr(self, self.weight_names[0])
+            self.weight_names = tuple(spec.name for spec in packed.spec.packing.stored)
+            for spec in packed.spec.packing.stored:
+                setattr(self, spec.name, setup.weight(spec, packed.dtype))
+
     def matrices(self) -> list[Matrix]:
         return [Matrix(name, size, self.inputs) for name, size in self.outputs]
 
     def construct(self, x: Tensor, weights: Weights) -> tuple[Tensor, ...]:
         results = self.products(x, weights)
+        for term in self.terms:
+            results = term(x, weights, results)
         if len(self.bias_names) == 0:
             return results
         return tuple([result + weights[name] for result, name in zip(results, self.bias_names)])
@@ -224,6 +238,10 @@ class GroupedLinear(Linear):
     def flops(self) -> Flops:
         return Flops(super().flops().per_token * self.share_used)
 
-    def construct(self, rows: Tensor, weights: Weights, groups: Tensor) -> Tensor:  # type: ignore[override]
+    def construct(self, rows: Tensor, weights: Weights, groups: Tensor, keys: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """`keys` has each row's key for an adapter's dropout."""
         stack = weights[self.weight_name]
-        return self.kernel(rows, stack.reshape(stack.shape[:2] + (-1,)) if stack.ndim > 3 else stack, groups)
+        y = self.kernel(rows, stack.reshape(stack.shape[:2] + (-1,)) if stack.ndim > 3 else stack, groups)
+        for term in self.terms:
+            y = y + term(rows, weights, groups, keys)
+        return y

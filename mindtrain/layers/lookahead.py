@@ -53,8 +53,8 @@ class Join(Layer):
         self.kept_bytes = setup.activation_bytes(2 * held)
         self.run = self.per_rank(mesh, self.local, [mesh.hidden] * 2, Output(mesh.hidden, self.result_dtype))
 
-    def construct(self, embedded: Tensor, hidden: Tensor) -> Tensor:
-        return self.run(embedded, hidden)
+    def construct(self, embedded: Tensor, hidden: Tensor, seeds: Tensor) -> Tensor:
+        return self.run.with_seeds(seeds, embedded, hidden)
 
     def local(self, weights: Weights, embedded: Tensor, hidden: Tensor) -> Tensor:
         return ops.cast(self.projection(ops.concat((embedded, hidden), 1), weights), self.result_dtype)
@@ -78,8 +78,10 @@ class LookaheadLoss(Layer):
     def flops(self) -> Flops:
         return self.head_flops()
 
-    def construct(self, side: Tensor, hidden: Tensor, labels: Tensor, positions: Tensor, shares: Tensor) -> Tensor:
-        return self.run(side, hidden, labels, positions, shares)
+    def construct(
+        self, side: Tensor, hidden: Tensor, labels: Tensor, positions: Tensor, shares: Tensor, seeds: Tensor
+    ) -> Tensor:
+        return self.run.with_seeds(seeds, side, hidden, labels, positions, shares)
 
     def local(
         self, weights: Weights, side: Tensor, hidden: Tensor, labels: Tensor, positions: Tensor, shares: Tensor

@@ -24,8 +24,8 @@ class MLP(Layer):
         self.kept_bytes = setup.activation_bytes(hidden_size + 2 * width / mesh.layout.mp)
         self.run = self.per_rank(mesh, self.local, [mesh.hidden], Output(mesh.hidden, setup.precision.compute))
 
-    def construct(self, x: Tensor) -> Tensor:
-        return self.run(x)
+    def construct(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
+        return self.run.with_seeds(seeds, x)
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
         return self.down(self.activation(self.up(self.tokens.gather(x), weights)), weights)
@@ -42,8 +42,8 @@ class GatedMLP(Layer):
         self.kept_bytes = setup.activation_bytes(hidden_size + 3 * width / mesh.layout.mp)
         self.run = self.per_rank(mesh, self.local, [mesh.hidden], Output(mesh.hidden, setup.precision.compute))
 
-    def construct(self, x: Tensor) -> Tensor:
-        return self.run(x)
+    def construct(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
+        return self.run.with_seeds(seeds, x)
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:
         return self.down(self.activation(self.gate_up(self.tokens.gather(x), weights)), weights)

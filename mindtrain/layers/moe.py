@@ -12,15 +12,16 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain.errors import InputError
 from mindtrain.kernels import grouped_matmul, token_permutation
+from mindtrain.kernels.dropout import token_keys
 from mindtrain.kernels.swiglu import swiglu
-from mindtrain.layers.base import Layer, Weights
+from mindtrain.layers.base import SEEDS, Layer, Weights
 from mindtrain.layers.linear import GroupedLinear
 from mindtrain.layers.norm import Add
 from mindtrain.layers.router import Router, Routing
 from mindtrain.layers.setup import Setup
 from mindtrain.operators import narrow, split_evenly, total
 from mindtrain.parallel.group import Group
-from mindtrain.parallel.mesh import EVERY_EXPERT_RANK, EVERY_RANK, Output, Split
+from mindtrain.parallel.mesh import EVERY_EXPERT_RANK, EVERY_RANK, ROWS, Output, Split
 
 _EXCHANGED_COPIES = 2.5
 """An allowance, in copies of a layer's rows, for what more the compiler keeps under expert parallelism."""
@@ -109,24 +110,37 @@ class Experts(Layer):
 
         self.route_split: Split = EVERY_RANK if layout.ep > 1 else (("dp", "cp"), None)
         hidden, routes = (EVERY_EXPERT_RANK,) * 2 if layout.ep > 1 else (mesh.hidden, self.route_split)
-        self.run = self.per_rank(mesh, self.local, [hidden, routes], Output(hidden, setup.precision.compute))
+        mixed, self.length = Output(hidden, setup.precision.compute), setup.rows.seq_length
+        self.run = self.per_rank(mesh, self.local, [hidden, routes], mixed, seeds=routes)
+        self.route_holders = mesh.row if layout.ep > 1 else mesh.context
+        keys = Output(self.route_split, ms.float32, lambda seeds: (seeds[0] * setup.rows.seq_length, 1))
+        self.run_keys = mesh.per_rank(self.local_keys, [ROWS], keys)
 
-    def construct(self, x: Tensor, routes: Tensor) -> Tensor:
+    def construct(self, x: Tensor, routes: Tensor, seeds: Tensor | None = None) -> Tensor:
+        if self.run.needs_seeds and seeds is not None:
+            return self.run.with_seeds(self.run_keys(seeds), x, routes)
         return self.run(x, routes)
+
+    def local_keys(self, seeds: Tensor) -> Tensor:
+        """An expert's row has no place in a sequence, so it carries its token's key. Only floats can be permuted."""
+        return ops.cast(self.route_holders.own_part(token_keys(seeds, self.length)), ms.float32)
 
     def local(self, weights: Weights, x: Tensor, routes: Tensor) -> Tensor:
         if self.peers.size == 1:
             return self.tokens.reduce(self.mix(weights, self.tokens.gather(x), *_gates_and_experts(routes)))
-        padded = ops.concat((x, ops.zeros((self.fillers.shape[0], x.shape[1]), x.dtype)))
-        mixed = self.mix_remotely(weights, padded, *_gates_and_experts(ops.concat((routes, self.fillers))))
+        mixed = self.mix_remotely(weights, self.padded(x), *_gates_and_experts(ops.concat((routes, self.fillers))))
         return narrow(mixed, 0, 0, x.shape[0])
+
+    def padded(self, x: Tensor) -> Tensor:
+        return ops.concat((x, ops.zeros((self.fillers.shape[0], x.shape[1]), x.dtype)))
 
     def mix(self, weights: Weights, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         rows, groups, slots = self.permutation.permute(x, chosen)
-        return self.permutation.unpermute(self.apply_experts(weights, rows, groups), slots, gates)
+        keys = self.permutation.permute(ops.stop_gradient(weights[SEEDS]), chosen)[0] if SEEDS in weights else None
+        return self.permutation.unpermute(self.apply_experts(weights, rows, groups, keys), slots, gates)
 
-    def apply_experts(self, weights: Weights, rows: Tensor, groups: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate_up(rows, weights, groups)), weights, groups)
+    def apply_experts(self, weights: Weights, rows: Tensor, groups: Tensor, keys: Tensor | None) -> Tensor:
+        return self.down(self.activation(self.gate_up(rows, weights, groups, keys)), weights, groups, keys)
 
     def mix_remotely(self, weights: Weights, x: Tensor, gates: Tensor, chosen: Tensor) -> Tensor:
         rows, _, slots = self.dispatch.permute(x, chosen)
@@ -136,7 +150,11 @@ class Experts(Layer):
         wanted = self.dispatch.sort(ops.cast(chosen % self.held, ms.float32).reshape(-1, 1), chosen.reshape(-1))[0]
         wanted = ops.stop_gradient(ops.cast(self.all_to_all(ops.stop_gradient(wanted), 1, sending, arriving), ms.int32))
         arrived, order = self.resort(self.all_to_all(rows, x.shape[1], sending, arriving), wanted)
-        results = self.apply_experts(weights, arrived, self.permutation.groups(wanted))
+        keys = None
+        if SEEDS in weights:
+            keys = ops.stop_gradient(self.dispatch.sort(self.padded(weights[SEEDS]), chosen)[0])
+            keys = self.resort(ops.stop_gradient(self.all_to_all(keys, 1, sending, arriving)), wanted)[0]
+        results = self.apply_experts(weights, arrived, self.permutation.groups(wanted), keys)
         returned = self.all_to_all(
             self.permutation.unsort(results, ops.stop_gradient(order)), x.shape[1], arriving, sending
         )
@@ -156,7 +174,9 @@ class MixtureOfExperts(Layer):
         if shared is not None:
             self.shared, self.add = shared, Add(setup, Output(setup.mesh.hidden, setup.precision.compute))
 
-    def construct(self, x: Tensor, lengths: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
-        routes, balance = self.router(x, lengths, row_weights)
-        mixed = self.experts(x, routes)
-        return self.add(self.shared(x), mixed) if self.has_shared else mixed, balance
+    def construct(
+        self, x: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        routes, balance = self.router(x, lengths, row_weights, seeds)
+        mixed = self.experts(x, routes, seeds)
+        return self.add(self.shared(x, seeds), mixed) if self.has_shared else mixed, balance

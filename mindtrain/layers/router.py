@@ -255,8 +255,10 @@ class Router(Layer):
         self.run = self.per_rank(mesh, self.local, [mesh.hidden], Output(ROWS, ms.float32, lambda x: (x[0], width)))
         self.choose, self.balance = _Choose(setup, routing, route_split), _Balance(setup, routing)
 
-    def construct(self, x: Tensor, lengths: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
-        scored = self.run(x)
+    def construct(
+        self, x: Tensor, lengths: Tensor, row_weights: Tensor, seeds: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        scored = self.run.with_seeds(seeds, x)
         return self.choose(scored, lengths), self.balance(scored, lengths, row_weights)
 
     def local(self, weights: Weights, x: Tensor) -> Tensor:

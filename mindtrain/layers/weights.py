@@ -50,6 +50,12 @@ class WeightSpec:
     """For the last pipeline stage's copy of a tied table, the original in the first stage."""
     packing: "Packing | None" = None
     """Set where files hold it in another form."""
+    is_added: bool = False
+    """Whether it belongs to a term that was added to the model, as LoRA's factors do. The base files lack it."""
+    needs_seeds: bool = False
+    """Whether what it multiplies goes through dropout first, so that its layer must be given the rows' seeds."""
+    is_stored: bool = True
+    """False for a weight that is there only to shape the graph."""
 
 
 class StoredPart(NamedTuple):
@@ -87,6 +93,8 @@ def stored_name(weight: ms.Parameter) -> str:
 
 def stored_specs(weight: ms.Parameter) -> dict[str, WeightSpec]:
     """Return the tensors that files hold for a weight, by name."""
+    if not weight.spec.is_stored:
+        return {}
     if weight.spec.packing is None:
         return {stored_name(weight): weight.spec}
     return {name_of_part(weight, spec): spec for spec in weight.spec.packing.stored}

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.config.schema import Count, Dtype, Integer, NonNegative
+from mindtrain.models.adaptation import Adaptation
 from mindtrain.models.sizes import COMMON_SIZES, SizeChange, changed_sizes
 from mindtrain.models.weight_table import WeightTable
 from mindtrain.parallel.layout import Layout
@@ -156,6 +157,7 @@ class Model(nn.Cell):
     ignored_tensors: tuple[re.Pattern[str], ...] = ()
     replaced_weights: tuple[str, ...] = ()
     """The weights of a language model that this model does without, when it starts from one."""
+    adaptation = Adaptation()
     fixed_task: ClassVar[str | None] = None
     """The type of task, for a model whose name in recipes already says which is meant."""
     takes_images: ClassVar[bool] = False

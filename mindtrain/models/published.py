@@ -23,7 +23,8 @@ def read_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     path, generation = folder / "config.json", folder / "generation_config.json"
     if not path.exists() and (folder / hub.ADAPTER_FILE).exists():
         raise InputError(
-            f"{KEY}: {folder} holds a PEFT adapter and no model. Merge it into its base with PEFT's merge_and_unload."
+            f"{KEY}: {folder} holds a PEFT adapter and no model. Name its base model here, and this folder in "
+            "pet_config.adapter_dir."
         )
     published = read_object(path)
     text = nested if isinstance(nested := published.get("text_config"), dict) else published

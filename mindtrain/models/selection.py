@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from mindtrain.config.sections import Recipe
 from mindtrain.config.shipped_models import shipped_sizes
 from mindtrain.config.upstream import set_aside
 from mindtrain.errors import InputError, MissingInput, Problems
+from mindtrain.models.adaptation import PeftAdapter, Vocabulary
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
 from mindtrain.models.published import KEY, read_configs, refuse_other_family, refuse_own_code, settings_from
 
@@ -32,6 +33,10 @@ class ModelChoice:
     """The pretrained folder's config.json and generation_config.json, which an export starts from."""
     unfetched: tuple[str, ...] = ()
     """Why those could not be had, where a shipped recipe's sizes stand in. Such a model can be sized, but not run."""
+    adapter: PeftAdapter | None = None
+    vocabulary: Vocabulary = Vocabulary()
+    new_tokens: dict[str, int] = field(default_factory=dict)
+    """These three need other files than the model's own, and are filled in as a job is prepared."""
 
 
 def choose_model(recipe: Recipe) -> ModelChoice:

@@ -74,6 +74,10 @@ class WeightTable:
         """Return where our weight `name` is in a Hugging Face folder."""
         raise NotImplementedError
 
+    def name_in_memory(self, hugging_face_name: str) -> str:
+        """Return what transformers calls a tensor once it is loaded. PEFT goes by these names."""
+        return hugging_face_name
+
     def upstream_name(self, hugging_face_name: str) -> str | None:
         """Return the name that `export --names mindformers` gives a tensor, or None if the family has no such form."""
         return None

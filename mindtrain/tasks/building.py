@@ -17,6 +17,7 @@ from mindtrain.parallel.layout import Layout, as_written
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.pipeline import PipelinePlan
 from mindtrain.rows import RowShape
+from mindtrain.tasks.adapting import adapt
 from mindtrain.tasks.base import Task
 from mindtrain.tasks.checks import network_problems, schedule_problems, task_problems
 from mindtrain.tasks.network import Network, TaskNetwork
@@ -79,6 +80,7 @@ def build_network(
     network = _network(choice.model_class, config, recipe.task, setup, plan)
     problems.add(*network_problems(network), *schedule_problems(network, layout))
     problems.raise_any()
+    adapt(network, recipe, choice, setup, trains)
     _mark_stages(network, layout)
     _mark_recomputed(network)
     # A frozen weight has no optimiser state to shard, so sharding it would only add a gather to every step.

@@ -20,6 +20,7 @@ from mindtrain.parallel.pipeline import PipelinePlan, Place
 from mindtrain.tasks.base import Task
 
 _DECODED_COLUMNS = ("input_ids", "position_ids", "lengths", "row_weights", "seeds")
+_SEEDS = _DECODED_COLUMNS.index("seeds")
 
 
 class Network(Model):
@@ -105,7 +106,7 @@ class TaskNetwork(Network):
 
     def construct(self, *columns: Tensor) -> Tensor:
         hidden, side = self.backbone.decode(*columns[: self.decoded_count])
-        return self.loss(hidden, *[columns[index] for index in self.task_columns], *side)
+        return self.loss(columns[_SEEDS], hidden, *[columns[index] for index in self.task_columns], *side)
 
     def predict(self, input_ids: Tensor, positions: Tensor, lengths: Tensor, *others: Tensor) -> Tensor:  # type: ignore[override]
         hidden, side = self.backbone.decode(input_ids, positions, lengths, *others)
@@ -130,8 +131,8 @@ class _Loss(Layer):
         shares = Output(EVERY_RANK, ms.float32, lambda *_: (mesh.layout.stage_ranks, count))
         self.run = self.per_rank(mesh, self.local, inputs, shares, reads=head.weights)
 
-    def construct(self, hidden: Tensor, *others: Tensor) -> Tensor:
-        return self.run(hidden, *others)
+    def construct(self, seeds: Tensor, hidden: Tensor, *others: Tensor) -> Tensor:
+        return self.run.with_seeds(seeds, hidden, *others)
 
     def local(self, weights: Weights, hidden: Tensor, *others: Tensor) -> Tensor:
         batch = {name: others[index] for index, name in enumerate(self.columns)}

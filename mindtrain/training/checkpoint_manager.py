@@ -14,10 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain.checkpoint import store
-from mindtrain.checkpoint.choosing import starting_weights
+from mindtrain.checkpoint.adapted import require_same_base
+from mindtrain.checkpoint.choosing import checkpoint_behind, starting_weights
+from mindtrain.checkpoint.identity import fingerprint, total_of
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.manifest import Health
+from mindtrain.checkpoint.manifest import BaseRecord, Health
 from mindtrain.checkpoint.mirror import Mirror
+from mindtrain.checkpoint.sources import left_in_base
 from mindtrain.config.sections import Recipe
 from mindtrain.heartbeat import phase
 from mindtrain.parallel.host_group import HostGroup
@@ -39,6 +42,8 @@ class CheckpointManager:
         """The id of the run that owns the output folder. `begin` makes that this run."""
         self.set_aside: list[str] = []
         """The names of the checkpoints that stopped counting when this run began."""
+        self.base: BaseRecord | None = None
+        """What `load` found out about the weights that this run's checkpoints leave out."""
         self._resumed: Checkpoint | None = None
         self._rejected: list[Path] = []
 
@@ -89,13 +94,24 @@ class CheckpointManager:
         """Fill this rank's tensors from the checkpoint that `resume` found, or else from the starting weights."""
         with phase("loading the weights"):
             if self._resumed:
-                regions = {name: held.placement.region for name, held in state.tensors.items()}
+                regions = {name: held.placement.region for name, held in state.saved_tensors.items()}
                 fetch_shards(self._resumed, regions, self.disks)
                 state.resume_from(self._resumed)
-            else:
-                weights = job.weights or starting_weights(self.recipe, job.choice.config, job.meta_model)
+                if not state.left_in_base:
+                    return
+            weights = job.weights or starting_weights(self.recipe, job.choice, job.meta_model)
+            if not self._resumed:
                 logger.info(f"Weights: {weights.description}.")
-                state.load_weights(weights)
+            share = state.load_weights(weights, only_base=self._resumed is not None)
+            if state.left_in_base:
+                self._identify_base(job, weights, total_of(self.hosts.gather(share)))
+
+    def _identify_base(self, job: Job, weights: Any, total: str) -> None:
+        """Refuse a base that differs in any value from the one that the adapter was trained on."""
+        sampled = fingerprint(weights, left_in_base(job.meta_model)) if self.hosts.rank == 0 else None
+        self.base = BaseRecord(origin=weights.origin, fingerprint=self.hosts.gather(sampled)[0], total=total)
+        if (adapter := self._resumed or checkpoint_behind(weights)) and (saved := adapter.manifest.base):
+            require_same_base(saved, total, saved.total, weights.origin, adapter.folder)
 
     def begin(self) -> None:
         """Make the output folder this run's, and set aside whatever in it the run is going to replace."""

@@ -24,6 +24,7 @@ from mindtrain.rows import Batch, RowShape
 from mindtrain.tasks.base import Task
 from mindtrain.tasks.building import has_own_loss
 from mindtrain.tasks.network import Network, TaskNetwork
+from mindtrain.training.vocabulary import tokenizer_settings
 
 logger = logging.getLogger(__name__)
 
@@ -120,8 +121,7 @@ class _Builder:
         return DataSource(
             key,
             section,
-            pretrained_model_dir=recipe.pretrained_model_dir,
-            trust_remote_code=recipe.trust_remote_code,
+            **tokenizer_settings(recipe, self.choice),
             seed=recipe.seed,
             conversations=recipe.conversations,
             workers=min(section.num_parallel_workers or 1, usable_cores()),

@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from mindtrain import internals, registry
+from mindtrain.checkpoint.sources import left_in_base
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.parallel.device import compiled_splits, declare_inputs
@@ -107,7 +108,7 @@ class Engine:
         shares = [float(where.is_first_copy) for where in placements]
         internals.overwrite(self.step.update.norm_shares, np.array(shares))
         scalars = {parameter.name: parameter for parameter in self.step.update.scalars()}
-        return State(weights, state, scalars | self.optimizer.own_scalars)
+        return State(weights, state, scalars | self.optimizer.own_scalars, left_in_base(self.model).keys())
 
     def train(self, step: int | None) -> Tensor:
         """Start a step, and return its report without waiting for it. Steps must come in order; None is a blank one."""

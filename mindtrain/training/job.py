@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from mindtrain import registry
-from mindtrain.checkpoint.choosing import NotFetched, starting_weights
+from mindtrain.checkpoint.choosing import checkpoint_behind, starting_weights
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, Pace
+from mindtrain.checkpoint.opening import NotFetched
 from mindtrain.checkpoint.sources import WeightSource
 from mindtrain.config.mending import mend
 from mindtrain.config.notes import notes_on
@@ -53,8 +54,9 @@ from mindtrain.training.eval_callbacks import eval_callback_problems
 from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
 from mindtrain.training.optimizers.building import is_elementwise
 from mindtrain.training.recipe_metrics import build_metrics, in_mode, metric_problems, recipe_to_run
-from mindtrain.training.resume import resume_candidates
+from mindtrain.training.resume import base_of_newest, resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
+from mindtrain.training.vocabulary import with_adapter_and_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +95,7 @@ class Job:
     meta_model: Network = None  # type: ignore[assignment]
     """The model on a mesh that is not connected. It gives its weights' shapes and splits, but it cannot run."""
     weights: WeightSource = None  # type: ignore[assignment]
-    """The starting weights. A job that resumes has none."""
+    """The starting weights. A job that resumes has none, unless its checkpoints leave a base out."""
     datasets: Mapping[str, Any] = field(default_factory=dict)
     samplers: Mapping[str, Sampler] = field(default_factory=dict)
     """Both are keyed by the recipe's section. A dataset has a sampler once it is loaded."""
@@ -122,7 +124,8 @@ class Job:
     @property
     def saved_tokenizer(self) -> Path | None:
         """The folder of the tokenizer that the starting checkpoint was trained with."""
-        folder = self.weights.folder / TOKENIZER_FOLDER if isinstance(self.weights, Checkpoint) else None
+        checkpoint = checkpoint_behind(self.weights)
+        folder = checkpoint.folder / TOKENIZER_FOLDER if checkpoint else None
         return folder if folder and folder.is_dir() else None
 
     def rates(self) -> np.ndarray:
@@ -256,7 +259,7 @@ def _with_layout_and_model(job: Job, devices: int | None, chip: str) -> Job:
         chip_family(chip)
         job = replace(job, layout=plan_layout(recipe, devices))
     with problems.collect():
-        choice = choose_model(recipe)
+        choice = with_adapter_and_tokens(recipe, choose_model(recipe))
         require_within_limits(choice.config, SETTINGS_KEY)
         job = replace(job, choice=choice, task=choose_task(recipe.task, choice.model_class))
     return job.with_problems(*problems.found)
@@ -313,10 +316,13 @@ def _with_weights(job: Job, fetch: bool) -> Job:
     try:
         if candidates := resume_candidates(job.recipe):
             # Which of them is used depends on their checksums, which the ranks later read together.
-            return replace(job, resume_candidates=tuple(candidates))
+            job = replace(job, resume_candidates=tuple(candidates))
+            if not job.recipe.pet_config:
+                return job
         # An error should name the run_mode that was written, even where the job is run as a prediction.
         recipe = in_mode(job.recipe, "eval") if job.recipe.predicts and job.metrics else job.recipe
-        weights = starting_weights(recipe, job.choice.config, job.meta_model, fetch and not job.problems.found)
+        fetches = fetch and not job.problems.found
+        weights = starting_weights(recipe, job.choice, job.meta_model, fetches, base_of_newest(candidates))
     except NotFetched as error:
         return replace(job, unfetched_weights=tuple(error.problems))
     except MissingInput as error:
@@ -332,7 +338,7 @@ def _with_weights(job: Job, fetch: bool) -> Job:
 def _checkpoint_on_held_out_rows(job: Job) -> Checkpoint | None:
     """Return the checkpoint that the job evaluates on its validation split, if that is what it does."""
     is_asked = job.recipe.run_mode == "eval" and job.recipe.holds_out
-    return job.weights if is_asked and isinstance(job.weights, Checkpoint) else None
+    return checkpoint_behind(job.weights) if is_asked else None
 
 
 def _with_data_loaded(job: Job) -> Job:

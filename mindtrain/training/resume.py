@@ -8,9 +8,10 @@ from pathlib import Path
 
 from mindtrain import hub
 from mindtrain.checkpoint import store
-from mindtrain.checkpoint.choosing import holds_other_weights, last_run_named
+from mindtrain.checkpoint.choosing import last_run_named
 from mindtrain.checkpoint.loading import Checkpoint
-from mindtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, NewerFormat, read_manifest
+from mindtrain.checkpoint.manifest import MANIFEST, TOKENIZER_FOLDER, BaseRecord, NewerFormat, read_manifest
+from mindtrain.checkpoint.opening import holds_other_weights
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.parallel.slices import Region
@@ -52,6 +53,14 @@ def resume_candidates(recipe: Recipe) -> list[Path]:
     if own and not is_same_run and last_run_named(output, "load_checkpoint", named):
         return _healthy(own)  # The checkpoints at load_checkpoint were only its starting weights.
     return store.before_divergence(own) * is_same_run + (found if store.is_complete(named) else _healthy(found))
+
+
+def base_of_newest(candidates: Sequence[Path]) -> BaseRecord | None:
+    """Return what the newest readable manifest says of its adapter's base."""
+    for folder in candidates:
+        with contextlib.suppress(InputError):
+            return read_manifest(folder / MANIFEST).base
+    return None
 
 
 def _at_load_checkpoint(recipe: Recipe) -> list[Path]:

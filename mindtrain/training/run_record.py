@@ -27,6 +27,7 @@ def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
         task=task_record(job.recipe),
         special_ids=special_ids if tokenizer else {},
         end_token_ids=taught_with(tokenizer).get("end_token_ids", []),
+        adaptation=job.meta_model.adaptation,
     )
 
 
@@ -51,6 +52,7 @@ def optimizer_record(recipe: Recipe) -> dict[str, Any]:
         "optimizer.type": registry.name_of("optimizer", optimizer),
         **{f"optimizer.{key}": value for key, value in own.items()},
         **{f"runner_wrapper.{key}": wrapper[key] for key in ("use_clip_grad", "max_grad_norm") if key in wrapper},
+        "freeze": recipe.freeze,
     }
     return to_jsonable_python(record, fallback=lambda value: type(value).__name__, inf_nan_mode="strings")
 

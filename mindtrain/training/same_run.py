@@ -11,7 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from mindtrain.checkpoint.adapted import require_same_base
+from mindtrain.checkpoint.identity import fingerprint
 from mindtrain.checkpoint.manifest import MANIFEST, Manifest, Pace, read_manifest
+from mindtrain.checkpoint.sources import left_in_base
 from mindtrain.config.generation import GenerationKeys
 from mindtrain.data.sampler import Position
 from mindtrain.errors import InputError
@@ -42,6 +45,7 @@ def check_resume(job: Job) -> Job:
 
 def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
     """Return the job with its data and schedule where the checkpoint stopped. Refuse a checkpoint of another run."""
+    _require_same_adapter(job, folder, manifest)
     changes = _changes(job, manifest)
     accepted = job.recipe.accept_changes
     if refused := [key for key in changes if not any(f".{name}." in f".{key}." for name in accepted)]:
@@ -68,11 +72,24 @@ def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
     return job
 
 
+def _require_same_adapter(job: Job, folder: Path, manifest: Manifest) -> None:
+    """No change here can be accepted, because the saved tensors would mean something else."""
+    if differences := job.meta_model.adaptation.differences_from(manifest.model.adaptation):
+        raise InputError(
+            *differences,
+            f"resume_training: {folder} is from a run that differs as above. Undo that, or turn resume_training off.",
+        )
+    if manifest.base and job.weights:
+        found = fingerprint(job.weights, left_in_base(job.meta_model))
+        require_same_base(manifest.base, found, manifest.base.fingerprint, job.weights.origin, folder)  # type: ignore[attr-defined]
+
+
 def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
     """Only what the checkpoint records is compared, so a setting that a later release adds is no difference."""
     saved, now, optimizer = manifest.model, model_record(job, None), optimizer_record(job.recipe)
     config = job.choice.config
     free = {*_NOT_THE_MATHS, *config.file_keys, *config.starting_keys}
+    dropouts = tuple(getattr(each.adaptation.lora, "lora_dropout", 0) for each in (saved, now))
     comparisons: list[Comparison] = [
         ("model.arch.type", saved.architecture, now.architecture),
         *_task_settings(saved.task, now.task, job),
@@ -80,13 +97,14 @@ def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
         (f"{SETTINGS_KEY}.seq_length", saved.seq_length, now.seq_length),
         *_settings(SETTINGS_KEY, config, saved.settings, now.settings, free),
         *((key, value, optimizer[key]) for key, value in manifest.optimizer.items() if key in optimizer),
+        ("pet_config.lora_dropout", dropouts[0], dropouts[1]),
         ("seed", manifest.progress.seed, job.recipe.seed),
     ]
     changes = {key: f"it was {before}, and is now {after}" for key, before, after in comparisons if before != after}
     dataset = job.datasets[TRAIN]
     # Format 1 hashed only a spread of the rows. A user's own dataset has only one kind of fingerprint.
-    fingerprint = getattr(dataset, "sampled_fingerprint", None) if manifest.version == 1 else None
-    if (fingerprint or dataset.fingerprint)() != manifest.progress.dataset:
+    sampled = getattr(dataset, "sampled_fingerprint", None) if manifest.version == 1 else None
+    if (sampled or dataset.fingerprint)() != manifest.progress.dataset:
         changes[TRAIN] = "its rows, or their order, are not those that the run was training on"
     return changes
 

@@ -1,13 +1,14 @@
 """The tensors that one rank holds, by the names that checkpoints give them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import mindspore as ms
 import numpy as np
 
 from mindtrain import internals
+from mindtrain.checkpoint.identity import share_of_total
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.saving import Slice
 from mindtrain.checkpoint.sources import WeightSource, some_of
@@ -53,6 +54,8 @@ def held_like(
     weight: ms.Parameter, parameters: tuple[ms.Parameter, ...], placement: Placement, prefix: str = ""
 ) -> dict[str, Held]:
     """Return the stored tensors that lie in `parameters`, which are shaped and placed like `weight`."""
+    if not weight.spec.is_stored:
+        return {}
     if weight.spec.packing is None:
         return {prefix + stored_name(weight): Held(parameters, placement)}
     return {
@@ -100,7 +103,7 @@ def held_state(name: str, state: StateTensor, splits: Splits, rank: int, layout:
         )
     if state.whole_shape is None:
         return held_like(state.weight, (state.tensor,), placement, f"{state.kind}/")
-    return {name: Held((state.tensor,), placement)}
+    return {name: Held((state.tensor,), placement)} if state.weight.spec.is_stored else {}
 
 
 @dataclass(frozen=True)
@@ -109,13 +112,29 @@ class State:
     optimizer: Mapping[str, Held]
     """Called KIND/WEIGHT, as in adam_m/norm.weight."""
     scalars: Mapping[str, ms.Parameter]
+    left_in_base: Collection[str] = ()
+    """The weights that checkpoints leave out."""
 
     @property
     def tensors(self) -> dict[str, Held]:
         return {**self.weights, **self.optimizer}
 
-    def load_weights(self, source: WeightSource) -> None:
-        fill(self.weights, source.read)
+    @property
+    def saved_tensors(self) -> dict[str, Held]:
+        return {name: held for name, held in self.tensors.items() if name not in self.left_in_base}
+
+    def load_weights(self, source: WeightSource, only_base: bool = False) -> int:
+        """Return this rank's share of the total of the weights that checkpoints leave out."""
+        shares = []
+
+        def read(name: str, region: Region) -> np.ndarray:
+            values = source.read(name, region)
+            if name in self.left_in_base and self.weights[name].placement.is_first_copy:
+                shares.append(share_of_total(name, values))
+            return values
+
+        fill({name: held for name, held in self.weights.items() if name in self.left_in_base or not only_base}, read)
+        return sum(shares)
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
         # Only the optimiser's scalars have a slash. The step's may be absent, because the loss scale may change.
@@ -132,7 +151,7 @@ class State:
                     f"optimizer: its state {name} has the shape {held.placement.shape}, but {saved} in "
                     f"{checkpoint.folder}. To start from its weights alone, turn resume_training off."
                 )
-        fill(self.tensors, checkpoint.read)
+        fill(self.saved_tensors, checkpoint.read)
         for name, value in checkpoint.manifest.progress.scalars.items():
             if name in self.scalars:
                 internals.overwrite(self.scalars[name], np.full(self.scalars[name].shape, value))
@@ -145,6 +164,6 @@ class State:
         trained = {name for name, held in self.weights.items() if held.parameters[-1].requires_grad}
         return {
             name: Slice(held.placement.shape, held.placement.region, held.value, name in trained)
-            for name, held in self.tensors.items()
+            for name, held in self.saved_tensors.items()
             if held.placement.is_first_copy
         }

@@ -50,7 +50,7 @@ def test_a_run_reports_them_together_too(capsys):
         {"run_mode": "predcit"},
         {"lr_schedule": 3},
         {f"{SETTINGS}.hidden_size": -1},
-        {f"{SETTINGS}.pet_config.pet_type": "lora"},
+        {f"{SETTINGS}.pet_config.lora_b_init": "normal"},
     ],
 )
 def test_taking_a_faulty_key_out_adds_no_problem_and_no_figure(capsys, fault):

@@ -62,7 +62,7 @@ def test_keys_that_only_tune_mindformers_are_accepted():
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        (f"{SETTINGS}.pet_config", {"pet_type": "lora"}),
+        ("pet_config.freeze_exclude", ["*norm*"]),
         (f"{SETTINGS}.num_beams", 4),
         ("generation_config.min_new_tokens", 5),
         ("monitor_config", {"check_for_global_norm": True}),

@@ -84,7 +84,7 @@ def test_an_empty_folder_is_filled_in_place_and_left_empty_by_a_failure(monkeypa
     Path("disk/lost+found").mkdir(parents=True)
     monkeypatch.chdir("disk")
     with monkeypatch.context() as patch, pytest.raises(MindtrainError, match="No space left"):
-        patch.setattr(exporting, "_write_json", full_disk)
+        patch.setattr(exporting, "write_json", full_disk)
         export(saved, Path())
     assert [path.name for path in Path().iterdir()] == ["lost+found"]
     export(saved, Path())

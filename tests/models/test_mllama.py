@@ -307,8 +307,6 @@ def test_the_full_size_recipe_has_the_released_models_shapes():
         ({"train_dataset_task.type": "CausalLanguageModelDataset"}, "takes the rows of ModalToTextSFTDataset"),
         ({"model": {"model_config": {"type": "llama", "vocab_size": 8, "num_layers": 1, "hidden_size": 8,
           "intermediate_size": 8, "num_heads": 2}}}, "a model of LlamaConfig takes no images"),
-        ({"model.model_config.stage": 1, "parallel_config.pipeline_stage": 2},
-         "stage: 1 cannot be used in a pipeline"),
     ],
 )  # fmt: skip
 def test_mistakes_name_their_key(overrides, message):

@@ -53,6 +53,12 @@ WITHOUT_EFFECT = {
     "trainer.model_name": "A label; `model` decides the network.",
     "runner_config.per_epoch_size": "Obsolete in MindFormers too; `sink_size` replaces it.",
     "runner_config.num_classes": "It is for MindFormers' image classifiers.",
+    **each(
+        "An adapter is computed in the model's `compute_dtype`, and updated in float32.",
+        "pet_config",
+        "param_init_type",
+        "compute_dtype",
+    ),
     # The device.
     "context.enable_graph_kernel": "`context.jit_config.jit_level` decides whether operators are fused: O1 does.",
     "exclude_cann_cpu": _NO_BINDING,
@@ -112,15 +118,17 @@ WITHOUT_EFFECT = {
 }
 
 _SKIPPING = when_set("skipping a step for the size of its gradient")
-_ADAPTER = when_set("loading an adapter")
-_LORA = when_set("training with LoRA or another adapter")
+_ADAPTER = when_set("choosing among several adapters")
+_FREEZING = when_set("choosing what trains by MindFormers' names (`modules_to_save` takes PEFT's)")
 
 PENDING: dict[str, Pending] = {
-    "pet_config": _LORA,
-    "model.pet_config": _LORA,
-    "model_config.pet_config": _LORA,
     "adapter_id": _ADAPTER,
     "adapter_path": _ADAPTER,
+    "pet_config.adapter_path": _ADAPTER,
+    "pet_config.freeze_include": _FREEZING,
+    "pet_config.freeze_exclude": _FREEZING,
+    "pet_config.lora_a_init": unless("normal", feature="another start for LoRA's first matrix"),
+    "pet_config.lora_b_init": unless("zero", "zeros", feature="a start other than zero for LoRA's second matrix"),
     "layer_scale": when_set("a learning rate for each layer"),
     "lr_scale": when_set("scaling the learning rate by the batch"),
     "grouped_lr_schedule": when_set("a schedule for each group of weights"),

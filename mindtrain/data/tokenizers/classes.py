@@ -12,6 +12,7 @@ from mindtrain.config.schema import Component
 from mindtrain.data.source import DataSource
 from mindtrain.data.tokenizers.folders import loadable
 from mindtrain.data.tokenizers.keys import chat_template_from, require_tokens
+from mindtrain.data.tokenizers.new_tokens import WithNewTokens
 from mindtrain.errors import InputError, MissingInput
 
 
@@ -26,7 +27,8 @@ def tokenizer_from(
     """Build the tokenizer that `tokenizer_keys` chooses. `key` is where `own_keys` stand in the recipe."""
     keys = tokenizer_keys(own_keys, source)
     key = key if keys is own_keys else f"{source.key}.tokenizer"
-    return registry.build("tokenizer", Component(**{"type": default_type, **(keys or {})}), key, source=source)
+    maker = registry.build("tokenizer", Component(**{"type": default_type, **(keys or {})}), key, source=source)
+    return WithNewTokens(maker, source.new_tokens, key) if source.new_tokens else maker
 
 
 def added_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:

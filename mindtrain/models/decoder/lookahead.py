@@ -68,7 +68,8 @@ class LookaheadBlock(SparseBlock):
         self.join = Join(setup, config.hidden_size)
 
     def construct(self, hidden: Tensor, rows: Rows, embedded: Tensor, *side: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        results = self.transform(self.join(self.token_norm(embedded), self.hidden_norm(hidden)), rows, side)
+        joined = self.join(self.token_norm(embedded), self.hidden_norm(hidden), rows["seeds"])
+        results = self.transform(joined, rows, side)
         return (self.final_norm(results[0]),) + results[1:]
 
 
@@ -108,7 +109,7 @@ class LookaheadLM(CausalLM[LookaheadConfig]):
             results = self.layers[self.own_layers + depth](states[-1], rows, embedded, *side)
             states, side = states + results[:1], results[1:]  # type: ignore[assignment]
         for depth in range(self.lookaheads):
-            side = (self.later_losses[depth](side[0], states[depth + 1], targets[0], positions, targets[1]),)
+            side = (self.later_losses[depth](side[0], states[depth + 1], targets[0], positions, targets[1], seeds),)
         return hidden, side
 
     def sections(self) -> tuple[list[nn.Cell], list[nn.Cell], list[nn.Cell]]:

@@ -46,7 +46,7 @@ class Block(Layer):
         return (self.add(hidden, self.after_mlp(mixed, rows["seeds"])),) + side
 
     def feed_forward(self, x: Tensor, rows: Rows, side: Side) -> tuple[Tensor, Side]:
-        return self.mlp(x), side
+        return self.mlp(x, rows["seeds"]), side
 
 
 class _Branch(Layer):
@@ -74,7 +74,7 @@ class SparseBlock(Block):
         self.reports_balance = setup.generation is None
 
     def feed_forward(self, x: Tensor, rows: Rows, side: Side) -> tuple[Tensor, Side]:
-        mixed, balance = self.mlp(x, rows["lengths"], rows["row_weights"])
+        mixed, balance = self.mlp(x, rows["lengths"], rows["row_weights"], rows["seeds"])
         if not self.reports_balance:
             return mixed, side
         return mixed, (self.tally(side[0], balance) if len(side) > 0 else balance,)

@@ -34,5 +34,5 @@ class GptBlock(Layer):
         attended = self.attention(normed, rows["positions"], rows["seeds"], rows["lengths"], *for_attention)
         hidden = self.add(normed if self.adds_to_normed else hidden, self.attention_dropout(attended, rows["seeds"]))
         normed = self.mlp_norm(hidden)
-        mixed = self.mlp_dropout(self.mlp(normed), rows["seeds"])
+        mixed = self.mlp_dropout(self.mlp(normed, rows["seeds"]), rows["seeds"])
         return self.add(normed if self.adds_to_normed else hidden, mixed)

@@ -21,6 +21,7 @@ from mindtrain.layers.kv_cache import KEYS, VALUES, cache_slots, cache_tensors
 from mindtrain.layers.kv_heads import KvHeads
 from mindtrain.layers.linear import ColumnLinears, Linear
 from mindtrain.layers.setup import Setup
+from mindtrain.layers.weights import Role
 from mindtrain.models.mllama.gating import CROSS_MASK
 from mindtrain.parallel.mesh import ROWS, Output, Split
 
@@ -28,6 +29,12 @@ TILE_MASK: Split = ("dp", None, None)
 IMAGE_STATES: Split = (("dp", "cp"), None)
 """Whole on each rank of a tensor-parallel group, so that they are gathered once for all the layers that read them."""
 _BY_HEAD: Split = (("dp", "cp"), "mp")
+
+
+def _passes(layer: Layer) -> int:
+    """In forward passes. A layer that trains passes gradients back, and also makes them for its own matrices."""
+    trained = layer.trainable_params()
+    return 1 + bool(trained) + any(weight.spec.role is Role.MATRIX and not weight.spec.is_added for weight in trained)
 
 
 @dataclass(frozen=True)
@@ -46,8 +53,8 @@ class ImageLayout:
         return self.tiles * self.tile_slots
 
     def flops(self, layer: Layer, forward_a_slot: float) -> Flops:
-        """Return what a row costs a layer that works on each slot. Only one that trains has a backward pass."""
-        return Flops(per_row=forward_a_slot * self.images * self.image_slots * (3 if layer.trainable_params() else 1))
+        """Return what a row costs a layer that works on each slot."""
+        return Flops(per_row=forward_a_slot * self.images * self.image_slots * _passes(layer))
 
     def real_slots(self) -> Tensor:
         """float32 [slots]: 1 on a tile's tokens, and 0 on its padding."""
@@ -71,8 +78,8 @@ class PatchAttention(Layer):
         self.kept_bytes = setup.activation_bytes(hidden_size + 4 * hidden_size / degrees.mp)
         self.run = self.per_rank(mesh, self.local, [mesh.hidden, TILE_MASK], Output(mesh.hidden, precision.compute))
 
-    def construct(self, x: Tensor, tiles_in_use: Tensor) -> Tensor:
-        return self.run(x, tiles_in_use)
+    def construct(self, x: Tensor, tiles_in_use: Tensor, seeds: Tensor) -> Tensor:
+        return self.run.with_seeds(seeds, x, tiles_in_use)
 
     def local(self, weights: Weights, x: Tensor, tiles_in_use: Tensor) -> Tensor:
         x, images = self.tokens.gather(x), tiles_in_use.shape[0] * tiles_in_use.shape[1]
@@ -140,7 +147,7 @@ class CrossAttention(Layer):
         self.run = self.per_rank(mesh, self.local, inputs, result, self.text_weights, written)
 
     def flops(self) -> Flops:
-        return Flops(per_row=self.forward_flops * (3 if self.trainable_params() else 1))
+        return Flops(per_row=self.forward_flops * _passes(self))
 
     def key_weights(self) -> dict[str, ms.Parameter]:
         return self.k.weights() | {"k_norm": self.k_norm}
@@ -156,7 +163,8 @@ class CrossAttention(Layer):
         """With no `states`, it attends to the images that it was last given."""
         if states is None:
             return self.run_from_cache(x, mask, grids, seeds)
-        return self.run(x, mask, grids, seeds, self.run_keys(states), self.run_values(states))
+        keys, values = self.run_keys.with_seeds(seeds, states), self.run_values.with_seeds(seeds, states)
+        return self.run.with_seeds(seeds, x, mask, grids, seeds, keys, values)
 
     def local_keys(self, weights: Weights, states: Tensor) -> Tensor:
         keys = self.kv_heads.whole(self.k(states, weights))

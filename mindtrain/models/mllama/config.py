@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 from mindtrain import limits
 from mindtrain.config.schema import Count, Index, Positive, Section
 from mindtrain.kernels.gelu import GeluForm
-from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.decoder.config import DecoderConfig
 from mindtrain.models.mllama.attention import ImageLayout
 from mindtrain.models.mllama.nesting import TAPS_ARE, parse_nested
@@ -149,9 +148,4 @@ class MllamaConfig(DecoderConfig):
             found.append(f"{degrees} the vision model's num_attention_heads {vision.num_attention_heads}.")
         elif (slots := vision.layout(rows).image_slots) % (layout.cp * (layout.mp if layout.sequence_parallel else 1)):
             found.append(f"{degrees} an image's {slots} tokens.")
-        if self.stage == 1 and layout.pp > 1:
-            found.append(
-                f"{SETTINGS_KEY}.stage: 1 cannot be used in a pipeline, where frozen layers can leave a gradient "
-                "that no stage receives. Split the model with model_parallel instead."
-            )
         return found

@@ -39,7 +39,7 @@ class CrossBlock(Layer):
     ) -> tuple[Tensor, ...]:
         attended = self.attention(self.attention_norm(hidden), states, mask, grids, rows["seeds"])
         hidden = self.add_attention(hidden, attended)
-        return (self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden)), mask),) + side
+        return (self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden), rows["seeds"]), mask),) + side
 
 
 @register("model")
@@ -77,10 +77,10 @@ class MllamaForConditionalGeneration(LanguageModel):
             for weight in cell.get_parameters():
                 weight.requires_grad = False
 
-    def image_states(self, pixels: Tensor, grids: Tensor, tiles_in_use: Tensor) -> Tensor:
+    def image_states(self, pixels: Tensor, grids: Tensor, tiles_in_use: Tensor, seeds: Tensor) -> Tensor:
         """Return the images as the text model sees them."""
-        features = self.vision(pixels, grids, tiles_in_use)
-        return self.projector(features[0], grids, *features[1:])
+        features = self.vision(pixels, grids, tiles_in_use, seeds)
+        return self.projector(features[0], grids, seeds, *features[1:])
 
     def decode(  # type: ignore[override]
         self,
@@ -95,7 +95,7 @@ class MllamaForConditionalGeneration(LanguageModel):
         pixels: Tensor | None = None,
     ) -> tuple[Tensor, Side]:
         """With no `pixels`, the images' keys and values are read from the cache."""
-        states = None if pixels is None else self.image_states(pixels, grids, tiles_in_use)
+        states = None if pixels is None else self.image_states(pixels, grids, tiles_in_use, seeds)
         hidden, rows = self.embedding(input_ids), rows_of(positions, lengths, row_weights, seeds)
         for index, layer in enumerate(self.layers):
             if states is not None:

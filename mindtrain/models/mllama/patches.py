@@ -120,8 +120,8 @@ class Projector(Layer):
     def flops(self) -> Flops:
         return self.layout.flops(self, 2 * self.projection.inputs * self.projection.outputs)
 
-    def construct(self, last: Tensor, grids: Tensor, *taps: Tensor) -> Tensor:
-        return self.run(last, grids, *taps)
+    def construct(self, last: Tensor, grids: Tensor, seeds: Tensor, *taps: Tensor) -> Tensor:
+        return self.run.with_seeds(seeds, last, grids, *taps)
 
     def local(self, weights: Weights, last: Tensor, grids: Tensor, *taps: Tensor) -> Tensor:
         features = ops.concat((last, ops.concat([tap.expand_dims(2) for tap in taps], 2).reshape(last.shape[0], -1)), 1)

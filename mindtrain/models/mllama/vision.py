@@ -35,9 +35,9 @@ class VisionBlock(Layer):
     def flops(self) -> Flops:
         return self.layout.flops(self, self.flops_a_slot)
 
-    def construct(self, hidden: Tensor, tiles_in_use: Tensor) -> Tensor:
-        hidden = self.add_attention(hidden, self.attention(self.attention_norm(hidden), tiles_in_use))
-        return self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden)))
+    def construct(self, hidden: Tensor, tiles_in_use: Tensor, seeds: Tensor) -> Tensor:
+        hidden = self.add_attention(hidden, self.attention(self.attention_norm(hidden), tiles_in_use, seeds))
+        return self.add_mlp(hidden, self.mlp(self.mlp_norm(hidden), seeds))
 
 
 class VisionTower(Layer):
@@ -53,16 +53,16 @@ class VisionTower(Layer):
             [VisionBlock(config, setup, layout, True) for _ in range(config.num_global_layers)]
         )
 
-    def construct(self, pixels: Tensor, grids: Tensor, tiles_in_use: Tensor) -> tuple[Tensor, ...]:
+    def construct(self, pixels: Tensor, grids: Tensor, tiles_in_use: Tensor, seeds: Tensor) -> tuple[Tensor, ...]:
         """Return the last state, and then the taps."""
         hidden = self.patches(pixels, grids)
         inputs = [hidden]
         for layer in self.layers:
-            hidden = layer(hidden, tiles_in_use)
+            hidden = layer(hidden, tiles_in_use, seeds)
             inputs.append(hidden)
         hidden = self.tiles(self.norm(hidden), grids)
         for layer in self.global_layers:
-            hidden = layer(hidden, tiles_in_use)
+            hidden = layer(hidden, tiles_in_use, seeds)
         return (hidden,) + tuple([inputs[index] for index in self.taps])
 
     def in_order(self) -> list[nn.Cell]:

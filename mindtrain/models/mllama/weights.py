@@ -89,11 +89,14 @@ class MllamaWeights(WeightTable):
         names = [each.replace("self_attn", "cross_attn") if is_cross else each for each in stored.names]
         return Stored([_TEXT + each for each in names], stored.axes)
 
+    def name_in_memory(self, hugging_face_name: str) -> str:
+        return _renamed(hugging_face_name, _IN_MEMORY_RENAMES)
+
     def upstream_name(self, hugging_face_name: str) -> str:
         return _renamed(hugging_face_name, _UPSTREAM_RENAMES)
 
     def upstream_parts(self, hugging_face_name: str) -> list[Part]:
-        others = dict.fromkeys([self.upstream_name(hugging_face_name), _renamed(hugging_face_name, _IN_MEMORY_RENAMES)])
+        others = dict.fromkeys([self.upstream_name(hugging_face_name), self.name_in_memory(hugging_face_name)])
         return [Part(name) for name in others if name != hugging_face_name]
 
     def export(self) -> Export:

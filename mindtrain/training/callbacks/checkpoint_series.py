@@ -114,6 +114,7 @@ class CheckpointSeries(Callback):
             progress=progress_record(job, trainer.step, trainer.state.scalar_values(), trainer.watch.health),
             model=model_record(job, self.tokenizer),
             optimizer=optimizer_record(job.recipe),
+            base=trainer.checkpoints.base,
             tensors={},
         )
         slices = trainer.state.slices_to_save()
