@@ -39,6 +39,10 @@ SHORT = {
     "select": "recompute_config.select_recompute",
     "shard": "parallel.enable_parallel_optimizer",
     "sums": "parallel.parallel_optimizer_config.gradient_accumulation_shard",
+    "rank": "pet_config.lora_rank",
+    "targets": "pet_config.target_modules",
+    "dropout": "pet_config.lora_dropout",
+    "frozen": "parallel.shard_frozen_weights",
     "offset": "model.model_config.offset",
 }
 # A job's overrides are laid over these, so that it stays the same when a shipped recipe gets another layout.
@@ -76,6 +80,10 @@ JOBS = {
     "interleaved": ("llama/finetune_8b", 0, f"{IN_CHUNKS} chunks=2"),
     "gpipe": ("llama/finetune_8b", 1, f"{IN_CHUNKS} chunks=2 schedule=gpipe"),
     "zero_bubble": ("llama/finetune_8b", 0, f"{IN_CHUNKS} schedule=zero_bubble_v"),
+    "lora": ("qwen3/finetune_8b", 0, "layers=4 dp=1 mp=1 rank=8"),
+    "lora_queries": ("qwen3/finetune_8b", 0, "layers=4 dp=1 mp=1 targets=q_proj,v_proj dropout=0.1"),
+    "lora_sharded": ("qwen3/finetune_8b", 0, "layers=8 dp=4 mp=1 rank=8 recompute=True frozen=True"),
+    "lora_experts": ("qwen3_moe/finetune_30b_a3b", 0, "layers=4 dp=1 mp=1 pp=2 micro=2 rank=8"),
 }
 
 

@@ -33,6 +33,7 @@ def _splits(site: Site) -> dict[str, str | None]:
 
 
 def _joined(tensors: list[Tensor], axis: int) -> Tensor:
+    """None may be a weight itself, but only a product of one. Otherwise compile time is exponential in the depth."""
     return ops.concat(tensors, axis) if len(tensors) > 1 else tensors[0]
 
 
@@ -85,17 +86,18 @@ class _Factors(Projection):
     def flops(self) -> Flops:
         return sum((Flops.of_product(each, math.prod(each.spec.shape)) for each in self.get_parameters()), Flops())
 
-    def all_a(self, weights: Weights) -> Tensor:
-        return _joined([weights[name] for name in self.a_names], self.rank_axis)
+    def scaled_a(self, weights: Weights) -> Tensor:
+        return _joined([weights[name] * self.scale for name in self.a_names], self.rank_axis)
 
     def all_b(self, weights: Weights, output_axis: int, rank_axis: int) -> Tensor:
         """Return one matrix that takes all the ranks to all the slots, with zeros where a slot reads none of an A."""
         some = weights[self.b_names[0]]
+        if len(self.b_of_slot) == 1:
+            return some
         zeros, blocks = ops.zeros(some.shape, some.dtype), []
         for b in self.b_of_slot:
-            row = [
-                weights[self.b_names[b]] if b >= 0 and self.a_of_b[b] == a else zeros for a in range(len(self.a_names))
-            ]
+            own = weights[self.b_names[b]] * 1.0 if b >= 0 else zeros
+            row = [own if self.a_of_b[b] == a else zeros for a in range(len(self.a_names))]
             blocks.append(_joined(row, rank_axis))
         return _joined(blocks, output_axis)
 
@@ -104,7 +106,7 @@ class _Factors(Projection):
             seeds = weights[SEEDS]
             keys = token_keys(seeds, x.shape[0] * self.holders.size // seeds.shape[0])
             x = self.dropout(x, self.holders.own_part(keys))
-        return ops.MatMul(transpose_b=True)(x, self.all_a(weights)) * self.scale
+        return ops.MatMul(transpose_b=True)(x, self.scaled_a(weights))
 
 
 class LinearTerm(_Factors):
@@ -132,7 +134,7 @@ class ExpertsTerm(_Factors):
     def construct(self, rows: Tensor, weights: Weights, groups: Tensor, keys: Tensor) -> Tensor:
         if self.drops:
             rows = self.dropout(rows, ops.stop_gradient(ops.cast(keys, ms.int32)))
-        narrowed = self.kernel(rows, self.all_a(weights), groups) * self.scale
+        narrowed = self.kernel(rows, self.scaled_a(weights), groups)
         return self.kernel(narrowed, self.all_b(weights, 2, 1), groups)
 
 

@@ -19,7 +19,7 @@ from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
 
-_RECORDS = re.compile(r"metrics(\.\d+)?\.jsonl|resolved_recipe(\.\d+)?\.yaml")
+_RECORDS = re.compile(r"metrics(\.\d+)?\.jsonl|resolved_recipe(\.\d+)?\.yaml|model_sizes(\.\d+)?\.json")
 _SET_ASIDE = f"{MANIFEST}.set_aside"
 _NOT_UPLOADED = (store.FOLDER, "transformed_checkpoint", "rehearsal", "compile_cache")
 

@@ -132,7 +132,11 @@ def describe_subject(report: Report) -> Iterator[str]:
     """Yield the lines that say which model, and which card, the figures after them are for."""
     if report.get("parameters"):
         name = f"{report['model_name']}: " if report["model_name"] else ""
-        yield f"Model: {name}{report['model']}, {report['parameters']:,} parameters"
+        total, trainable = report["parameters"], report.get("trainable_parameters")
+        of_which = (
+            f", of which {trainable:,} train ({trainable / total:.2%})" if trainable and trainable < total else ""
+        )
+        yield f"Model: {name}{report['model']}, {total:,} parameters{of_which}"
     if "memory_cap_mib" in report:
         cap = f"{report['memory_cap_mib']:,.0f} MiB ({report['memory_cap_reason']})"
         yield f"Device: {report['chip']}, of which the job can have {cap}"

@@ -26,6 +26,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.parallel.cards import CardMemory
     from mindtrain.parallel.layout import PARTITION_RULE, Layout, as_written, can_partition
+    from mindtrain.planning.remedies import fits_with_lora
     from mindtrain.planning.search import MOST_DEVICES, Search, without_layout
     from mindtrain.planning.subject import Subject
     from mindtrain.rehearsal.rehearse import for_ascend
@@ -52,6 +53,8 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
             if smallest
             else f"Nor does any of up to {MOST_DEVICES:,}."
         )
+        if fits_with_lora(search, devices):
+            advice += f" With --pet_config.pet_type lora, it would fit on {devices}."
         rules = "Data shards must divide the global batch, and each needs a row for every pipeline stage."
         raise MindtrainError(
             f"No layout of {devices} {card.chip} device(s) fits {subject} at a global batch of {written.global_batch}. "
@@ -67,12 +70,17 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
 
 def _as_report(plan: "Plan") -> Report:
     layout = plan.layout
+    sharded = {
+        "optimiser": layout.sharded_optimizer,
+        "gradient sums": plan.shards_sums,
+        "frozen weights": layout.shards_frozen,
+    }
     return {
         "layout": str(layout),
         "estimated_peak_mib": plan.peak_mib,
         "memory_cap_mib": plan.card.cap_mib,
         "estimated_step_seconds": round(plan.seconds, 4),
-        "sharded": ["optimiser"] * layout.sharded_optimizer + ["gradient sums"] * plan.shards_sums,
+        "sharded": [name for name, is_sharded in sharded.items() if is_sharded],
         "layers": [stage.layers for stage in plan.stages],
         "recomputed": [stage.recomputed for stage in plan.stages],
         "selectively_recomputed": [stage.selective for stage in plan.stages],

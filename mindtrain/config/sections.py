@@ -115,6 +115,7 @@ class Parallel(Section):
     )
     enable_alltoall: bool = False
     enable_parallel_optimizer: bool = False
+    shard_frozen_weights: bool = False
     parallel_optimizer_config: OptimizerSharding = OptimizerSharding()
     pipeline_config: PipelineOptions = PipelineOptions()
     strategy_ckpt_save_file: str = ""

@@ -13,6 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain.errors import InputError
 from mindtrain.layers.weights import Role
+from mindtrain.parallel.group import Group
 from mindtrain.parallel.mesh import ROWS, Mesh, Output, Split
 
 Weights = dict[str, Tensor]
@@ -129,6 +130,18 @@ def _anchoring(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def _gathering(function: Callable[..., Tensor], holders: dict[str, Group]) -> Callable[..., Tensor]:
+    def call(weights: Weights, *inputs: Tensor) -> Tensor:
+        # With nothing to wait for, the compiler would gather every layer's weights at the start of the step.
+        gathered = {
+            name: ops.stop_gradient(holders[name].gather(ops.depend(weight, inputs[0]))) if name in holders else weight
+            for name, weight in weights.items()
+        }
+        return function(gathered, *inputs)
+
+    return call
+
+
 @ms.jit_class
 class PerRank:
     def __init__(
@@ -150,11 +163,16 @@ class PerRank:
         self.needs_seeds = any(weight.spec.needs_seeds for weight in weights.values())
         names, shape = (*weights, *[SEEDS] * self.needs_seeds), self.output.shape
         function = _anchoring(self.function) if ANCHOR in weights else self.function
+        held = {name: weight.spec.split for name, weight in weights.items()}
+        shards = {name: self.mesh.data_shards(held[name]) for name in weights if weights[name].spec.is_gathered}
+        if shards:
+            function = _gathering(function, {name: holders for name, (_, holders) in shards.items()})
+            held |= {name: split for name, (split, _) in shards.items()}
 
         def with_names(*arguments: Tensor) -> Tensor:
             return function({name: arguments[count + index] for index, name in enumerate(names)}, *arguments[:count])
 
-        splits = [*self.inputs, *(weight.spec.split for weight in weights.values()), *[self.seeds] * self.needs_seeds]
+        splits = [*self.inputs, *held.values(), *[self.seeds] * self.needs_seeds]
         output = self.output._replace(shape=lambda *shapes: shape(*shapes[:count]))
         written = tuple(count + names.index(name) for name in self.writes)
         self.weights, self.operator = tuple(weights.values()), self.mesh.per_rank(with_names, splits, output, written)

@@ -54,6 +54,8 @@ class WeightSpec:
     """Whether it belongs to a term that was added to the model, as LoRA's factors do. The base files lack it."""
     needs_seeds: bool = False
     """Whether what it multiplies goes through dropout first, so that its layer must be given the rows' seeds."""
+    is_gathered: bool = False
+    """Whether the data ranks each hold a part of this frozen weight's slice, and gather the rest when they need it."""
     is_stored: bool = True
     """False for a weight that is there only to shape the graph."""
 

@@ -38,6 +38,7 @@ class Layout:
     sequence_parallel: bool = False
     sharded_optimizer: bool = False
     regathers_weights: bool = False
+    shards_frozen: bool = False
     full_batch: bool = False
     """Whether every rank reads all of a step's rows, rather than its data shard's."""
     whole_embedding: bool = True
@@ -131,7 +132,9 @@ def as_written(recipe: Recipe, devices: int | None) -> Layout:
         # Only the compiler's partitioning can shard the optimiser.
         sharded = recipe.parallel.enable_parallel_optimizer and replicas > 1
         global_batch = rows * accumulation * replicas
-        return Layout(global_batch, accumulation, rows, dp=replicas, sharded_optimizer=sharded, partitioned=sharded)
+        layout = Layout(global_batch, accumulation, rows, dp=replicas, sharded_optimizer=sharded)
+        shards_frozen = recipe.parallel.shard_frozen_weights and replicas > 1
+        return replace(layout, shards_frozen=shards_frozen, partitioned=sharded or shards_frozen)
     micro_batches = degrees.micro_batch_num if degrees.pipeline_stage > 1 else accumulation
     interleave = recipe.micro_batch_interleave_num
     global_batch = rows * micro_batches * interleave * degrees.data_parallel
@@ -156,6 +159,7 @@ def as_written(recipe: Recipe, devices: int | None) -> Layout:
         sequence_parallel=(degrees.use_seq_parallel or slices_kept_activations) and degrees.model_parallel > 1,
         sharded_optimizer=recipe.parallel.enable_parallel_optimizer,
         regathers_weights=recompute.parallel_optimizer_comm_recompute and bool(recompute.recompute),
+        shards_frozen=recipe.parallel.shard_frozen_weights,
         # The strategy search finds no way to take inputs that arrive already split.
         full_batch=recipe.parallel.full_batch or recipe.parallel.parallel_mode == AUTO_PARALLEL,
         whole_embedding=degrees.vocab_emb_dp and degrees.pipeline_stage == 1,

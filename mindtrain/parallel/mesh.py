@@ -74,10 +74,21 @@ class Mesh:
         """The ranks that hold the parts of a data shard's hidden states."""
         self.hidden: Split = EVERY_RANK if layout.sequence_parallel else (("dp", "cp"), None)
 
-    def group(self, size: int, stride: int = 1) -> Group:
+    def group(self, size: int, stride: int = 1, always_recomputed: bool = False) -> Group:
         """Return this rank's group of `size` ranks that lie `stride` apart."""
-        first = self.rank - self.rank // stride % size * stride
-        return Group(range(first, first + size * stride, stride), self.rank, self._connect, self._recompute_collectives)
+        first, recomputed = self.rank - self.rank // stride % size * stride, self._recompute_collectives
+        return Group(
+            range(first, first + size * stride, stride), self.rank, self._connect, recomputed or always_recomputed
+        )
+
+    def data_shards(self, split: Split) -> tuple[Split, Group]:
+        """Return `split` with axis 0 cut again among the data ranks that hold one slice, and those ranks.
+
+        A recomputed layer always gathers from them again, since keeping the result would undo the saving.
+        """
+        layout, is_by_expert = self.layout, split[0] == "ep"
+        axes, stride = (("ep_copies",), layout.ep) if is_by_expert else (("dp", "cp"), layout.mp)
+        return ((*_axis_names(split[:1]), *axes), *split[1:]), self.group(layout.stage_ranks // stride, stride, True)
 
     def pieces(self, split: Split) -> int:
         """Return how many different slices `split` cuts a tensor into."""

@@ -56,8 +56,9 @@ def _with_degrees(job: Job, global_batch: int, dp: int, cp: int, mp: int, pp: in
         [rows for rows in divisors(shard_rows) if shard_rows // rows >= pp],
         [chunks for chunks in (_CHUNKS if interleaves else (1,)) if pp * chunks <= job.choice.config.layer_count],
         (False, True) if dp * cp > 1 and recipe.trains else (False,),
+        (False, True) if dp * cp > 1 and recipe.trains and (recipe.pet_config or recipe.freeze) else (False,),
     )
-    for ep, rows, chunks, sharded in choices:
+    for ep, rows, chunks, sharded, shards_frozen in choices:
         yield Layout(
             global_batch,
             shard_rows // rows,
@@ -70,6 +71,7 @@ def _with_degrees(job: Job, global_batch: int, dp: int, cp: int, mp: int, pp: in
             pp_chunks=chunks,
             sequence_parallel=splits_tokens(job, mp, cp),
             sharded_optimizer=sharded,
+            shards_frozen=shards_frozen,
             whole_embedding=False,
             partitioned=stage_ranks * pp > 1,
         )

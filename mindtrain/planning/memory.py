@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mindtrain.checkpoint.sources import specs_of
+from mindtrain.adapters.freezing import frozen_shards
 from mindtrain.config.sections import OptimizerSharding
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import Place
 from mindtrain.planning.in_flight import fullest_moments
 from mindtrain.planning.parts import Part, Weight, parts_of
-from mindtrain.tasks.building import unsplit_meta_model
 from mindtrain.training.job import Job
 
 MIB = 2**20
@@ -38,12 +37,6 @@ class StageMemory:
     @property
     def total_mib(self) -> int:
         return self.state_mib + self.activations_mib + self.runtime_mib
-
-
-def parameter_count(job: Job) -> int:
-    """The count is made on one device, so that it is known even where the layout is wrong."""
-    model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config, job.recipe.task)
-    return sum(math.prod(spec.shape) for spec in specs_of(model).values())
 
 
 def estimate_memory(job: Job) -> list[StageMemory]:
@@ -96,14 +89,23 @@ class Sizing:
             shards = math.gcd(shards, self.sharding.optimizer_weight_shard_size)
         return 1 if weight.shape[0] // weight.pieces(*degrees, axes=1) % shards else shards
 
+    def frozen_shards(self, weight: Weight) -> int:
+        if weight.trains or not self.trains:
+            return 1
+        threshold = self.sharding.parallel_optimizer_threshold
+        return frozen_shards(self.layout, weight.shape, weight.split, weight.itemsize, threshold)
+
     def _of_weight(self, weight: Weight) -> _Bytes:
         layout, width, accumulates = self.layout, weight.itemsize, self.layout.micro_batches > 1
         size = math.prod(weight.shape) // weight.pieces(layout.mp, layout.ep, layout.dp)
         if weight.is_copy and layout.loss_stage == 0:
+            if not weight.trains:
+                return _Bytes(reshaped=size * width * (self.frozen_shards(weight) > 1))
             made = size * width * self.trains
             return _Bytes(waiting=made * (not accumulates), working=3 * made * accumulates, tied_gradient=made)
         if not (self.trains and weight.trains):
-            return _Bytes(size * width)
+            shards = self.frozen_shards(weight)
+            return _Bytes(size * width / shards, reshaped=size * width * (shards > 1))
         shards = self.shards(weight, size)
         updated = width + 4 * (width < 4) + weight.state.per_element
         state = updated / shards + 4 * accumulates / (shards if self.shards_sums else 1)

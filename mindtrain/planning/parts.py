@@ -1,5 +1,6 @@
 """A model as plain numbers: what each of its top-level cells holds and does on one rank, for one micro-batch."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,6 +47,11 @@ class Part:
     @property
     def trains(self) -> bool:
         return any(weight.trains for weight in self.weights)
+
+    @functools.cached_property
+    def frozen_share(self) -> float:
+        sizes = [math.prod(weight.shape) for weight in self.weights]
+        return sum(size for size, weight in zip(sizes, self.weights) if not weight.trains) / max(sum(sizes), 1)
 
 
 class Parts(NamedTuple):

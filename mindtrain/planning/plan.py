@@ -41,6 +41,7 @@ class Plan:
             "parallel.gradients_mean": False,
             "parallel.dataset_strategy": None,
             "parallel.enable_parallel_optimizer": layout.sharded_optimizer,
+            "parallel.shard_frozen_weights": layout.shards_frozen,
             "parallel.parallel_optimizer_config.gradient_accumulation_shard": self.shards_sums,
             SHARD_SIZE_KEY: -1,
             "parallel.pipeline_config.pipeline_scheduler": layout.pp_schedule,

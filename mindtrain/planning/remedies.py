@@ -22,6 +22,7 @@ from mindtrain.planning.plan import Plan
 from mindtrain.planning.search import Search, without_layout
 from mindtrain.training.job import Job, JobProblems, with_meta_model
 
+_LORA = {"pet_config.pet_type": "lora"}
 _CLUSTER_SIZES = [2**power for power in range(11)]
 _PLANS_TRIED_A_SIZE = 3
 _MODE_NUMBERS = {DATA_PARALLEL: 0, SEMI_AUTO_PARALLEL: 1}
@@ -43,14 +44,34 @@ class Remedy:
 
 
 def remedies(job: Job, chip: str) -> list[Remedy]:
-    """Return a layout that fits, and a way to train fewer weights on the same devices, as far as there are any."""
+    """Return a layout that fits, and ways to train fewer weights on the same devices, as far as there are any."""
     tried = (_if_it_fits(job, chip, overrides) for overrides in _layout_changes(job, chip))
     found = [next(filter(None, tried), None)]
     if lighter := job.choice.config.lighter_settings:
         settings = {f"{SETTINGS_KEY}.{key}": value for key, value in lighter.items()}
         tried = (_if_it_fits(job, chip, settings | overrides) for overrides in _ways_to_keep_less(job))
         found.append(next(filter(None, tried), None))
-    return list(filter(None, found))
+    return list(filter(None, [*found, _with_lora(job, chip)]))
+
+
+def _adapted(job: Job, chip: str) -> Job | None:
+    """Return the job with an adapter, if it starts from trained weights and has none yet."""
+    recipe = job.recipe
+    is_tuning = recipe.run_mode == "finetune" or (recipe.trains and recipe.load_checkpoint)
+    return _changed(job, chip, _LORA) if is_tuning and not recipe.pet_config else None
+
+
+def _with_lora(job: Job, chip: str) -> Remedy | None:
+    if (adapted := _adapted(job, chip)) is None:
+        return None
+    planned = (_changes_for(job, plan) for plan in _plans(adapted, chip, may_grow=False))
+    tried = (_if_it_fits(job, chip, _LORA | changes) for changes in itertools.chain(_ways_to_keep_less(job), planned))
+    return next(filter(None, tried), None)
+
+
+def fits_with_lora(search: Search, devices: int) -> bool:
+    adapted = _adapted(search.job, search.chip)
+    return adapted is not None and any(Search(adapted, search.global_batch, search.chip).ranked(devices))
 
 
 def on_same_devices(job: Job, chip: str) -> Remedy | None:

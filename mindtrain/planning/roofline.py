@@ -90,12 +90,14 @@ class Roofline:
         layout, rates, rows = self.layout, self.rates, self.layout.micro_rows
         at_peak = rows / (layout.mp * layout.cp) / rates.peak_flops / 3
         read = sum(self._size(weight) * weight.itemsize for weight in part.weights) * (work.matmul_flops > 0)
-        one_pass = max(work.matmul_flops * at_peak / rates.matmul_efficiency, read / rates.memory)
-        one_pass += work.attention_flops * at_peak / rates.attention_efficiency
+        # A frozen matrix has one product in the backward pass, where a trained one has two.
+        passes = 3 - part.frozen_share
+        products = max(work.matmul_flops * 3 / passes * at_peak / rates.matmul_efficiency, read / rates.memory)
+        one_pass = products + work.attention_flops * at_peak / rates.attention_efficiency
         one_pass += rows * (_KEPT_TRAFFIC * part.kept + part.passing) / rates.memory
         waits = self._tensor_seconds(part, work) + self._all_to_all_seconds(work)
-        forward = one_pass + waits
-        backward = 2 * one_pass + waits + forward * place.is_recomputed
+        forward = one_pass + waits + sum(map(self._frozen_gather_seconds, part.weights))
+        backward = 2 * one_pass - products * part.frozen_share + waits + forward * place.is_recomputed
         backward += rows * _SELECTIVE_TRAFFIC * part.cheap * place.is_selective / rates.memory
 
         trained = [weight for weight in part.weights if weight.trains and self.sizing.trains]
@@ -156,6 +158,13 @@ class Roofline:
             # The sums are cleared, and the compiler copies a weight that it has no need to gather.
             updating += 4 / (shards if self.sizing.shards_sums else 1) + 2 * width * (shards == 1)
         return _WeightSeconds(size * summing / rates.memory, gather, reduce, size * updating / rates.memory)
+
+    def _frozen_gather_seconds(self, weight: Weight) -> float:
+        """Its layer waits for this in each forward pass."""
+        if (shards := self.sizing.frozen_shards(weight)) == 1:
+            return 0.0
+        size = self._size(weight) * weight.itemsize
+        return self.rates.collective_seconds("AllGather", size, shards, self.layout.stage_ranks // shards)
 
     def _tensor_seconds(self, part: Part, work: Work) -> float:
         """Return how long one pass waits for the collectives of tensor parallelism."""

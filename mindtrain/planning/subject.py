@@ -6,7 +6,8 @@ from typing import Any
 from mindtrain import registry
 from mindtrain.models.selection import ModelChoice
 from mindtrain.models.sizes import LAYERS, SizeChange
-from mindtrain.planning.memory import parameter_count
+from mindtrain.tasks.building import unsplit_meta_model
+from mindtrain.tasks.counting import parameter_count, trainable_count
 from mindtrain.training.job import Job
 
 
@@ -18,11 +19,17 @@ class Subject:
     parameters: int
     changes: list[SizeChange]
     """Where the recipe contradicts the source's config.json."""
+    trainable: int | None = None
+    """How many of the parameters train, if the job does and could be laid out."""
 
     @classmethod
     def of(cls, job: Job) -> "Subject":
-        choice = job.choice
-        return cls(job.recipe.pretrained_model_dir, choice.model_class.__name__, parameter_count(job), _changes(choice))
+        """Where the layout is wrong, the parameters are counted on one device."""
+        choice, recipe = job.choice, job.recipe
+        model = job.meta_model or unsplit_meta_model(choice.model_class, choice.config, recipe.task)
+        trainable = trainable_count(model) if recipe.trains and job.meta_model else None
+        name = choice.model_class.__name__
+        return cls(recipe.pretrained_model_dir, name, parameter_count(model), _changes(choice), trainable)
 
     @property
     def name(self) -> str | None:
@@ -48,6 +55,7 @@ class Subject:
             "model_name": self.name,
             "model_changes": [change._asdict() for change in self.changes],
             "parameters": self.parameters,
+            "trainable_parameters": self.trainable,
         }
 
     def __str__(self) -> str:
@@ -59,4 +67,5 @@ def _changes(choice: ModelChoice) -> list[SizeChange]:
     config, published = choice.config, choice.published
     family = registry.registered("config").get(str(published.get("model_type")), type(config))
     of_type = [] if family is type(config) else [SizeChange("type", type(config).__name__, family.__name__)]
-    return of_type + config.size_changes(published)
+    before_growing = config.model_copy(update={"vocab_size": choice.vocabulary.base_size or config.vocab_size})
+    return of_type + before_growing.size_changes(published)

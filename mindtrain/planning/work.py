@@ -6,6 +6,7 @@ from mindspore import nn
 
 from mindtrain.layers.attention import SelfAttention
 from mindtrain.layers.base import flops_of, stated, stated_within
+from mindtrain.tasks.counting import score_flops
 from mindtrain.training.job import Job
 
 _CAUSAL_SHARE = 3.5 / 6
@@ -38,7 +39,7 @@ def work_of(job: Job) -> list[list[Work]]:
         is_block = is_layer or stated(cell, "is_encoder_block")
         hidden = _input_bytes(cell) if is_block else text_bytes
         attentions = [inner for _, inner in cell.cells_and_names() if isinstance(inner, SelfAttention)]
-        scores = tokens * sum(attention.score_flops.per_token for attention in attentions)
+        scores = tokens * score_flops(cell)
         widths = sum(attention.out.inputs + attention.kv_heads.own * attention.head_dim for attention in attentions)
         return Work(
             flops.per_token * tokens + flops.per_row - scores,

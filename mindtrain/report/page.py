@@ -68,7 +68,14 @@ def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
     def last_step(run: Run) -> int:
         return max(run.points(name).steps[-1] for name in run.series)
 
+    def size(name: str) -> list[str]:
+        return [short(run.sizes[name]) if name in run.sizes else "" for run in runs]
+
     columns = {
+        "Parameters": size("parameters"),
+        "Trained": size("trainable_parameters"),
+        "FLOPs a token": size("flops_per_token"),
+        "State on rank 0, MiB": size("state_mib"),
         "Steps": [f"{last_step(run):,}" if run.series else "" for run in runs],
         "Last loss": column("loss", last),
         "Last evaluation loss": column("eval_loss", last),

@@ -30,6 +30,7 @@ class Run:
     evaluation: dict[str, float] = field(default_factory=dict)
     """The results of `run_mode: eval`."""
     recipe: dict[str, str] = field(default_factory=dict)
+    sizes: dict[str, float] = field(default_factory=dict)
     profiles: list[Profile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -48,6 +49,8 @@ def read_run(place: Path) -> Run:
         if metrics.is_file():
             _read_metrics(metrics, run)
         run.recipe = _read_recipe(folder / f"resolved_recipe{''.join(metrics.suffixes[:-1])}.yaml", run)
+        if (sizes := folder / f"model_sizes{''.join(metrics.suffixes[:-1])}.json").is_file():
+            run.sizes = _numbers(_parsed(sizes.read_bytes()))
         if is_latest and (folder / "eval.json").is_file():
             run.evaluation = _numbers(_parsed((folder / "eval.json").read_bytes()))
         if is_latest:

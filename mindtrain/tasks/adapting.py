@@ -1,7 +1,7 @@
 """Applying a recipe's adapter and freezing to a built network."""
 
 from mindtrain.adapters.anchors import anchor_stages
-from mindtrain.adapters.freezing import freeze, unpack_where_partly_frozen
+from mindtrain.adapters.freezing import freeze, shard_frozen_weights, unpack_where_partly_frozen
 from mindtrain.adapters.low_rank import add_low_rank_terms
 from mindtrain.adapters.new_rows import add_new_rows
 from mindtrain.adapters.planning import plan_adaptation
@@ -31,6 +31,8 @@ def adapt(network: Network, recipe: Recipe, choice: ModelChoice, setup: Setup, t
         freeze(network, setup, frozen)
         if not network.trainable_params():
             raise InputError("freeze: every weight is frozen, so there is nothing to train.")
+        threshold = recipe.parallel.parallel_optimizer_config.parallel_optimizer_threshold
+        shard_frozen_weights(network, setup.mesh.layout, threshold)
         if setup.mesh.layout.pp > 1:
             anchor_stages(setup, network.sections()[0], network.places())
         name_weights(network.backbone)

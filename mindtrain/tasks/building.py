@@ -83,7 +83,7 @@ def build_network(
     adapt(network, recipe, choice, setup, trains)
     _mark_stages(network, layout)
     _mark_recomputed(network)
-    # A frozen weight has no optimiser state to shard, so sharding it would only add a gather to every step.
+    # The compiler would hold a gathered frozen weight through the whole step, so its sharding of one saves nothing.
     for weight in network.untrainable_params():
         weight.parallel_optimizer = False
     return network

@@ -28,6 +28,7 @@ from mindtrain.training.disks import Disks
 from mindtrain.training.job import Job
 from mindtrain.training.resume import fetch_shards, newest_that_verifies, pooled_candidates
 from mindtrain.training.run_folder import RunFolder
+from mindtrain.training.run_record import sizes_record
 from mindtrain.training.same_run import resumed_from
 from mindtrain.training.state import State
 
@@ -46,6 +47,7 @@ class CheckpointManager:
         """What `load` found out about the weights that this run's checkpoints leave out."""
         self._resumed: Checkpoint | None = None
         self._rejected: list[Path] = []
+        self._sizes: dict[str, float] = {}
 
     @functools.cached_property
     def disks(self) -> Disks:
@@ -92,6 +94,7 @@ class CheckpointManager:
 
     def load(self, job: Job, state: State) -> None:
         """Fill this rank's tensors from the checkpoint that `resume` found, or else from the starting weights."""
+        self._sizes = sizes_record(job, state)
         with phase("loading the weights"):
             if self._resumed:
                 regions = {name: held.placement.region for name, held in state.saved_tensors.items()}
@@ -123,7 +126,7 @@ class CheckpointManager:
             root = self.folder.path / store.FOLDER
             self.set_aside = store.make_room(root, self.run_id, self.first_step, self._rejected)
             if hosts.rank == 0:
-                self.folder.begin(self.run_id, self.first_step)
+                self.folder.begin(self.run_id, self.first_step, self._sizes)
             else:
                 self.folder.name_run(self.run_id)
         hosts.wait_for_all()

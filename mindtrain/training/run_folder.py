@@ -103,22 +103,23 @@ class RunFolder:
         """The id of the run that the metrics here belong to."""
         return store.last_run(self.path)
 
-    def begin(self, run: str, step: int) -> None:
+    def begin(self, run: str, step: int, sizes: dict[str, float]) -> None:
         """Prepare the folder for `run` to go on after `step`.
 
-        Metrics of later steps are removed. If the metrics are another run's, they and its recipe are renamed with a
-        number.
+        Metrics of later steps are removed. If the metrics are another run's, they, its recipe and its sizes are
+        renamed with a number.
         """
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if self.metrics.exists() else []
         if lines and self.last_run != run:
             number = next(n for n in itertools.count(1) if not self.metrics.with_suffix(f".{n}.jsonl").exists())
-            for file in filter(Path.exists, (self._recipe_file, self.metrics)):
+            for file in filter(Path.exists, (self._recipe_file, self.path / store.SIZES, self.metrics)):
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
             logger.info(f"An earlier run's metrics are kept as {self.metrics.with_suffix(f'.{number}.jsonl')}.")
             lines = []
         write_atomically(self.metrics, "".join(f"{line}\n" for line in lines if step_of(line) <= step))
         self.name_run(run)
         write_atomically(self._recipe_file, dump_recipe(self.recipe))
+        write_atomically(self.path / store.SIZES, as_json(sizes) + "\n")
 
     def name_run(self, run: str) -> None:
         write_atomically(self._run_file, f"{run}\n")

@@ -1,6 +1,7 @@
-"""What a checkpoint says of the run that saved it."""
+"""What a checkpoint, and the output folder, say of the run that wrote them."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from mindtrain import registry
 from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
 from mindtrain.config.sections import Recipe
 from mindtrain.data.templates.base import taught_with
+from mindtrain.tasks.counting import parameter_count, trainable_count, training_flops
 from mindtrain.training.job import TRAIN, Job
+from mindtrain.training.state import State
 
 
 def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
@@ -55,6 +58,17 @@ def optimizer_record(recipe: Recipe) -> dict[str, Any]:
         "freeze": recipe.freeze,
     }
     return to_jsonable_python(record, fallback=lambda value: type(value).__name__, inf_nan_mode="strings")
+
+
+def sizes_record(job: Job, state: State) -> dict[str, float]:
+    """Return the model's sizes, for the report. The state is this rank's weights and optimiser state."""
+    held = {id(parameter): parameter for tensor in state.tensors.values() for parameter in tensor.parameters}
+    return {
+        "parameters": parameter_count(job.meta_model),
+        "trainable_parameters": trainable_count(job.meta_model),
+        "flops_per_token": training_flops(job.meta_model).per_token,
+        "state_mib": sum(math.prod(each.shape) * each.itemsize for each in held.values()) / 2**20,
+    }
 
 
 def progress_record(job: Job, step: int, scalars: dict[str, float], health: Health) -> Progress:

@@ -13,9 +13,9 @@ import time
 import numpy as np
 from mindspore import Tensor, ops
 
-from mindtrain.layers.base import flops_of
 from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.device import ascend_name
+from mindtrain.tasks.counting import training_flops
 from mindtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _measured_cpu_peak() -> float:
 
 class Throughput:
     def __init__(self, job: Job, on_ascend: bool) -> None:
-        self.flops, self.devices = flops_of(job.meta_model.backbone), job.layout.ranks
+        self.flops, self.devices = training_flops(job.meta_model), job.layout.ranks
         self.peak, self.is_virtual = job.recipe.peak_tflops, on_ascend and on_virtual_cards()
         if self.is_virtual:
             logger.info("The cards are virtual, so the metrics give no rate and no utilisation.")

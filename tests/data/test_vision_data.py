@@ -335,7 +335,7 @@ def test_on_one_device_check_says_that_the_full_model_does_not_fit_and_what_woul
     assert main(words) == 2  # it also has neither weights nor data
     report = json.loads(capsys.readouterr().out)
     assert report["fits"] is False and "would fit with --use_parallel True (8 device(s)" in report["errors"][-1]
-    assert [remedy["devices"] for remedy in report["would_fit"]] == [8, 1]
+    assert [remedy["devices"] for remedy in report["would_fit"]] == [8, 1, 1]
     for remedy in report["would_fit"]:
         main(words + [f"--{key}={value}" for key, value in remedy["overrides"].items()])
         assert json.loads(capsys.readouterr().out)["fits"] is True

@@ -34,9 +34,9 @@ def check(capsys, *words):
 def test_the_advice_can_be_pasted_and_then_fits_as_promised(capsys, recipe, words, keeps_devices, keeps_batch):
     before = check(capsys, "--config", recipe, *words)
     assert before["fits"] is False
-    (remedy,) = before["would_fit"]
+    remedy = before["would_fit"][0]
     advice = before["errors"][-1]
-    after = check(capsys, "--config", recipe, *words, *shlex.split(re.search(r"would fit with (.*) \(\d", advice)[1]))
+    after = check(capsys, "--config", recipe, *words, *shlex.split(re.search(r"would fit with (.*?) \(\d", advice)[1]))
     assert after["fits"] is True and after["devices"] == remedy["devices"]
     assert max(stage["total_mib"] for stage in after["estimated_memory"]) == remedy["total_mib"]
     assert (after["devices"] == before["devices"]) == keeps_devices

@@ -22,7 +22,8 @@ from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.slices import CompiledSplit, Placement, as_index, whole
 from mindtrain.planning.fit import fit_of, meta_job
-from mindtrain.planning.memory import MIB, estimate_memory, parameter_count
+from mindtrain.planning.memory import MIB, estimate_memory
+from mindtrain.tasks.counting import parameter_count
 from mindtrain.training.optimizers import AdamW, Optimizer, Role, each
 from mindtrain.training.optimizers.building import build_optimizer
 from mindtrain.training.state import State, held_state
@@ -273,7 +274,7 @@ def sized_job(folder, optimizer, shards):
 )
 def test_the_estimate_counts_the_optimisers_own_state(tmp_path, optimizer, sliced, unsliced, shards):
     job = sized_job(tmp_path, optimizer, shards)
-    expected = math.ceil(parameter_count(job) * (sliced / shards + unsliced) / MIB)
+    expected = math.ceil(parameter_count(job.meta_model) * (sliced / shards + unsliced) / MIB)
     assert estimate_memory(job)[0].state_mib == expected <= fit_of(job, CHIP, 1).least_mib
 
 

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mindtrain.layers.base import flops_of
 from mindtrain.rehearsal.timeline.breakdown import break_down, busiest_operators
 from mindtrain.rehearsal.timeline.order import read_launches
 from mindtrain.rehearsal.timeline.simulation import simulate
 from mindtrain.rehearsal.timeline.tasks import count_host_waits, tasks_of
 from mindtrain.rehearsal.timeline.trace import write_trace
+from mindtrain.tasks.counting import training_flops
 from mindtrain.training.card_rates import CardRates, rates_of
 from mindtrain.training.job import Job
 
@@ -40,7 +40,7 @@ def estimate_step(job: Job, chip: str, records: Mapping[int, Path], trace: Path)
     """Return the report's `estimated_step`. Utilisation and tokens are those of a step whose rows are all full."""
     layout, rates, row_tokens = job.layout, rates_of(chip), job.rows.seq_length
     seconds, ranks = simulate_records(records, rates, row_tokens, trace, job.recipe.evaluates)
-    flops, rows = flops_of(job.meta_model.backbone), layout.global_batch * job.rows.sequences
+    flops, rows = training_flops(job.meta_model), layout.global_batch * job.rows.sequences
     rows_a_card_second = rows / layout.ranks / seconds
     whole = {
         "step_seconds": seconds,

@@ -12,6 +12,7 @@ from mindtrain.parallel.device import start_device
 from mindtrain.parallel.slices import Placement, as_index
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import Difference, error_ratio
+from mindtrain.rehearsal.verify.adapters import AdapterUnderWay
 from mindtrain.rehearsal.verify.rank_files import Groups
 from mindtrain.rehearsal.verify.ranks import RankResults, run_ranks
 from mindtrain.training.engine import Engine
@@ -84,6 +85,7 @@ def _batches(job: Job, rank: int) -> Groups:
 
 def verify_training(job: Job, cards: Cards, folder: Path) -> list[Difference]:
     """Return the relative error of every quantity, in the order in which a fault would reach them."""
+    job = replace(job, weights=AdapterUnderWay(job.weights, job.meta_model))
     ranks = run_ranks(job, cards, folder, [_batches(job, rank) for rank in range(job.layout.ranks)], RATES)
     reference = _Reference(job)
     differences = [
