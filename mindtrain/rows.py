@@ -60,6 +60,30 @@ class PairBatch(NamedTuple):
     """int32 [2B, 1], as in `Batch`."""
 
 
+class PreferenceBatch(NamedTuple):
+    """B rows that hold whole sequences, of which each chosen one is followed by its rejected one.
+
+    A packed row holds whole pairs, and has room for K sequences. Otherwise K is 1, and a pair is two neighbouring rows,
+    which no even split parts. Either way, a column of [B, K] reshapes to [pairs, 2].
+    """
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    position_ids: np.ndarray
+    lengths: np.ndarray
+    row_weights: np.ndarray
+    seeds: np.ndarray
+    """These six are as in `Batch`."""
+    sequence_numbers: np.ndarray
+    """int32 [B, S]: which of its row's sequences each token is in, from 0; -1 in the padding."""
+    answer_lengths: np.ndarray
+    """float32 [B, K]: the number of labels in each sequence; 1 where there is no sequence."""
+    pair_weights: np.ndarray
+    """float32 [B, K]: 1 / the number of pairs in the whole step; 0 where there is no sequence."""
+    reference_log_probs: np.ndarray
+    """float32 [B, K]: each answer's log-probability under the reference model, for a task that has one."""
+
+
 class Prompts(NamedTuple):
     """A window on each of B texts, for one call of a model that predicts."""
 

@@ -108,6 +108,14 @@ class BaseRecord(BaseModel):
     total: str
 
 
+class ReferenceRecord(BaseModel):
+    """The reference model of a task such as DPO. Its log-probabilities are the tensors called reference/DATA."""
+
+    fingerprint: str
+    place: str
+    """Where its weights were when the run began."""
+
+
 class Manifest(BaseModel):
     format: Literal["mindtrain-checkpoint"] = "mindtrain-checkpoint"
     version: int = VERSION
@@ -120,6 +128,7 @@ class Manifest(BaseModel):
     model: ModelRecord
     optimizer: dict[str, Any] = {}
     base: BaseRecord | None = None
+    reference: ReferenceRecord | None = None
     tensors: dict[str, Entry]
 
 

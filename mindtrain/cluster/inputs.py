@@ -28,7 +28,9 @@ _DATA_PATH = re.compile(
     r"(train|eval)_dataset\.(mix\.\d+\.)?data_loader\.(.+\.)?"
     rf"({'|'.join(DATA_PATHS)}|data_dir|data_path|image_dir)(\..+)?"
 )
-_OTHER_PATH = re.compile(r"pretrained_model_dir|load_checkpoint|.*\.(checkpoint_name_or_path|vocab_file|adapter_dir)")
+_OTHER_PATH = re.compile(
+    r"pretrained_model_dir|load_checkpoint|task\.reference_model|.*\.(checkpoint_name_or_path|vocab_file|adapter_dir)"
+)
 _UNFILLED = re.compile(r"|/?path/.*")
 """Matches an empty path, and the placeholders that MindFormers' recipes have in place of one."""
 

@@ -19,7 +19,7 @@ from mindtrain.rows import IGNORED, Batch, RowShape
 FILLER = -1
 """In place of a row's index: an empty row that fills a short batch."""
 _DEFAULT_SEQ_LENGTH = 4096
-_ASSUMED_DOCUMENTS = 128
+ASSUMED_DOCUMENTS = 128
 _ROWS_FINGERPRINTED = 64
 
 
@@ -49,7 +49,7 @@ class CausalLanguageModelDataset:
         self._asked_length = self.loader.seq_length or source.seq_length
         length = self._asked_length or _DEFAULT_SEQ_LENGTH
         resets, _ = boundary_switches(source, self.loader)
-        self.shape = RowShape(length, min(length, _ASSUMED_DOCUMENTS) if self.loader.packs or resets else 1)
+        self.shape = RowShape(length, min(length, ASSUMED_DOCUMENTS) if self.loader.packs or resets else 1)
 
     def load(self) -> None:
         source = self.source

@@ -1,4 +1,4 @@
-"""`AlpacaInstructDataHandler`: instructions and conversations become tokenised samples, or pairs for a reward model."""
+"""`AlpacaInstructDataHandler`: instructions and conversations become tokenised samples, or preference pairs."""
 
 import functools
 from typing import Any
@@ -30,7 +30,8 @@ class AlpacaInstructDataHandler:
         template: TemplateName = "alpaca",
         tokenizer: dict[str, Any] | None = None,
     ) -> None:
-        if template == "reward" and not source.reads_pairs:
+        self.teaches = not source.reads_pairs or source.pair_use == "taught"
+        if template == "reward" and self.teaches:
             raise InputError(f"{key_in_recipe}.template: 'reward' words pairs for a reward model, and teaches no text.")
         self.source, self.key, self.template_name = source, key_in_recipe, template
         self.seq_length = seq_length or source.seq_length
@@ -41,7 +42,7 @@ class AlpacaInstructDataHandler:
     def template(self) -> Template:
         source, tokenizer = self.source, self._tokenizer.load()
         self._saved_tokenizer_key = key_of_tokenizer(tokenizer)
-        return template_named(self.template_name, tokenizer, self.key, source.conversations, not source.reads_pairs)
+        return template_named(self.template_name, tokenizer, self.key, source.conversations, self.teaches)
 
     @property
     def tokenizer(self) -> Any:
@@ -62,7 +63,7 @@ class AlpacaInstructDataHandler:
     def __call__(self, records: Records) -> Records:
         source, keys = self.source, self.source.conversations
         renderer = Renderer(self.template, keys.special_tokens_in_text, self.seq_length)
-        tokeniser = Tokeniser(Reader.ignoring(keys.ignore_fields), renderer, source.reads_pairs)
+        tokeniser = Tokeniser(Reader.ignoring(keys.ignore_fields), renderer, source.reads_pairs, source.pair_use)
         table = table_of_blocks(tokeniser.blocks(records, source))
         source.summary.require_few_dropped(source.key, source.section.max_dropped_share)
         return table

@@ -43,6 +43,11 @@ def refuse_size(problem: str, is_estimated: bool) -> None:
 def widest(shapes: Iterable[RowShape]) -> RowShape:
     """Return the first shape, enlarged to the most documents and images of any of the shapes."""
     first, *_ = shapes = list(shapes)
+    if any(shape.sequences != first.sequences for shape in shapes):
+        raise InputError(
+            "data_loader.handler: some datasets pack their pairs and others do not, which gives batches of two shapes. "
+            "Put PackingHandler in every dataset, that of evaluation included, or in none."
+        )
     most = {name: max(getattr(shape, name) for shape in shapes) for name in ("max_documents", "images")}
     return replace(first, **most)
 

@@ -24,7 +24,7 @@ from mindtrain.rows import RowShape
 
 logger = logging.getLogger(__name__)
 
-_BY_TARGETS = ("target_weights",)
+_BY_TARGETS = ("target_weights", "pair_weights")
 _BY_ROWS = ("row_weights", "token_weights")
 """The batch columns that are divided by the step's number of targets, and those divided by its number of rows."""
 _ESTIMATE_MARGIN = 10

@@ -6,12 +6,14 @@ end to end, so a strategy only chooses their order, and where each row ends.
 
 import bisect
 import logging
+import math
 from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
 
 from mindtrain.config.schema import Count
+from mindtrain.data.joined_pairs import joined_pairs, most_pairs_in_row
 from mindtrain.data.sample_blocks import NO_TARGET, count_between, holds_samples, sample_blocks
 from mindtrain.data.samples import SampleReader
 from mindtrain.data.source import DataSource, Records, drop_records
@@ -121,12 +123,16 @@ class PackingHandler:
         length = seq_length or source.seq_length
         if length is None:
             raise InputError(f"{key_in_recipe}.seq_length: give it here, or in model.model_config.")
+        if source.pair_use and pack_strategy == "truncate":
+            raise InputError(f"{key_in_recipe}.pack_strategy: truncate would part pairs. Use pack or best_fit.")
         self.source, self.key, self.seq_length, self.strategy = source, key_in_recipe, length, pack_strategy
 
     def cache_key(self) -> str:
         return ascii((self.key, self.seq_length, self.strategy, self.source.conversations.ignore_fields))
 
     def __call__(self, records: Records) -> Records:
+        if self.source.pair_use:
+            return self._pack_pairs(joined_pairs(records, self.source, None))
         samples, has_target = self._samples(records)
         if not len(samples):
             return samples
@@ -143,11 +149,34 @@ class PackingHandler:
         else:
             order, sizes = (best_fit if self.strategy == "best_fit" else in_order)(lengths[kept], self.seq_length)
             rows = _as_rows(samples.select(kept[order]).columns, sizes)
-        logger.info(
-            f"{self.source.key}: {self.strategy} put {len(kept):,} samples in {len(rows):,} rows of {self.seq_length} "
-            f"tokens; {1 - lengths[kept].sum() / (max(len(rows), 1) * self.seq_length):.1%} is padding."
-        )
+        self._log(lengths[kept], "samples", len(rows))
         return rows
+
+    def _pack_pairs(self, pairs: Table) -> Table:
+        if not len(pairs):
+            return pairs
+        lengths, room, source = pairs.columns["input_ids"].lengths, self.seq_length, self.source
+        too_long = (
+            f"their two sides together are longer than {self.key}.seq_length, {room}. Raise that; or cut each side, "
+            f"with a seq_length of {room // 2} in AlpacaInstructDataHandler; or give each side a row, with no packing"
+        )
+        if dropped := np.flatnonzero(lengths > room).tolist():
+            source.summary.drop(too_long, f"{source.key}, usable pair {dropped[0] + 1}", len(dropped))
+            source.summary.require_few_dropped(source.key, source.section.max_dropped_share)
+        kept = np.flatnonzero(lengths <= room)
+        # A row has only so many places for pairs, so a very short pair is counted as taking a whole place.
+        taken = np.maximum(lengths[kept], math.ceil(room / most_pairs_in_row(room)))
+        order, sizes = (best_fit if self.strategy == "best_fit" else in_order)(taken, room)
+        firsts = np.searchsorted(bounds_of(taken[order]), bounds_of(sizes))
+        rows = _as_rows(pairs.select(kept[order]).columns, np.diff(bounds_of(lengths[kept][order])[firsts]))
+        self._log(lengths[kept], "pairs", len(rows))
+        return rows
+
+    def _log(self, lengths: np.ndarray, what: str, rows: int) -> None:
+        logger.info(
+            f"{self.source.key}: {self.strategy} put {len(lengths):,} {what} in {rows:,} rows of {self.seq_length} "
+            f"tokens; {1 - lengths.sum() / (max(rows, 1) * self.seq_length):.1%} is padding."
+        )
 
     def _samples(self, records: Records) -> tuple[Table, np.ndarray]:
         """Return the records as a table of checked samples, and whether each has a target."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from tqdm import tqdm
@@ -13,6 +13,8 @@ from mindtrain.data.summary import Summary
 from mindtrain.rows import IGNORED
 
 Record = Mapping[str, Any]
+PairUse = Literal["taught", "scored"]
+"""Whether a task reads the probability of each answer's tokens, or a score at the last token of each side."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class DataSource:
     conversations: ConversationKeys = ConversationKeys()
     reads_pairs: bool = False
     """Whether each record is a better and a worse answer."""
+    pair_use: PairUse | None = None
+    """If this is set, a tokenised pair is one sample: its two sides, end to end. MindRLHF's pairs are not joined."""
     sample_size: int | None = None
     """`check` sets this.
 

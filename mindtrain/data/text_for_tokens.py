@@ -31,7 +31,7 @@ _LOADERS: dict[str, dict[str, Any]] = {
 }
 _FIELDS = {
     _TOKENS: ("input_ids",),
-    _INSTRUCTIONS: (*fields.MESSAGES, *fields.QUESTION, *fields.ANSWER),
+    _INSTRUCTIONS: (*fields.MESSAGES, *fields.QUESTION, *fields.ANSWER, *fields.CHOSEN),
     _RUNNING_TEXT: ("text",),
 }
 """In this order, because instructions often come with a `text` that repeats them."""

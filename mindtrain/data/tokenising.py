@@ -11,7 +11,7 @@ from mindtrain.data.conversations.conversation import Conversation
 from mindtrain.data.conversations.preferences import training_pair
 from mindtrain.data.conversations.reading import Reader
 from mindtrain.data.fields import BadRecord, Dropped
-from mindtrain.data.source import DataSource, Record, Records, each_record, origin_of
+from mindtrain.data.source import DataSource, PairUse, Record, Records, each_record, origin_of
 from mindtrain.data.summary import Summary
 from mindtrain.data.tables import SAMPLE_COLUMNS, Block, Ragged, bounds_of
 from mindtrain.data.templates.base import Written
@@ -66,6 +66,7 @@ class Tokeniser:
     reader: Reader
     renderer: Renderer
     reads_pairs: bool
+    pair_use: PairUse | None = None
 
     def blocks(self, records: Records, source: DataSource) -> Iterator[Block]:
         tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_PER_TASK)
@@ -95,8 +96,10 @@ class Tokeniser:
                 indices.append(index)
         if account.failures:
             return {}, account
-        rendered = self.renderer.tokenise(written, finds_taught=not self.reads_pairs)
+        rendered = self.renderer.tokenise(written, finds_taught=not self.reads_pairs or self.pair_use == "taught")
         account.summary.lengths = Counter(each.length for each in rendered)
+        if self.pair_use:
+            return block_of_pairs(rendered, indices, self.pair_use, self.renderer.most_tokens, account), account
         return self._pairs(rendered) if self.reads_pairs else self._samples(rendered, indices, account), account
 
     def _read(self, record: Record) -> tuple[Sequence[Conversation], str, list[str]]:
@@ -118,17 +121,48 @@ class Tokeniser:
     def _samples(self, rendered: list[Rendered], indices: list[int], account: Account) -> Block:
         most, kept = self.renderer.most_tokens, []
         for index, each in zip(indices, rendered):
-            # A row's last token predicts one more, and nothing predicts its first.
-            reach = len(each.ids) if most is None else min(len(each.ids), most + 1)
-            taught = [
-                (max(first, 1), min(stop, reach)) for first, stop in each.taught if max(first, 1) < min(stop, reach)
-            ]
-            if taught:
-                account.summary.cut += each.taught[-1][1] > reach
-                kept.append(Rendered(each.ids[:reach], taught, reach))
+            if (within := _within_row(each, most)).taught:
+                account.summary.cut += each.taught[-1][1] > within.length
+                kept.append(within)
             else:
-                account.dropped.append((index, f"their prompts leave no room for an answer in seq_length {most}"))
+                account.dropped.append((index, _no_room(most)))
         return block_of_samples(kept, most)
+
+
+def _no_room(most_tokens: int | None) -> str:
+    return f"their prompts leave no room for an answer in seq_length {most_tokens}"
+
+
+def _within_row(sample: Rendered, most_tokens: int | None) -> Rendered:
+    """Cut a sample for a row. The row's last token predicts one more, and nothing predicts its first."""
+    reach = len(sample.ids) if most_tokens is None else min(len(sample.ids), most_tokens + 1)
+    spans = ((max(first, 1), min(stop, reach)) for first, stop in sample.taught)
+    return Rendered(sample.ids[:reach], [(first, stop) for first, stop in spans if first < stop], reach)
+
+
+def _with_last_token_marked(sample: Rendered, most_tokens: int | None) -> Rendered:
+    ids = sample.ids[:most_tokens]
+    return Rendered(ids, [(len(ids) - 1, len(ids))] * (len(ids) > 1), len(ids))
+
+
+def block_of_pairs(
+    sides: Sequence[Rendered], indices: Sequence[int], use: PairUse, most_tokens: int | None, account: Account
+) -> Block:
+    """Make one sample of each pair's two sides, so that packing cannot part them. Each side is cut by itself."""
+    fit, kept = _within_row if use == "taught" else _with_last_token_marked, []
+    for index, whole in zip(indices, zip(sides[::2], sides[1::2])):
+        chosen, rejected = pair = [fit(side, most_tokens) for side in whole]
+        if not (chosen.taught and rejected.taught):
+            account.dropped.append((index, _no_room(most_tokens) if most_tokens else "one side has no answer"))
+        elif chosen.ids == rejected.ids:
+            within = f" within seq_length {most_tokens}" * bool(most_tokens)
+            account.dropped.append((index, f"their answers do not differ{within}"))
+        else:
+            ends = [side.taught[-1][1] if use == "taught" else side.length for side in whole]
+            account.summary.cut += any(end > side.length for end, side in zip(ends, pair))
+            kept += pair
+    apart = block_of_samples(kept, most_tokens)
+    return {name: Ragged(lengths[::2] + lengths[1::2], values) for name, (lengths, values) in apart.items()}
 
 
 def block_of_samples(samples: Sequence[Rendered], most_tokens: int | None) -> Block:

@@ -62,6 +62,7 @@ def export(
     plan, dtype = model.weight_table.export(), dtype or config.params_dtype
     if weights.unties:
         plan = replace(plan, config=plan.config | {"tie_word_embeddings": False})
+    plan = replace(plan, config=plan.config | model.task.exported_settings(record.special_ids))
     tensors = ExportedTensors(weights, weights.specs, weights.stored_as, plan, fits_float16=dtype == "float16")
     renamed = {}
     for name in tensors.shapes:

@@ -125,7 +125,7 @@ def tokenizer_and_template(job: Job) -> tuple[Any, str]:
     if handler and job.saved_tokenizer and not job.task.scores_texts:
         # A checkpoint of format 1 does not say how it was taught, but its recipe does.
         return tokenizer, str(handler.get("template") or "alpaca").lower()
-    return tokenizer, "reward" if job.task.scores_texts else "none"
+    return tokenizer, job.task.template
 
 
 def _instruction_handler(section: Dataset) -> dict[str, Any]:

@@ -14,8 +14,10 @@ from mindtrain.parallel.cards import chip_family
 from mindtrain.parallel.device import start_device
 from mindtrain.rehearsal.card.toolkit import LIBRARY_VARIABLE
 from mindtrain.rehearsal.ranks import CompiledRank, Request
+from mindtrain.tasks.reference import needs_reference
 from mindtrain.training.engine import Engine
 from mindtrain.training.job import prepare_job
+from mindtrain.training.reference_pass import ReferencePass
 
 
 def play_rank(request: Request, result: CompiledRank) -> None:
@@ -53,9 +55,12 @@ def _play_engine(engine: Engine, request: Request, result: CompiledRank) -> None
     if recipe.evaluates:
         result.evaluation_graph = result.graph.with_suffix(".eval.mindir")
         result.evaluation_graph.write_bytes(internals.compiled_graph(engine.evaluation))
+    forward = ReferencePass(engine) if needs_reference(engine.job.task) else None
     if not request.plans_memory:
         return
     # The dry run allocates as a real step would, and computes nothing.
+    if forward:
+        forward.share(next(iter(engine.feeds.values())).columns(None))
     if recipe.trains:
         engine.train(None).asnumpy()
     if recipe.evaluates:

@@ -13,6 +13,15 @@ from mindtrain.report.runs import Run
 from mindtrain.report.series import Points
 from mindtrain.training.operator_times import TOP
 
+_OF_PREFERENCES = {
+    "accuracy": "Accuracy",
+    "margin": "Reward margin",
+    "chosen_reward": "Chosen answer's reward",
+    "rejected_reward": "Rejected answer's reward",
+    "chosen_log_prob": "Chosen answer's log-probability",
+    "rejected_log_prob": "Rejected answer's log-probability",
+    "likelihood_accuracy": "Pairs whose chosen answer is likelier",
+}
 # These are the titles of each section's metrics. Any other metric is drawn under its own name.
 _SECTIONS = {
     "Training": {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm"},
@@ -22,6 +31,10 @@ _SECTIONS = {
         "step_seconds": "Seconds a step",
     },
     "Evaluation": {"eval_loss": "Evaluation loss", "eval_perplexity": "Evaluation perplexity"},
+    "Preferences": {
+        **_OF_PREFERENCES,
+        **{f"eval_{name}": f"{title}, in evaluation" for name, title in _OF_PREFERENCES.items()},
+    },
     "Experts": {
         "expert_load_max": "Busiest expert, in fair shares",
         "expert_load_min": "Idlest expert, in fair shares",
@@ -35,10 +48,12 @@ _DRAWN_IF_VARYING = ("tokens", "loss_scale")
 
 def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     sections = {section: dict(titles) for section, titles in _SECTIONS.items()}
+    if not any("margin" in run.series for run in runs):
+        sections["Preferences"] = {}  # Other tasks have an accuracy too.
     for name in dict.fromkeys(name for run in runs for name in run.series):
         is_dull = name in _DRAWN_IF_VARYING and np.ptp(np.concatenate([run.points(name).values for run in runs])) == 0
         repeats_loss = all(run.points(name).equals(run.points("loss")) for run in runs)
-        if not (name in _NOT_DRAWN or is_dull or repeats_loss or any(name in titles for titles in _SECTIONS.values())):
+        if not (name in _NOT_DRAWN or is_dull or repeats_loss or any(name in titles for titles in sections.values())):
             sections["Evaluation" if name.startswith("eval_") else "Other figures"][name] = name
 
     def drawn(name: str, title: str) -> Chart | None:
@@ -79,6 +94,7 @@ def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
         "Steps": [f"{last_step(run):,}" if run.series else "" for run in runs],
         "Last loss": column("loss", last),
         "Last evaluation loss": column("eval_loss", last),
+        "Last evaluation accuracy": column("eval_accuracy", last, lambda share: short(share, as_share=True)),
         "Tokens": column("tokens", total),
         "Median tokens/s": column("tokens_per_second", np.median),
         "Median MFU": column("mfu", np.median, lambda share: short(share, as_share=True)),

@@ -1,6 +1,6 @@
 """The base of every task."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import mindspore as ms
 import numpy as np
@@ -8,7 +8,7 @@ from mindspore import Tensor
 
 from mindtrain.layers.head import Head, LanguageModelHead
 from mindtrain.layers.setup import Setup
-from mindtrain.models.base import Figure
+from mindtrain.models.base import Figure, Model
 from mindtrain.models.weight_table import WeightTable
 
 
@@ -28,6 +28,12 @@ class Task:
     """Whether every figure is linear in the head's outputs. The ranks then need not sum those before `loss`."""
     scores_texts: ClassVar[bool] = False
     """Whether `run_mode: predict` gives each text the head's score, instead of continuing it."""
+    template: ClassVar[str] = "none"
+    """How prediction words a text, if neither the recipe nor the checkpoint says."""
+
+    def for_model(self, model_class: type[Model]) -> "Task":
+        """Return the task that this one stands for with such a model."""
+        return self
 
     def make_head(self, setup: Setup, language_head: LanguageModelHead) -> Head:
         """Return the head to train. The model's own gives the log-probability of each token's label."""
@@ -36,6 +42,10 @@ class Task:
     def weight_table(self, of_model: WeightTable) -> WeightTable:
         """Return where the weights are in other people's files. A task with a head of its own adds that head."""
         return of_model
+
+    def exported_settings(self, special_ids: dict[str, int | None]) -> dict[str, Any]:
+        """Return the keys of an export's config.json that the task decides, given the tokenizer's special ids."""
+        return {}
 
     def make_columns(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """On the host, return the columns that the dataset does not give."""

@@ -49,7 +49,7 @@ def task_section(asked: Component | None, model_class: type[Model]) -> Component
 
 
 def choose_task(asked: Component | None, model_class: type[Model]) -> Task:
-    task = registry.build("task", task_section(asked, model_class), "task")
+    task = registry.build("task", task_section(asked, model_class), "task").for_model(model_class)
     if problems := list(task_problems(task)):
         raise InputError(*problems)
     return task

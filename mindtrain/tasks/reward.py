@@ -1,28 +1,30 @@
-"""Reward modelling: at each compared position, a pair's chosen answer should score above its rejected one."""
+"""Reward modelling: a pair's chosen answer should score above its rejected one."""
 
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
-import mindspore as ms
+import numpy as np
 from mindspore import Tensor, ops
 
+from mindtrain.config.schema import NonNegative
+from mindtrain.errors import InputError
 from mindtrain.layers.head import LanguageModelHead, ScoreHead, last_tokens
 from mindtrain.layers.setup import Setup
-from mindtrain.models.base import Figure
+from mindtrain.models.base import Figure, Model
 from mindtrain.models.weight_table import Export, Part, Stored, WeightTable
 from mindtrain.operators import narrow, split_evenly
 from mindtrain.registry import register
 from mindtrain.tasks.base import Task
+from mindtrain.tasks.pairs import indicator, means_over_pairs, sequence_sums, sides, softplus
 
 _SCORE = "score.weight"
 
 
-@register("task", "reward")
-class RewardModelling(Task):
-    figures = (Figure("pair_loss", 1.0), Figure("accuracy", 0.0), Figure("margin", 0.0))
-    columns = ("lengths", "token_weights", "row_weights")
-    dataset = "RewardModelDataset"
+class Scoring(Task):
+    """What the two kinds of reward model share: a head that gives each token a score."""
+
     target_name = "pairs"
     scores_texts = True
 
@@ -32,17 +34,65 @@ class RewardModelling(Task):
     def weight_table(self, of_model: WeightTable) -> WeightTable:
         return RewardWeights(of_model)
 
+
+@register("task", "reward")
+class RewardModelling(Scoring):
+    """The Bradley-Terry loss, on the score at each side's last token."""
+
+    columns = ("last_token_numbers", "pair_weights")
+    dataset = "ScoredPairDataset"
+    template = "chat"
+
+    def __init__(self, center_rewards_coefficient: NonNegative = 0.0, disable_dropout: bool = True) -> None:
+        self.centres, self.disable_dropout = center_rewards_coefficient > 0, disable_dropout
+        logged = (Figure(name, 0.0) for name in ("accuracy", "margin", "chosen_reward", "rejected_reward"))
+        centring = [Figure("centring_loss", center_rewards_coefficient)] * self.centres
+        self.figures = (Figure("pair_loss", 1.0), *logged, *centring)
+
+    def for_model(self, model_class: type[Model]) -> Task:
+        if model_class.fixed_task != "reward":
+            return self
+        if self.centres:
+            raise InputError(
+                f"task.center_rewards_coefficient: {model_class.__name__} has MindRLHF's loss, which has no such term. "
+                "Remove model.arch to use the plain model."
+            )
+        return PerTokenRewardModelling()
+
+    def exported_settings(self, special_ids: dict[str, int | None]) -> dict[str, Any]:
+        """transformers finds a text's last token by the config's pad id, so that must be the saved tokenizer's."""
+        return {"pad_token_id": special_ids["pad_token_id"]} if special_ids else {}
+
+    def make_columns(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        numbers = batch["sequence_numbers"]
+        is_last = np.diff(numbers, axis=1, append=-1) != 0
+        seeds = batch["seeds"] * (not self.disable_dropout)
+        return {"last_token_numbers": np.where(is_last, numbers, -1), "seeds": seeds}
+
     def loss(self, outputs: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        losses = _softplus(-_margins(outputs)) * _of_pairs(batch["token_weights"])
+        weights = batch["pair_weights"]
+        chosen, rejected = sides(sequence_sums(outputs, batch["last_token_numbers"], weights.shape[1]))
+        margins = chosen - rejected
+        centring = (ops.square(chosen + rejected),) if self.centres else ()
+        return means_over_pairs(
+            (softplus(-margins), indicator(margins > 0), margins, chosen, rejected) + centring, weights
+        )
+
+
+@register("task", "mindrlhf_reward")
+class PerTokenRewardModelling(Scoring):
+    """MindRLHF's loss, at each position from where the answers part. It is the task of the `*RewardModel` types."""
+
+    figures = (Figure("pair_loss", 1.0), Figure("accuracy", 0.0), Figure("margin", 0.0))
+    columns = ("lengths", "token_weights", "row_weights")
+    dataset = "RewardModelDataset"
+    template = "reward"
+
+    def loss(self, outputs: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        losses = softplus(-_margins(outputs)) * _of_pairs(batch["token_weights"])
         margins = _margins(last_tokens(ops.stop_gradient(outputs).reshape(-1, 1), batch["lengths"]))
         pair_weights = 2 * _of_pairs(batch["row_weights"])
-        return losses.sum(), (ops.cast(margins > 0, ms.float32) * pair_weights).sum(), (margins * pair_weights).sum()
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """Return log(1 + exp(x)), with neither it nor its gradient overflowing."""
-    peak = ops.stop_gradient(ops.maximum(x, 0.0))
-    return ops.log(ops.exp(x - peak) + ops.exp(-peak)) + peak
+        return losses.sum(), (indicator(margins > 0) * pair_weights).sum(), (margins * pair_weights).sum()
 
 
 def _margins(per_row: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class CheckpointManager:
         """The names of the checkpoints that stopped counting when this run began."""
         self.base: BaseRecord | None = None
         """What `load` found out about the weights that this run's checkpoints leave out."""
-        self._resumed: Checkpoint | None = None
+        self.resumed: Checkpoint | None = None
         self._rejected: list[Path] = []
         self._sizes: dict[str, float] = {}
 
@@ -57,12 +57,12 @@ class CheckpointManager:
     @property
     def first_step(self) -> int:
         """The number of steps that were trained before this process started."""
-        return self._resumed.manifest.progress.step if self._resumed else 0
+        return self.resumed.manifest.progress.step if self.resumed else 0
 
     @property
     def first_health(self) -> Health:
         """What was known of the loss at `first_step`."""
-        return self._resumed.manifest.progress.health if self._resumed else Health()
+        return self.resumed.manifest.progress.health if self.resumed else Health()
 
     @contextlib.contextmanager
     def holding_folder(self) -> Iterator[None]:
@@ -86,7 +86,7 @@ class CheckpointManager:
             checkpoint = newest_that_verifies(candidates, self.disks)
         job = resumed_from(job, checkpoint.folder, checkpoint.manifest)
         checkpoint.require_weights_of(job.meta_model)
-        self._resumed, self._rejected = checkpoint, list(candidates[: candidates.index(checkpoint.folder)])
+        self.resumed, self._rejected = checkpoint, list(candidates[: candidates.index(checkpoint.folder)])
         for change in job.accepted_changes:
             logger.info(f"As accept_changes allows, {change}")
         logger.info(f"Resuming from {checkpoint.folder}, after step {self.first_step} of {job.total_steps}.")
@@ -96,16 +96,16 @@ class CheckpointManager:
         """Fill this rank's tensors from the checkpoint that `resume` found, or else from the starting weights."""
         self._sizes = sizes_record(job, state)
         with phase("loading the weights"):
-            if self._resumed:
+            if self.resumed:
                 regions = {name: held.placement.region for name, held in state.saved_tensors.items()}
-                fetch_shards(self._resumed, regions, self.disks)
-                state.resume_from(self._resumed)
+                fetch_shards(self.resumed, regions, self.disks)
+                state.resume_from(self.resumed)
                 if not state.left_in_base:
                     return
             weights = job.weights or starting_weights(self.recipe, job.choice, job.meta_model)
-            if not self._resumed:
+            if not self.resumed:
                 logger.info(f"Weights: {weights.description}.")
-            share = state.load_weights(weights, only_base=self._resumed is not None)
+            share = state.load_weights(weights, only_base=self.resumed is not None)
             if state.left_in_base:
                 self._identify_base(job, weights, total_of(self.hosts.gather(share)))
 
@@ -113,12 +113,12 @@ class CheckpointManager:
         """Refuse a base that differs in any value from the one that the adapter was trained on."""
         sampled = fingerprint(weights, left_in_base(job.meta_model)) if self.hosts.rank == 0 else None
         self.base = BaseRecord(origin=weights.origin, fingerprint=self.hosts.gather(sampled)[0], total=total)
-        if (adapter := self._resumed or checkpoint_behind(weights)) and (saved := adapter.manifest.base):
+        if (adapter := self.resumed or checkpoint_behind(weights)) and (saved := adapter.manifest.base):
             require_same_base(saved, total, saved.total, weights.origin, adapter.folder)
 
     def begin(self) -> None:
         """Make the output folder this run's, and set aside whatever in it the run is going to replace."""
-        hosts, resumed = self.hosts, self._resumed
+        hosts, resumed = self.hosts, self.resumed
         with phase("waiting for the other ranks to load their weights"):
             self.run_id = resumed.manifest.run if resumed else hosts.first_ranks(uuid.uuid4().bytes).hex()
             hosts.wait_for_all()  # Nothing may be moved while a rank is still reading it.

@@ -90,12 +90,12 @@ def fingerprint(job: Job, kernels: KernelChoice) -> str:
         recipe.context.ascend_config.parallel_speed_up_json_path,
         recipe.parallel.strategy_to_load,
     )
-    for file in [*_source_files(), *map(Path, filter(None, read_by_compiler))]:
+    for file in [*source_files(), *map(Path, filter(None, read_by_compiler))]:
         digest.update(file.read_bytes() if file.is_file() else b"")
     return digest.hexdigest()[:20]
 
 
-def _source_files() -> list[Path]:
+def source_files() -> list[Path]:
     """Return our files, those of the packages that registered a class, and any loaded file that is not installed."""
     classes = [cls for kind in _KINDS_IN_THE_GRAPH for cls in registry.registered(kind).values()]
     packages = {base.__module__.partition(".")[0] for cls in classes for base in cls.__mro__} - {"mindspore"}

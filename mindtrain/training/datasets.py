@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 TRAIN, EVAL = "train_dataset", "eval_dataset"
 _ANY_LENGTH = 4096
+_OF_PAIRS = ("PreferenceDataset", "ScoredPairDataset", "RewardModelDataset")
 
 
 def build_datasets(
@@ -132,8 +133,9 @@ class _Builder:
 
     def _dataset(self, source: DataSource, key: str) -> Any:
         section = getattr(self.recipe, f"{key}_task")
-        # The task overrules this type because it is the default, and MindRLHF's recipes name it even for pairs.
-        if self.task and section.type == Task.dataset:
+        # The task overrules the default type, which MindRLHF's recipes name even for pairs, and their type for pairs.
+        reads_pairs = self.task and self.task.dataset in _OF_PAIRS
+        if self.task and section.type in (Task.dataset, *_OF_PAIRS * bool(reads_pairs)):
             section = section.model_copy(update={"type": self.task.dataset})
         try:
             dataset = registry.build("dataset", section, f"{key}_task", source=source)
@@ -150,7 +152,8 @@ class _Builder:
             return dataset
         if not _columns_of(registry.lookup("dataset", self.task.dataset, "task")) <= _columns_of(dataset):
             tasks: dict[str, Any] = registry.registered("task")
-            suited = [name for name, task in tasks.items() if task.dataset == section.type]
+            alike = _OF_PAIRS if section.type in _OF_PAIRS else (section.type,)
+            suited = [name for name, task in tasks.items() if task.dataset in alike]
             raise InputError(
                 f"task.type: {registry.name_of('task', type(self.task))} cannot learn from a {section.type}."
                 + f" That is for {' or '.join(suited)}." * bool(suited)

@@ -7,10 +7,10 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain.kernels.each import copy_into, each
+from mindtrain.models.base import Model
 from mindtrain.parallel.cards import on_virtual_cards
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import keeping_sends
-from mindtrain.tasks.network import Network
 from mindtrain.training.eval_callbacks import EvalRun
 from mindtrain.training.feed import Columns
 from mindtrain.training.gradients import partitioned_network
@@ -19,7 +19,7 @@ from mindtrain.training.step import MFTrainOneStepCell
 
 
 class Evaluation(nn.Cell):
-    def __init__(self, model: Network, layout: Layout) -> None:
+    def __init__(self, model: Model, layout: Layout) -> None:
         super().__init__(auto_prefix=False)
         in_graph = replace(layout, micro_batches=layout.micro_batches // _passes(layout))
         self.network = partitioned_network(model, in_graph) if layout.partitioned else model
@@ -37,9 +37,10 @@ class InterleavedEvaluation(nn.Cell):
     Nothing is dropped out, as the batch's seeds are 0.
     """
 
-    def __init__(self, step: MFTrainOneStepCell) -> None:
+    def __init__(self, step: MFTrainOneStepCell, gradients: nn.Cell | None = None) -> None:
+        """`gradients` takes the place of the step's own, to evaluate another network on the same weights."""
         super().__init__(auto_prefix=False)
-        self.gradients, self.update = step.gradients, step.update
+        self.gradients, self.update = step.gradients if gradients is None else gradients, step.update
 
     def compile_for(self, batch: Columns) -> None:
         self.set_train().compile(*map(Tensor, batch))

@@ -15,6 +15,14 @@ from mindtrain.parallel.layout import Layout
 Columns = tuple[np.ndarray, ...]
 
 
+def slots_of(step_rows: np.ndarray, layout: Layout) -> np.ndarray:
+    """Return each data shard's rows of a step, as [data shards, rows], with fillers where they fall short."""
+    slots = np.full((layout.dp, layout.shard_rows), FILLER)
+    for shard, rows in zip(slots, np.array_split(step_rows, layout.dp)):
+        shard[: len(rows)] = rows
+    return slots
+
+
 class Feed:
     """Data shard i trains on the i-th run of a step's rows. With `full_batch`, every rank reads all of them."""
 
@@ -39,9 +47,7 @@ class Feed:
         self._read_ahead: dict[int | None, Columns] = {}
 
     def _own_slots(self, step_rows: np.ndarray) -> np.ndarray:
-        slots = np.full((self.layout.dp, self.layout.shard_rows), FILLER)
-        for shard, rows in zip(slots, np.array_split(step_rows, self.layout.dp)):
-            shard[: len(rows)] = rows
+        slots = slots_of(step_rows, self.layout)
         return slots.reshape(-1) if self.layout.full_batch else slots[self.shard]
 
     def columns(self, step: int | None) -> Columns:
@@ -52,7 +58,11 @@ class Feed:
             if self.reads_files:
                 coming = range(step, step + 1 + self.dataset.source.section.prefetch_size)
                 self.dataset.expect([row for each in coming for row in self._own_slots(self.sampler.indices(each))])
-        return self.inputs(self.dataset.batch(self._own_slots(step_rows), step_rows, step if self.trains else None))
+        return self.columns_of(step_rows, step if self.trains else None)
+
+    def columns_of(self, step_rows: np.ndarray, step: int | None = None) -> Columns:
+        """Return this rank's batch for a step over these rows. Only a training `step` has dropout."""
+        return self.inputs(self.dataset.batch(self._own_slots(step_rows), step_rows, step))
 
     def passed(self, step: int | None) -> list[Tensor]:
         """Return a step's batch as the arguments of a graph, for a run without data sinking."""

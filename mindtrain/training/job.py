@@ -54,6 +54,7 @@ from mindtrain.training.eval_callbacks import eval_callback_problems
 from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
 from mindtrain.training.optimizers.building import is_elementwise
 from mindtrain.training.recipe_metrics import build_metrics, in_mode, metric_problems, recipe_to_run
+from mindtrain.training.reference_weights import require_reference
 from mindtrain.training.resume import base_of_newest, resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
 from mindtrain.training.vocabulary import with_adapter_and_tokens
@@ -323,6 +324,8 @@ def _with_weights(job: Job, fetch: bool) -> Job:
         recipe = in_mode(job.recipe, "eval") if job.recipe.predicts and job.metrics else job.recipe
         fetches = fetch and not job.problems.found
         weights = starting_weights(recipe, job.choice, job.meta_model, fetches, base_of_newest(candidates))
+        if not candidates:
+            require_reference(job.recipe, job.choice, job.meta_model, fetches)
     except NotFetched as error:
         return replace(job, unfetched_weights=tuple(error.problems))
     except MissingInput as error:

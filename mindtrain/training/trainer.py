@@ -6,6 +6,7 @@ together.
 """
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -20,6 +21,7 @@ from mindtrain.heartbeat import phase
 from mindtrain.parallel.device import start_device
 from mindtrain.parallel.host_group import HostGroup
 from mindtrain.stop_signals import handling_stop_signals
+from mindtrain.tasks.reference import needs_reference
 from mindtrain.training.callbacks.callback_list import CallbackList
 from mindtrain.training.callbacks.obs_monitor import ObsMonitor
 from mindtrain.training.checkpoint_manager import CheckpointManager
@@ -31,6 +33,7 @@ from mindtrain.training.failures import HeldFailure, HeldSignals
 from mindtrain.training.figures import named_figures
 from mindtrain.training.job import EVAL, TRAIN, Job
 from mindtrain.training.profiling import StepProfiler
+from mindtrain.training.reference import Reference
 from mindtrain.training.run_folder import make_output_dir
 from mindtrain.training.state import State
 from mindtrain.training.step import REPORT
@@ -65,6 +68,8 @@ class Trainer:
         self.eval_callbacks = EvalCallbacks(job.recipe)
         self.answering: Answering | None = None
         """The runner sets this before `run`, if a metric needs generated answers."""
+        self.reference: Reference | None = None
+        """For a task that has a reference model, what checkpoints must keep of it."""
 
     def run(self) -> None:
         """Train or evaluate, as the recipe says."""
@@ -75,7 +80,7 @@ class Trainer:
                 saved = f"Saved {self.output_dir / 'strategy'}" if is_split else "Nothing is split here"
                 logger.info(f"{saved}; stopping, as only_save_strategy asks.")
                 return
-            self.checkpoints.load(self.job, self.state)
+            self._load_weights()
             if self.recipe.trains:
                 self.checkpoints.begin()
                 self.train()
@@ -107,6 +112,14 @@ class Trainer:
             self.state = self.engine.compile(range(self.step, max(job.total_steps, self.step + 1)))
             if self.answering:
                 self.answering.compile(self.hosts, chip)
+
+    def _load_weights(self) -> None:
+        load = functools.partial(self.checkpoints.load, self.job, self.state)
+        if needs_reference(self.job.task):
+            self.reference = Reference(self.engine, self.checkpoints)
+            self.reference.load(self.state, load)
+        else:
+            load()
 
     def train(self) -> None:
         total, signals = self.job.total_steps, HeldSignals(self.hosts)

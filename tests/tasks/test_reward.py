@@ -104,7 +104,7 @@ def test_bloom_has_the_hidden_states_and_gradients_of_transformers(tmp_path, cha
 
 
 def reward_recipe(folder, pairs, family="bloom", **overrides):
-    named = {"model.arch.type": REWARD_MODELS[family]} if family in REWARD_MODELS else {"task": {"type": "reward"}}
+    named = {"model.arch.type": REWARD_MODELS[family]} if family in REWARD_MODELS else {"task.type": "mindrlhf_reward"}
     changes = named | {"train_dataset.pad_token_id": 2, "runner_config.batch_size": 2}
     return small_recipe(folder, pairs, changes | overrides)
 

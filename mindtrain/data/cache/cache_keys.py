@@ -87,7 +87,8 @@ def key_of_rows(source: DataSource, *inputs: object) -> str:
 
     A hit replaces the whole summary, so the key also covers what the summary holds so far.
     """
-    of_source = source.key, source.vocab_size, source.ignore_token_id, source.reads_pairs, source.summary.model_dump()
+    pairs = source.reads_pairs, source.pair_use
+    of_source = source.key, source.vocab_size, source.ignore_token_id, pairs, source.summary.model_dump()
     return digest_of_values(_CODE, _versions(), of_source, inputs)
 
 

@@ -36,6 +36,7 @@ SIZE_VARIABLE = "MINDTRAIN_ROW_CACHE_GIB"
 _DEFAULT_GIB = 50
 _MAX_SECONDS_UNUSED = 30 * 24 * 3600
 _SIZE_BYTES, _CHECKSUM_BYTES = 8, 16
+_NUMBERS = "numbers"
 
 
 def find(key: str, source: DataSource) -> Table | None:
@@ -80,6 +81,20 @@ def find_or_build(
             return records
     # Return the mapped entry and not the scratch table, so that all ranks share one copy in memory.
     return found[0] if (found := _read(entry)) else records
+
+
+def find_numbers(key: str) -> np.ndarray | None:
+    """Return the float32 vector that `keep_numbers` stored under `key`."""
+    found = _read(_entry(key)) if _most_bytes() else None
+    return None if found is None else found[0].columns[_NUMBERS].values.view("<f4")
+
+
+def keep_numbers(key: str, numbers: np.ndarray) -> None:
+    """Store numbers that were computed from prepared rows. They are evicted as rows are. This may raise an OSError."""
+    if _most_bytes() and find_numbers(key) is None:
+        _entry(key).unlink(missing_ok=True)  # If it exists, it is damaged.
+        bits = np.ascontiguousarray(numbers, "<f4").reshape(-1).view("<i4")
+        _write(_entry(key), Table({_NUMBERS: Ragged(np.array([len(bits)]), bits)}), Summary())
 
 
 def _entry(key: str) -> Path:

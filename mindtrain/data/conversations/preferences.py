@@ -18,6 +18,10 @@ PAIRS_OF_MESSAGES = (
     *(_WHOLE, _HH_RLHF, _TEXTS),
 )
 """The forms of pair whose question is a list of messages. In every other form, it is an instruction."""
+PAIR_FORMS = (
+    "A pair is 'prompt' with 'chosen' and 'rejected' (TRL, LLaMA-Factory); 'chosen' and 'rejected' as whole "
+    "conversations or HH-RLHF transcripts; or a record with its answer and 'rejected_response' (ms-swift)"
+)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _ANSWER_OPENS = "\n\nAssistant:"
 _WHOLE_WORDS = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -70,7 +74,7 @@ def training_pair(record: Record, reader: Reader) -> PairReading:
 def _not_a_pair(record: Record) -> BadRecord:
     return BadRecord(
         "it needs 'prompt' with 'chosen' and 'rejected', or with 'pos_resp' and 'neg_resp', "
-        f"but has {present(record)}. Name other columns in the loader's 'columns'"
+        f"but has {present(record)}. {PAIR_FORMS}. Name other columns in the loader's 'columns'"
     )
 
 

@@ -91,7 +91,8 @@ def _repeats(text: str, turns: list[Turn]) -> bool:
 def _why_no_answer(record: Record, parts: "RecordParts") -> str:
     if parts.fields.first(names.REJECTED):
         return (
-            "it is a pair of answers, which is for a reward model. To teach the better, set columns: {output: chosen}"
+            "it is a pair of answers, which is for a reward model or for task: {type: dpo}. "
+            "To teach only the better, set columns: {output: chosen}"
         )
     if parts.form in (OPENAI, SHAREGPT):
         return f"'{parts.asked_in}' has no assistant turn"

@@ -1,5 +1,7 @@
-"""Preference pairs, each of a chosen and a rejected answer, for reward models."""
+"""Preference pairs, each of a chosen and a rejected answer, for alignment and for reward models."""
 
 from mindtrain.data.pairs.dataset import RewardModelDataset
+from mindtrain.data.pairs.preference import PreferenceDataset
+from mindtrain.data.pairs.scored import ScoredPairDataset
 
-__all__ = ["RewardModelDataset"]
+__all__ = ["PreferenceDataset", "RewardModelDataset", "ScoredPairDataset"]

@@ -10,8 +10,9 @@ from mindtrain import registry
 from mindtrain.data.causal import FILLER, dropout_seed
 from mindtrain.data.digests import Digest, digest_of_values
 from mindtrain.data.fields import BadRecord
+from mindtrain.data.pair_columns import SIDES
 from mindtrain.data.pairs.loader import DEFAULT_SEQ_LENGTH, PairLoader
-from mindtrain.data.pairs.records import DEFAULT_PAD_ID, SIDES, Pair, pair_from_columns
+from mindtrain.data.pairs.records import DEFAULT_PAD_ID, Pair, pair_from_columns
 from mindtrain.data.preview import show_sample
 from mindtrain.data.samples import Sample, shift
 from mindtrain.data.source import DataSource, Record, each_record, origin_of

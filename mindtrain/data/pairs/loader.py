@@ -10,9 +10,11 @@ from mindtrain.data.files.record_files import json_records
 from mindtrain.data.hugging_face import HFDataLoader
 from mindtrain.data.instructions import AlpacaInstructDataHandler
 from mindtrain.data.mindrecord import MindDataset
-from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION, is_tokenised
+from mindtrain.data.pair_columns import is_tokenised
+from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION
 from mindtrain.data.preparing import prepared, with_all_cores
 from mindtrain.data.source import DataSource, Loader, Records, each_record
+from mindtrain.data.templates.choosing import TemplateName
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.splits import files_for
 
@@ -35,7 +37,8 @@ def _pairs_written(path: Path) -> int:
 class PairLoader(Loader):
     """Wraps the recipe's loader.
 
-    Text gets the reward template unless a handler is named, and `MindDataset` may be pointed at files of text.
+    Text gets the chat template, or MindRLHF's wording for its models, unless a handler is named. `MindDataset` may be
+    pointed at files of text.
     """
 
     def __init__(self, source: DataSource) -> None:
@@ -43,15 +46,18 @@ class PairLoader(Loader):
         self.inner = registry.build("loader", source.section.data_loader, key, source=source)
         self.shuffle, self.seq_length = self.inner.shuffle, self.inner.seq_length or source.seq_length
         handlers = getattr(self.inner, "handlers", [])
-        if any(getattr(handler, "packs", False) for handler in handlers):
-            raise InputError(f"{key}.handler: pairs cannot be packed. Take PackingHandler out.")
+        self.packs = any(getattr(handler, "packs", False) for handler in handlers)
+        if self.packs and not source.pair_use:
+            raise InputError(f"{key}.handler: MindRLHF's pairs cannot be packed. Take PackingHandler out.")
         named = [handler for handler in handlers if isinstance(handler, AlpacaInstructDataHandler)]
         self._names_handler = bool(named)
-        self._handler = (
-            named[0] if named else AlpacaInstructDataHandler(with_all_cores(source), source.key, template="reward")
-        )
-        self._handler.seq_length = self.seq_length or DEFAULT_SEQ_LENGTH
+        self._handler = named[0] if named else self._own_handler("chat" if source.pair_use else "reward")
+        if not self.packs:
+            self._handler.seq_length = self.seq_length or DEFAULT_SEQ_LENGTH
         self._written: dict[Path, int] = {}
+
+    def _own_handler(self, template: TemplateName) -> AlpacaInstructDataHandler:
+        return AlpacaInstructDataHandler(with_all_cores(self.source), self.source.key, template=template)
 
     def load(self) -> Records:
         loader, key = self.inner, f"{self.source.key}.data_loader"
@@ -61,13 +67,22 @@ class PairLoader(Loader):
             keys = {"path": "json", "data_files": list(map(str, files)), "num_samples": loader.num_samples}
             component = Component(type=HFDataLoader.__name__, **keys, **loader.text_keys)
             loader = registry.build("loader", component, key, source=self.source)
-        if self._names_handler:
+        if self._names_handler or self.packs:
             return loader.load()
         records = loader.load()
         first = next(each_record(records, f"Reading {self.source.key}"), None)
-        return records if first is None or is_tokenised(first) else prepared(records, [self._handler], self.source)
+        if first is None or is_tokenised(first):
+            return records
+        return prepared(records, [self._handler], self.source)
 
     def _whole(self, records: Records) -> Records:
+        if any(self._written.values()) and self.source.pair_use == "taught":
+            raise InputError(
+                f"{self.inner.key}: `prepare pairs` worded these for a reward model, with no end to an answer. "
+                "Name the file of text that they were made from."
+            )
+        if any(self._written.values()) and self.source.pair_use:
+            self._handler = self._own_handler("reward")  # The checkpoint must remember the wording that they have.
         if len(self._written) == 1:
             ((folder, written),) = self._written.items()
             if len(records) < min(written, self.inner.num_samples or written):

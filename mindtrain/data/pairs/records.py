@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mindtrain.data.fields import BadRecord
+from mindtrain.data.pair_columns import SIDES, unpadded_length
 from mindtrain.data.source import Record
 from mindtrain.data.token_columns import integers
 
-SIDES = ("chosen", "rejected")
 DEFAULT_PAD_ID = 2
 FACTS_FILE, FORMAT, VERSION = "pairs.json", "mindtrain-pairs", 1
 
@@ -34,24 +33,13 @@ class Pair(NamedTuple):
         return stored | last
 
 
-def is_tokenised(record: Record) -> bool:
-    return record.get("chosen_input_ids") is not None
-
-
 def pair_from_columns(record: Record, seq_length: int, pad_id: int) -> Pair:
-    """Read a pair. An answer's length comes from its mask, and from its padding only if it has no mask."""
-    rows, lengths = [integers(record, f"{side}_input_ids") for side in SIDES], []
+    rows = [integers(record, f"{side}_input_ids") for side in SIDES]
     if record.get("answer_ends") is not None:
         return _pair(rows, integers(record, "answer_ends").tolist(), seq_length, pad_id)
-    for side, row in zip(SIDES, rows):
-        name = f"{side}_attention_mask"
-        real = row != pad_id if record.get(name) is None else integers(record, name) != 0
-        lengths.append(int(np.flatnonzero(real).max(initial=-1)) + 1)
-        if record.get(name) is not None and (len(real) != len(row) or not real[: lengths[-1]].all()):
-            raise BadRecord(f"{name} must be as long as its ids, with ones and then zeros; pad on the right")
-        if not lengths[-1]:
-            raise BadRecord(f"{side}_input_ids is all padding")
-    pair = _pair(rows, lengths, seq_length, pad_id)
+    pair = _pair(
+        rows, [unpadded_length(record, side, row, pad_id) for side, row in zip(SIDES, rows)], seq_length, pad_id
+    )
     if record.get("loss_mask") is None:
         return pair
     stored = _fitted(integers(record, "loss_mask"), seq_length, 0) != 0

@@ -36,7 +36,7 @@ class ChatTemplate(Template):
         super().__init__(tokenizer, key)
         self._program = ChatProgram(tokenizer, key, keys)
         self._openings, self._endings = Openings(self._program), endings_of(self._program)
-        self._frames = Frames(self._program)
+        self._frames, self._teaches = Frames(self._program), must_end_answers
         if must_end_answers and not self._endings.stops:
             self._required_eos()
             self._program.put_first(ENDS_EACH_ANSWER)
@@ -103,6 +103,8 @@ class ChatTemplate(Template):
         return [kind for kind, answer in answers.items() if self._program.probe([QUESTION, answer]) is not None]
 
     def _with_answers(self, conversation: Conversation, text: str, places: dict[Part, int]) -> list[Piece]:
+        if not self._teaches:
+            return [Piece(text)]  # A text that is scored must be just what transformers makes of the template.
         turns, spans, closing = conversation.turns, [], []
         last_parts = {part.turn: part for part in sorted(places, key=places.__getitem__)}
         ends = {turn: places[part] for turn, part in last_parts.items()}

@@ -15,6 +15,8 @@ from mindtrain.rehearsal.verify import Difference, error_ratio
 from mindtrain.rehearsal.verify.adapters import AdapterUnderWay
 from mindtrain.rehearsal.verify.rank_files import Groups
 from mindtrain.rehearsal.verify.ranks import RankResults, run_ranks
+from mindtrain.rehearsal.verify.reference import give_references, pass_difference
+from mindtrain.tasks.reference import needs_reference
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import Feed
 from mindtrain.training.job import TRAIN, Job, on_one_cpu
@@ -86,9 +88,11 @@ def _batches(job: Job, rank: int) -> Groups:
 def verify_training(job: Job, cards: Cards, folder: Path) -> list[Difference]:
     """Return the relative error of every quantity, in the order in which a fault would reach them."""
     job = replace(job, weights=AdapterUnderWay(job.weights, job.meta_model))
-    ranks = run_ranks(job, cards, folder, [_batches(job, rank) for rank in range(job.layout.ranks)], RATES)
     reference = _Reference(job)
-    differences = [
+    passed = give_references(job, reference.engine, reference.state, len(RATES)) if needs_reference(job.task) else None
+    ranks = run_ranks(job, cards, folder, [_batches(job, rank) for rank in range(job.layout.ranks)], RATES)
+    differences = [] if passed is None else [pass_difference(job, passed, [rank.values["pass"][0] for rank in ranks])]
+    differences += [
         Difference(step + 1, quantity, error)
         for step in range(len(RATES))
         for quantity, error in _step_errors(job, _AfterStep(ranks, step), reference).items()

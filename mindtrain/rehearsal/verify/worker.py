@@ -11,9 +11,11 @@ from mindtrain.parallel.device import serve_as_scheduler, start_device
 from mindtrain.parallel.slices import Region, as_index
 from mindtrain.rehearsal.verify import rank_files
 from mindtrain.rehearsal.verify.rank_files import Groups, RankRecord, Request
+from mindtrain.tasks.reference import needs_reference
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import Columns, Feed
-from mindtrain.training.job import EVAL, prepare_job
+from mindtrain.training.job import EVAL, TRAIN, prepare_job
+from mindtrain.training.reference_pass import ReferencePass
 from mindtrain.training.state import State
 
 
@@ -41,6 +43,8 @@ def _train(engine: Engine, steps: range, inputs: Groups, weights: _GivenWeights)
     state = engine.compile(steps)
     state.load_weights(weights)
     results: Groups = {}
+    if needs_reference(engine.job.task):
+        results["pass"] = [ReferencePass(engine).share(engine.feeds[TRAIN].columns(0))]
     for step in steps:
         results[f"report/{step}"] = [engine.train(step).asnumpy().copy()]
         for name, held in state.tensors.items():

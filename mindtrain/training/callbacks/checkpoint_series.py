@@ -115,9 +115,11 @@ class CheckpointSeries(Callback):
             model=model_record(job, self.tokenizer),
             optimizer=optimizer_record(job.recipe),
             base=trainer.checkpoints.base,
+            reference=trainer.reference.record if trainer.reference else None,
             tensors={},
         )
         slices = trainer.state.slices_to_save()
+        slices |= trainer.reference.slices_to_save() if trainer.reference else {}
         if self.background:
             copies = {name: replace(part, fetch=part.fetch().copy().view) for name, part in slices.items()}
             self.pending = self.background.submit(self._write, header, copies, trainer.rank, job.layout.ranks)
