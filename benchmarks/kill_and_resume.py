@@ -1,6 +1,6 @@
 """Kills a shuffled run with dropout again and again, and compares its end with an unbroken run's, bit for bit.
 
-    python benchmarks/kill_and_resume.py [--kills 20] [--workers 1]
+    python benchmarks/kill_and_resume.py [--kills 20] [--workers 1] [--dpo]
 
 Every second kill is aimed at a checkpoint that is being written. The others come at a random moment.
 """
@@ -27,9 +27,11 @@ RUN = Path(__file__).parent.parent / "run.py"
 STEPS_A_KILL = 12
 
 
-def write_recipe(folder: Path, steps: int, async_save: bool) -> Path:
+def write_recipe(folder: Path, steps: int, async_save: bool, dpo: bool = False) -> Path:
     rng = random.Random(0)
     rows = [{"input_ids": [rng.randrange(2000) for _ in range(rng.randint(3, 32))]} for _ in range(20)]
+    if dpo:
+        rows = [{"chosen_input_ids": [1, *row["input_ids"]], "rejected_input_ids": [1, 2001, 5]} for row in rows]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     sizes = {"vocab_size": 4000, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
     recipe = {
@@ -56,6 +58,7 @@ def write_recipe(folder: Path, steps: int, async_save: bool) -> Path:
             }
         ],
     }
+    recipe |= {"task": {"type": "dpo", "disable_dropout": False}} if dpo else {}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     return folder / "recipe.yaml"
 
@@ -121,8 +124,8 @@ def wait_until(condition: Callable[[], bool], job: subprocess.Popen, pause: floa
         time.sleep(pause)
 
 
-def kill_and_resume(folder: Path, kills: int, workers: int) -> dict:
-    recipe, rng = write_recipe(folder, STEPS_A_KILL * (kills + 2), async_save=workers == 1), random.Random(1)
+def kill_and_resume(folder: Path, kills: int, workers: int, dpo: bool = False) -> dict:
+    recipe, rng = write_recipe(folder, STEPS_A_KILL * (kills + 2), workers == 1, dpo), random.Random(1)
     unbroken, broken = folder / "unbroken", folder / "broken"
     if start(recipe, unbroken, workers).wait():
         raise RuntimeError(Path(f"{unbroken}.log").read_text()[-2000:])
@@ -152,8 +155,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--dpo", action="store_true", help="train on pairs, with a reference model")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        result = kill_and_resume(Path(scratch), options.kills, options.workers)
+        result = kill_and_resume(Path(scratch), options.kills, options.workers, options.dpo)
     print(json.dumps(result))
     sys.exit(0 if result["same_metrics"] and result["same_state"] else 1)
