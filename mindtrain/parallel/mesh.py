@@ -20,6 +20,7 @@ from mindspore import Tensor, ops
 from mindtrain import internals
 from mindtrain.parallel.group import Group
 from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.slices import CompiledSplit
 
 Split = tuple[str | tuple[str, ...] | None, ...]
 """For each axis of a tensor, the mesh axes that split it."""
@@ -89,6 +90,13 @@ class Mesh:
         layout, is_by_expert = self.layout, split[0] == "ep"
         axes, stride = (("ep_copies",), layout.ep) if is_by_expert else (("dp", "cp"), layout.mp)
         return ((*_axis_names(split[:1]), *axes), *split[1:]), self.group(layout.stage_ranks // stride, stride, True)
+
+    def as_compiled(self, split: Split) -> CompiledSplit:
+        """The compiler does not report how it cut an axis that several of the mesh's axes share."""
+        sizes = self._expert_sizes if "ep" in _axis_names(split) else self.sizes
+        from_the_end = list(sizes)[::-1]
+        tensor_map = [[from_the_end.index(name) for name in _axis_names((axis,))] or [-1] for axis in split]
+        return CompiledSplit(list(sizes.values()), tensor_map)
 
     def pieces(self, split: Split) -> int:
         """Return how many different slices `split` cuts a tensor into."""

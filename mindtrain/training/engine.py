@@ -93,6 +93,9 @@ class Engine:
     def _state(self) -> State:
         layout = self.job.layout
         splits = compiled_splits(self.graph) if layout.partitioned else None
+        for weight in (weight for weight in self._weights if weight.spec.is_gathered):
+            assert splits is not None
+            splits[weight.name] = self.mesh.as_compiled(self.mesh.data_shards(weight.spec.split)[0])
 
         weights = held_weights(self._weights, splits, self.rank)
         if self.optimizer is None:
