@@ -155,6 +155,8 @@ _TRAINING_ONLY = [
     "deepseek_v3 pp zero_bubble deep",
     "qwen2_moe shard accumulate",
     "qwen3 shard sp pp lora",
+    "qwen2_moe accumulate lora on_tables",
+    "llama recompute lora new_tokens",
     "qwen3 cp lora on_tables recompute shard_frozen",
     "qwen3_moe dp mp lora tied shard_frozen",
     "qwen3_moe ep cp lora shard_frozen",

@@ -1,4 +1,4 @@
-"""Compares the memory estimate behind `check` and `plan` with the compiler's plan, on 20 jobs of every family.
+"""Compares the memory estimate behind `check` and `plan` with the compiler's plan, on jobs of every family.
 
     python benchmarks/memory_estimate.py [NAME ...]
 
@@ -81,6 +81,7 @@ JOBS = {
     "gpipe": ("llama/finetune_8b", 1, f"{IN_CHUNKS} chunks=2 schedule=gpipe"),
     "zero_bubble": ("llama/finetune_8b", 0, f"{IN_CHUNKS} schedule=zero_bubble_v"),
     "lora": ("qwen3/finetune_8b", 0, "layers=4 dp=1 mp=1 rank=8"),
+    "lora_accumulating": ("qwen3/finetune_8b", 0, "layers=4 dp=1 mp=1 rank=8 accumulate=2"),
     "lora_queries": ("qwen3/finetune_8b", 0, "layers=4 dp=1 mp=1 targets=q_proj,v_proj dropout=0.1"),
     "lora_sharded": ("qwen3/finetune_8b", 0, "layers=8 dp=4 mp=1 rank=8 recompute=True frozen=True"),
     "lora_experts": ("qwen3_moe/finetune_30b_a3b", 0, "layers=4 dp=1 mp=1 pp=2 micro=2 rank=8"),

@@ -95,17 +95,22 @@ class Sizing:
         threshold = self.sharding.parallel_optimizer_threshold
         return frozen_shards(self.layout, weight.shape, weight.split, weight.itemsize, threshold)
 
+    def _keeps_copy(self, frozen: Weight) -> bool:
+        """A partitioned micro-batch hands its backward pass a copy of each weight, unless its layer is recomputed."""
+        is_handed_on = self.trains and self.layout.partitioned and self.layout.micro_batches > 1
+        return is_handed_on or self.frozen_shards(frozen) > 1
+
     def _of_weight(self, weight: Weight) -> _Bytes:
         layout, width, accumulates = self.layout, weight.itemsize, self.layout.micro_batches > 1
         size = math.prod(weight.shape) // weight.pieces(layout.mp, layout.ep, layout.dp)
         if weight.is_copy and layout.loss_stage == 0:
             if not weight.trains:
-                return _Bytes(reshaped=size * width * (self.frozen_shards(weight) > 1))
+                return _Bytes(reshaped=size * width * self._keeps_copy(weight))
             made = size * width * self.trains
             return _Bytes(waiting=made * (not accumulates), working=3 * made * accumulates, tied_gradient=made)
         if not (self.trains and weight.trains):
             shards = self.frozen_shards(weight)
-            return _Bytes(size * width / shards, reshaped=size * width * (shards > 1))
+            return _Bytes(size * width / shards, reshaped=size * width * self._keeps_copy(weight))
         shards = self.shards(weight, size)
         updated = width + 4 * (width < 4) + weight.state.per_element
         state = updated / shards + 4 * accumulates / (shards if self.shards_sums else 1)
@@ -160,7 +165,7 @@ class Sizing:
         for index, (part, place) in enumerate(zip(parts, places)):
             total, most = self._of_part(part)
             whole = rows * part.kept + total.reshaped
-            kept = 0 if index < first else rows * part.boundary if place.is_recomputed else whole
+            kept = 0 if index < first or not part.kept else rows * part.boundary if place.is_recomputed else whole
             kept -= rows * part.cheap * (place.is_selective and index >= first)
             # The backward pass of a lookup does not read its table, which is freed unless the sums are sharded.
             gathered += total.gathered * (part.kept > 0 or (accumulates and self.shards_sums))

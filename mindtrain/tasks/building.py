@@ -9,6 +9,7 @@ from mindtrain.config.sections import ZERO_BUBBLE_V, Recipe, Recompute
 from mindtrain.errors import InputError, Problems
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.base import stated
+from mindtrain.layers.linear import ColumnLinears, Linear
 from mindtrain.layers.setup import Generation, Precision, Setup
 from mindtrain.models.base import SETTINGS_KEY, Model, ModelConfig
 from mindtrain.models.language_model import LanguageModel
@@ -83,6 +84,8 @@ def build_network(
     adapt(network, recipe, choice, setup, trains)
     _mark_stages(network, layout)
     _mark_recomputed(network)
+    if trains and kernels.chip is not None and not layout.partitioned:
+        _reread_frozen_matrices(network, layout)
     # The compiler would hold a gathered frozen weight through the whole step, so its sharding of one saves nothing.
     for weight in network.untrainable_params():
         weight.parallel_optimizer = False
@@ -151,6 +154,20 @@ def _mark_recomputed(network: Network) -> None:
         for _, inner in cell.cells_and_names() if place.is_selective else ():
             if stated(inner, "cheap_to_recompute"):
                 inner.recompute(output_recompute=True)
+
+
+def _reread_frozen_matrices(network: Network, layout: Layout) -> None:
+    """A subgraph hands its backward pass a copy of each weight, unless the cell that reads it is recomputed.
+
+    A frozen projection's gradient does not need its product, so that is not really computed again. A partitioned graph
+    reads its weights outside of these cells.
+    """
+    if layout.micro_batches == 1 and not any(place.is_recomputed for _, place in network.places()):
+        return
+    kept = (inner for cell, place in network.places() if not place.is_recomputed for _, inner in cell.cells_and_names())
+    for projection in (cell for cell in kept if isinstance(cell, Linear | ColumnLinears)):
+        if not any(weight.requires_grad for weight in projection.get_parameters(expand=False)):
+            projection.recompute()
 
 
 def _token_problems(layout: Layout, rows: RowShape) -> list[str]:
