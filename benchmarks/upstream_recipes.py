@@ -104,7 +104,7 @@ def tensors_of(recipe: Path, paths: dict[str, str]) -> dict[str, tuple[int, ...]
         return {}
     model = job.meta_model or unsplit_meta_model(job.choice.model_class, job.choice.config, job.recipe.task)
     shapes = {}
-    for name, spec in specs_of(model).items():
+    for name, spec in ((name, spec) for name, spec in specs_of(model).items() if not spec.is_added):
         stored = model.weight_table.stored_as(name)
         shapes |= dict.fromkeys(stored.names, stored.unstack(spec.shape)[1])
     return shapes

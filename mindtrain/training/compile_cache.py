@@ -81,6 +81,7 @@ def fingerprint(job: Job, kernels: KernelChoice) -> str:
     facts = [
         recipe.model_dump(exclude=_NOT_IN_THE_GRAPH),
         job.choice.config.model_dump(),
+        job.meta_model.adaptation.model_dump(),
         [job.choice.model_class, job.layout, job.rows, job.total_steps],
         [kernels.chip, ascend_name(), kernels.verifies, kernels.assumes_balance, kernels.saturates, ms.__version__],
         {name: value for name, value in os.environ.items() if name.startswith(_COMPILER_VARIABLES)},

@@ -16,6 +16,7 @@ from weight_helpers import job_for
 from mindtrain.errors import InputError
 from mindtrain.export.adapter import export_adapter
 from mindtrain.export.exporting import export
+from mindtrain.training.compile_cache import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CONFIG = Path("adapter/adapter_config.json")
@@ -141,3 +142,10 @@ def test_an_adapter_cannot_carry_a_change_to_the_base_models_maths():
     saved = saved_untrained(job_for(".", **{"pet_config.lora_rank": 2, "model.model_config.rope_theta": 77}))
     with pytest.raises(InputError, match="made rope_theta 77.0, not 10000"):
         export_adapter(saved, Path("again"))
+
+
+def test_compiled_graphs_are_not_reused_for_another_adapter_in_the_same_folder():
+    peft_adapter(torch_model("qwen3", "model"), target_modules=["q_proj"])
+    first = job_for(".", **FROM_FOLDER)
+    CONFIG.write_text(json.dumps(json.loads(CONFIG.read_text()) | {"lora_alpha": 7}))
+    assert len({fingerprint(job, job.kernels(None)) for job in (first, job_for(".", **FROM_FOLDER))}) == 2
