@@ -63,6 +63,10 @@ FEATURES: dict[str, dict[str, Any]] = {
     "select": {"recompute_config.select_recompute": True},
     "keep_comm": {"recompute_config.mp_comm_recompute": False, "recompute_config.recompute_slice_activation": True},
     "regather": {"recompute_config.parallel_optimizer_comm_recompute": True},
+    "host_state": {"optimizer.swap": True},
+    "host_state_gpt": {"optimizer.offload": True},
+    "host_attention": {"swap_config.swap": True},
+    "host_layers": {"swap_config.swap": True, "swap_config.layer_swap.layers": True},
     "tied": {"model.model_config.tie_word_embeddings": True},
     "odd_sizes": {"model.model_config.vocab_size": 261, "model.model_config.num_key_value_heads": 1},
     "uneven": {"model.model_config.num_hidden_layers": 3, "model.model_config.offset": [0, 1]},
@@ -173,6 +177,15 @@ _TRAINING_ONLY = [
     "mllama pp frozen",
     "qwen3_moe pp frozen_first",
     "qwen3 pp frozen_last",
+    "qwen3 host_state host_layers",
+    "qwen3 shard accumulate host_state host_layers",
+    "qwen3 pp host_state host_layers",
+    "qwen3 sp select host_layers",
+    "qwen3 pp zero_bubble deep tied host_state host_attention",
+    "qwen3_moe ep host_state host_layers",
+    "bloom host_state_gpt host_layers",
+    "mllama host_state host_layers",
+    "qwen3_moe lora host_state host_layers",
 ]
 CASES = {" ".join(case.split()): case in _EVERY_WAY for case in (*_EVERY_WAY, *_TRAINING_ONLY)}
 """Each with whether it predicts too."""

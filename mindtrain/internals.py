@@ -25,6 +25,7 @@ from mindspore.ops.auto_generate import (
     AdamW,
     BitwiseAndTensor,
     BitwiseXorTensor,
+    Clone,
     CumsumExt,
     EmbeddingDenseBackward,
     FlashAttentionScore,
@@ -265,6 +266,24 @@ def float32_twin(weight: ms.Parameter, prefix: str) -> ms.Parameter:
     twin.name = f"{prefix}.{weight.name}"
     twin.requires_grad = False
     return twin
+
+
+def keep_on_host(parameter: ms.Parameter) -> None:
+    """Do what `Parameter(device="CPU")` does, for a parameter that is made already."""
+    parameter._set_user_data("parameter_device", "CPU")
+
+
+def wait_for_copies_to_host() -> ops.Primitive:
+    """Return a MoveTo that keeps its place among the in-place operators.
+
+    It queues behind all earlier copies to the host, and MindSpore has the cores wait for it three operators later.
+    """
+    return ops.MoveTo().add_prim_attr("side_effect_mem", True).add_prim_attr("backward_prefetch", 1)
+
+
+def offloaded_copy(prefetch: int) -> ops.Primitive:
+    """Return an operator whose result the host keeps, until `prefetch` operators before the backward pass reads it."""
+    return Clone()._offload(prefetch)
 
 
 def overwrite(parameter: ms.Parameter, values: np.ndarray) -> None:

@@ -153,9 +153,10 @@ def _describe(report: Report) -> Iterator[str]:
     yield from describe_data(report)
     for stage in report.get("estimated_memory", ()):
         runtime = f", the process itself {stage['runtime_mib']:,}" if stage["runtime_mib"] else ""
+        on_host = f", and {stage['host_mib']:,} on the host for each card" if stage["host_mib"] else ""
         yield (
             f"Estimated memory, stage {stage['stage']}: {stage['total_mib']:,} of {report['memory_cap_mib']:,.0f} MiB "
-            f"(state {stage['state_mib']:,}, activations {stage['activations_mib']:,}{runtime})"
+            f"(state {stage['state_mib']:,}, activations {stage['activations_mib']:,}{runtime}){on_host}"
         )
     yield from describe_samples(report)
     yield from (f"A run will be refused until this is mended: {needed}" for needed in report["needed_to_run"])

@@ -78,6 +78,7 @@ def _as_report(plan: "Plan") -> Report:
     return {
         "layout": str(layout),
         "estimated_peak_mib": plan.peak_mib,
+        "estimated_host_mib": max(stage.memory.host_mib for stage in plan.stages),
         "memory_cap_mib": plan.card.cap_mib,
         "estimated_step_seconds": round(plan.seconds, 4),
         "sharded": [name for name, is_sharded in sharded.items() if is_sharded],
@@ -128,5 +129,7 @@ def _describe(report: Report) -> Iterator[str]:
             f"   estimated {plan['estimated_step_seconds']:.3g} s a step, and {plan['estimated_peak_mib']:,} MiB "
             f"of {plan['memory_cap_mib']:,.0f}{compiled}"
         )
+        if plan["estimated_host_mib"]:
+            yield f"   offloaded: an estimated {plan['estimated_host_mib']:,} MiB on the host for each card"
     if report["recipe"]:
         yield f"Wrote layout {report['chosen'] + 1} to {report['recipe']}"

@@ -86,6 +86,8 @@ def _describe(report: Report) -> Iterator[str]:
         yield from (f"  {label:<14} {', '.join(items) or 'none'}" for label, items in lists.items())
         if rank["host_waits"] is not None:
             yield f"  host waits     {rank['host_waits']:,} a step"
+        if any((copied := rank["offloaded_mib"] or {}).values()):
+            yield f"  offloaded      {copied['to_host']:,.0f} MiB a step to the host, and {copied['to_card']:,.0f} back"
         if paired := ", ".join(f"{count} in {graph}" for graph, count in rank["paired_transfers"].items()):
             yield f"  paired         Sends and Receives: {paired}"
         yield f"  graph          {rank['graph']}"
@@ -118,6 +120,6 @@ def _describe_estimate(estimate: Report) -> Iterator[str]:
         f"  assumed        {rates['peak_flops'] / 1e12:g} TFLOP/s, with matmuls at {rates['matmul_efficiency']:.0%} "
         f"and attention at {rates['attention_efficiency']:.0%}; memory {rates['memory'] / 1e12:g} TB/s; "
         f"{rates['launch_seconds'] * 1e6:g} us a launch; {rates['link'] / 1e9:g} GB/s to each card of a server, "
-        f"and {rates['network'] / 1e9:g} GB/s out of it"
+        f"and {rates['network'] / 1e9:g} GB/s out of it; {rates['host_link'] / 1e9:g} GB/s to the host"
     )
     yield f"  trace          {estimate['trace']}"

@@ -48,7 +48,7 @@ def refuse_if_too_large(job: Job, growth: float = 1) -> None:
             f"parallel_config: the job is too large for virtual cards: it has {layout.ranks} ranks, and this machine's "
             f"memory holds {max(int(usable // _PROCESS_MIB) - 1, 0)}. `mindtrain rehearse` takes a job of any size."
         )
-    cards = sum(stage.total_mib for stage in estimate_memory(job)) * layout.stage_ranks
+    cards = sum(stage.total_mib + stage.host_mib for stage in estimate_memory(job)) * layout.stage_ranks
     if (needed := processes + cards * _HOST_COPIES * growth) > usable:
         raise InputError(
             f"model.model_config: the job is too large for virtual cards: {Subject.of(job)} needs about "

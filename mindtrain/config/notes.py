@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mindtrain.config.offload import offload_keys, swaps_activations
 from mindtrain.config.sections import Recipe
 
 
@@ -15,3 +16,7 @@ def notes_on(recipe: Recipe) -> Iterator[str]:
             f"parallel.pipeline_config.pipeline_scheduler: {pipeline.pipeline_scheduler} runs as {pipeline.schedule}, "
             "on whole rows. The results are the same, but a stage keeps more activations."
         )
+    if recipe.context.memory_optimize_level == "O1" and (keys := offload_keys(recipe)):
+        yield f"context.memory_optimize_level: O1 runs as O0, which {keys[0]} needs. The results are the same."
+    if swaps_activations(recipe) and recipe.recompute_config.recompute:
+        yield "swap_config: the layers that recompute_config.recompute chooses are recomputed, and not offloaded."

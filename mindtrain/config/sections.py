@@ -14,6 +14,7 @@ from mindtrain.config.older_moe import OlderMoeKeys
 from mindtrain.config.operations import OperationKeys
 from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Section, parse
 from mindtrain.config.spellings import DATASET_SPELLINGS, layers_of_patterns
+from mindtrain.config.swap import Swap
 
 DATA_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL = "data_parallel", "semi_auto_parallel", "auto_parallel"
 _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALLEL, "3": "hybrid_parallel"}
@@ -297,6 +298,7 @@ class Recipe(OperationKeys):
     parallel_config: Degrees = Degrees()
     micro_batch_interleave_num: Count = 1
     recompute_config: Recompute = Recompute()
+    swap_config: Swap = Swap()
     replan_to_fit: bool = False
     only_save_strategy: bool = False
 

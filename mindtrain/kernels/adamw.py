@@ -23,29 +23,39 @@ class AdamSettings:
     bias_correction: bool
 
 
-class _AdamW(nn.Cell):
+class AdamKernel(nn.Cell):
     def __init__(self, settings: AdamSettings) -> None:
         super().__init__()
         self.beta1, self.beta2, self.eps = settings.beta1, settings.beta2, settings.eps
         self.decays, self.bias_correction = settings.decays, settings.bias_correction
 
+    def construct(self, weights: Tensors, m: Tensors, v: Tensors, grads: Tensors, rate: Tensor, count: Tensor) -> Any:
+        return each(ops.partial(self.update, self.scalars(rate, count)), self.decays, weights, m, v, grads)
 
-class FusedAdamW(_AdamW):
+    def scalars(self, rate: Tensor, count: Tensor) -> Any:
+        """Return what `update` needs that is the same for every tensor."""
+        raise NotImplementedError
+
+    def update(self, scalars: Any, decay: float, weight: Tensor, m: Tensor, v: Tensor, grad: Tensor) -> Any:
+        raise NotImplementedError
+
+
+class FusedAdamW(AdamKernel):
     def __init__(self, settings: AdamSettings) -> None:
         super().__init__(settings)
         self.adamw = internals.AdamW()
         # The kernel always corrects the bias, by a factor that is 1 this late in a run.
         self.late_count = Tensor([2**30], ms.int64)
 
-    def construct(self, weights: Tensors, m: Tensors, v: Tensors, grads: Tensors, rate: Tensor, count: Tensor) -> Any:
-        step = ops.cast(count, ms.int64).reshape(1) if self.bias_correction else self.late_count
-        return each(ops.partial(self.update, step, float(rate)), self.decays, weights, m, v, grads)
+    def scalars(self, rate: Tensor, count: Tensor) -> Any:
+        return ops.cast(count, ms.int64).reshape(1) if self.bias_correction else self.late_count, float(rate)
 
-    def update(self, step: Tensor, lr: float, decay: float, weight: Tensor, m: Tensor, v: Tensor, grad: Tensor) -> Any:
+    def update(self, scalars: Any, decay: float, weight: Tensor, m: Tensor, v: Tensor, grad: Tensor) -> Any:
+        step, lr = scalars
         return self.adamw(weight, m, v, v, grad, step, lr, self.beta1, self.beta2, decay, self.eps)
 
 
-class PortableAdamW(_AdamW):
+class PortableAdamW(AdamKernel):
     """MindSpore's older operator has no bias correction, so that is folded into its three scalars."""
 
     def __init__(self, settings: AdamSettings) -> None:
@@ -53,18 +63,17 @@ class PortableAdamW(_AdamW):
         self.adam = ops.AdamWeightDecay()
         self.betas = Tensor([settings.beta1, settings.beta2], ms.float32)
 
-    def construct(self, weights: Tensors, m: Tensors, v: Tensors, grads: Tensors, rate: Tensor, count: Tensor) -> Any:
+    def scalars(self, rate: Tensor, count: Tensor) -> Any:
         first = second = ops.ones_like(rate)
         if self.bias_correction:
             first, second = ops.unstack(1 - ops.pow(self.betas, ops.cast(count + 1, ms.float32)))
         boost = ops.sqrt(second) / first
-        scalars = rate * boost, ops.sqrt(second) * self.eps, 1 / boost
-        return each(ops.partial(self.update, scalars), self.decays, weights, m, v, grads)
+        return rate * boost, ops.sqrt(second) * self.eps, 1 / boost
 
-    def update(self, scalars: Tensors, decay: float, weight: Tensor, m: Tensor, v: Tensor, grad: Tensor) -> Any:
+    def update(self, scalars: Any, decay: float, weight: Tensor, m: Tensor, v: Tensor, grad: Tensor) -> Any:
         lr, eps, decay_factor = scalars
         return self.adam(weight, m, v, lr, self.beta1, self.beta2, eps, times(decay, decay_factor), grad)
 
 
-def adamw(choice: KernelChoice, settings: AdamSettings) -> nn.Cell:
+def adamw(choice: KernelChoice, settings: AdamSettings) -> AdamKernel:
     return FusedAdamW(settings) if choice.fuses("AdamW") else PortableAdamW(settings)

@@ -15,6 +15,7 @@ from mindtrain import internals
 from mindtrain.kernels.attention_masks import GivenMask, Mask, causal_tile, sample_numbers
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.dropout import HashedDropout
+from mindtrain.kernels.stash import Stashing
 from mindtrain.operators import as_lengths, count_true, narrow, split_evenly
 
 _MAX_SEQUENCES = 1024
@@ -63,7 +64,7 @@ def widened(x: Tensor, width: int) -> Tensor:
     return ops.concat((x, ops.zeros(x.shape[:2] + (width - x.shape[2],), x.dtype)), 2)
 
 
-class _Flash(nn.Cell):
+class _Flash(Stashing):
     def __init__(self, shape: AttentionShape) -> None:
         super().__init__()
         self.scale, self.value_dim = shape.scale, shape.value_dim or shape.head_dim
@@ -76,6 +77,25 @@ class _Flash(nn.Cell):
         return narrow(self.attend(q, k, v, seeds, *mask_inputs), 2, 0, self.value_dim)
 
 
+class _StashingCall(Stashing):
+    """The stock gradient reads the kernel's own result, which would then stay on the card."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.flash = internals.FlashAttentionScore(**settings)
+        self.flash_grad = internals.FlashAttentionScoreGrad(**settings)
+
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, bias: Any, kept: Any, padding: None, blocked: Tensor) -> Any:
+        out = self.flash(q, k, v, bias, kept, padding, blocked)
+        return out[0], out[1], out[2], self.stash(out[3])
+
+    def bprop(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Any, kept: Any, padding: None, blocked: Tensor, out: Any, dout: Any
+    ) -> Any:
+        grads = self.flash_grad(q, k, v, dout[3], bias, kept, padding, blocked, out[0], out[1], out[2], out[3])
+        return grads[0], grads[1], grads[2], bias, kept, padding, blocked
+
+
 class FlashAttention(_Flash):
     """Row by row. With one sample a row, padding comes last, so the kernel's own causal mode is enough."""
 
@@ -84,8 +104,14 @@ class FlashAttention(_Flash):
         self.mask, self.dropout = mask, dropout
         self.keep = 1.0 if dropout is None else 1 - dropout.rate
         mode = _TOP_LEFT_CAUSAL if mask.is_only_causal else _GIVEN_MASK
-        self.flash = internals.FlashAttentionScore(keep_prob=self.keep, **_settings(shape, mask, "BSND", mode))
+        self.settings = {"keep_prob": self.keep, **_settings(shape, mask, "BSND", mode)}
+        self.flash = internals.FlashAttentionScore(**self.settings)
         self.kept_bytes = shape.rows * shape.queries * shape.keys * isinstance(mask, GivenMask)
+
+    def keep_on_host(self, prefetch: int) -> None:
+        super().keep_on_host(prefetch)
+        self.stashing_call = _StashingCall(self.settings)
+        self.stashing_call.keep_on_host(prefetch)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor, *mask_inputs: Tensor) -> Tensor:
         rows = mask_inputs[0].shape[0]
@@ -99,11 +125,12 @@ class FlashAttention(_Flash):
             kept = self.dropout.packed_mask(q, seeds).reshape(rows, q.shape[1], q.shape[0] // rows, -1)
             # The kernel scales up every row, also one that drops nothing.
             v = v * ops.cast(1 - ops.cast(seeds == 0, ms.float32) * (1 - self.keep), v.dtype).reshape(-1, 1, 1, 1)
-        mixed = self.flash(q.reshape(q_shape), k.reshape(k_shape), v, bias, kept, None, blocked)[3]
+        qkv = self.stash(q.reshape(q_shape)), self.stash(k.reshape(k_shape)), self.stash(v)
+        mixed = (self.stashing_call if self.is_offloaded else self.flash)(*qkv, bias, kept, None, blocked)[3]
         return mixed.reshape(q.shape[:2] + (self.value_width,))
 
 
-class _CallWithLengths(nn.Cell):
+class _CallWithLengths(Stashing):
     """Saves the lengths as tensors. The stock gradient saves tuples, at a host operator for each entry."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -112,7 +139,8 @@ class _CallWithLengths(nn.Cell):
         self.flash_grad = internals.FlashAttentionScoreGrad(**settings)
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, ends: Tensor) -> Any:
-        return self.flash(q, k, v, None, None, None, tile, None, ends, ends)
+        out = self.flash(q, k, v, None, None, None, tile, None, ends, ends)
+        return (out[0], out[1], out[2], self.stash(out[3])) if self.is_offloaded else out
 
     def bprop(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, ends: Tensor, out: Any, dout: Any) -> Any:
         grads = self.flash_grad(
@@ -145,7 +173,7 @@ class PackedFlashAttention(_Flash):
     def attend_once(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
         ends = count_true(sample_numbers(positions.reshape(1, -1)) <= self.slot_numbers, 1)
         # CANN reads the list on the host. The compiler merges every layer's copy of it into one.
-        return self.call(q, k, v, self.tile, as_lengths(ends))[3]
+        return self.call(self.stash(q), self.stash(k), self.stash(v), self.tile, as_lengths(ends))[3]
 
 
 class PortableAttention(nn.Cell):

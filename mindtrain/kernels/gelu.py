@@ -6,15 +6,16 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.kernels.stash import Stashing
 
 GeluForm = Literal["erf", "tanh", "fast"]
 
 
-class FusedErfGelu(nn.Cell):
+class FusedErfGelu(Stashing):
     cheap_to_recompute = True
 
     def construct(self, x: Tensor) -> Tensor:
-        return internals.GeluExt()(x, "none")
+        return internals.GeluExt()(self.stash(x), "none")
 
 
 class PortableErfGelu(nn.Cell):
@@ -24,7 +25,7 @@ class PortableErfGelu(nn.Cell):
         return x * (ops.erf(x * 0.5**0.5) * 0.5 + 0.5)
 
 
-class ApproximateGelu(nn.Cell):
+class ApproximateGelu(Stashing):
     """Each approximation is one operator on every device."""
 
     cheap_to_recompute = True
@@ -34,7 +35,7 @@ class ApproximateGelu(nn.Cell):
         self.gelu = ops.FastGeLU() if form == "fast" else ops.GeLU()
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.gelu(x)
+        return self.gelu(self.stash(x))
 
 
 def gelu(choice: KernelChoice, form: GeluForm) -> nn.Cell:

@@ -6,20 +6,21 @@
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
+from mindtrain.kernels.stash import Stashing
 from mindtrain.operators import take_rows
 
 MAX_FUSED_EXPERTS = 1024
 MAX_FUSED_WIDTH = 65535
 
 
-class FusedGroupedMatmul(nn.Cell):
+class FusedGroupedMatmul(Stashing):
     def __init__(self) -> None:
         super().__init__()
         # The only form that has a gradient.
         self.matmul = internals.GroupedMatmul(split_item=3, group_type=0)
 
     def construct(self, rows: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
-        return self.matmul([rows], [weights], None, None, None, None, None, groups)[0]
+        return self.matmul([self.stash(rows)], [weights], None, None, None, None, None, groups)[0]
 
 
 class PortableGroupedMatmul(nn.Cell):

@@ -4,9 +4,10 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.kernels.stash import Stashing
 
 
-class FusedLayerNorm(nn.Cell):
+class FusedLayerNorm(Stashing):
     cheap_to_recompute = True
 
     def __init__(self, eps: float) -> None:
@@ -14,7 +15,8 @@ class FusedLayerNorm(nn.Cell):
         self.norm, self.eps = internals.LayerNormExt(), eps
 
     def construct(self, x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
-        return ops.cast(self.norm(ops.cast(x, gain.dtype), gain.shape, gain, bias, self.eps)[0], x.dtype)
+        wide = self.stash(ops.cast(x, gain.dtype))
+        return ops.cast(self.norm(wide, gain.shape, gain, bias, self.eps)[0], x.dtype)
 
 
 class PortableLayerNorm(nn.Cell):

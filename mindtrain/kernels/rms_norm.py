@@ -5,10 +5,11 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.kernels.stash import Stashing
 from mindtrain.operators import total
 
 
-class FusedRmsNorm(nn.Cell):
+class FusedRmsNorm(Stashing):
     cheap_to_recompute = True
     kept_dtype = None
     """Of the copy of its input that it keeps for the backward pass, unless that is the compute dtype."""
@@ -19,7 +20,7 @@ class FusedRmsNorm(nn.Cell):
 
     def construct(self, x: Tensor, gain: Tensor) -> Tensor:
         # The kernel widens each value as it reads it, and takes a gain that is float32 or like x.
-        return self.norm(x, gain if gain.dtype == x.dtype else ops.cast(gain, ms.float32))[0]
+        return self.norm(self.stash(x), gain if gain.dtype == x.dtype else ops.cast(gain, ms.float32))[0]
 
 
 class PortableRmsNorm(nn.Cell):

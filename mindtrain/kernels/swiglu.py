@@ -4,10 +4,11 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.kernels.stash import Stashing
 from mindtrain.operators import split_evenly
 
 
-class FusedSwiglu(nn.Cell):
+class FusedSwiglu(Stashing):
     cheap_to_recompute = True
 
     def __init__(self) -> None:
@@ -15,7 +16,7 @@ class FusedSwiglu(nn.Cell):
         self.swiglu = internals.Swiglu()
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.swiglu(x, -1)
+        return self.swiglu(self.stash(x), -1)
 
 
 class PortableSwiglu(nn.Cell):

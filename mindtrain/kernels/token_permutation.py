@@ -11,6 +11,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
+from mindtrain.kernels.stash import Stashing
 from mindtrain.operators import count_true, running_total, take_rows, total
 
 MAX_FUSED_CHOICES = 512
@@ -23,7 +24,7 @@ class _Permutation(nn.Cell):
         self.expert_numbers = Tensor(np.arange(experts, dtype=np.int32).reshape(1, -1))
 
 
-class FusedPermutation(_Permutation):
+class FusedPermutation(_Permutation, Stashing):
     """Rows are sorted by expert, and the groups are each expert's cumulative row count."""
 
     def __init__(self, experts: int) -> None:
@@ -42,7 +43,7 @@ class FusedPermutation(_Permutation):
         return rows, self.groups(chosen), slots
 
     def unpermute(self, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        return self.unsort(rows, slots, ops.cast(weights, rows.dtype))
+        return self.unsort(self.stash(rows), slots, ops.cast(weights, rows.dtype))
 
 
 class SortRows(nn.Cell):

@@ -12,6 +12,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from mindtrain.errors import InputError
+from mindtrain.kernels.stash import Stashing
 from mindtrain.layers.weights import Role
 from mindtrain.parallel.group import Group
 from mindtrain.parallel.mesh import ROWS, Mesh, Output, Split
@@ -109,7 +110,7 @@ class Layer(nn.Cell):
         bind_again(self)
 
 
-class Projection(Layer):
+class Projection(Layer, Stashing):
     """A part of a layer, which runs inside that layer's per-rank code. Its weights are named as the layer's own."""
 
 

@@ -95,6 +95,7 @@ class Linear(Projection):
         return sum((term.flops() for term in self.terms), own)
 
     def construct(self, x: Tensor, weights: Weights) -> Tensor:
+        x = self.stash(x)
         y = self.product(x, weights)
         for term in self.terms:
             y = y + term(x, weights)
@@ -142,6 +143,7 @@ class ColumnLinears(Projection):
         return [Matrix(name, size, self.inputs) for name, size in self.outputs]
 
     def construct(self, x: Tensor, weights: Weights) -> tuple[Tensor, ...]:
+        x = self.stash(x)
         results = self.products(x, weights)
         for term in self.terms:
             results = term(x, weights, results)

@@ -11,6 +11,7 @@ import mindspore as ms
 from mindspore import communication
 
 from mindtrain import internals
+from mindtrain.config.offload import memory_optimize_level
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
 from mindtrain.errors import InputError
 from mindtrain.machine import usable_cores
@@ -78,7 +79,7 @@ def start_device(
     ms.set_recursion_limit(context.max_call_depth)
     _set_compiler_variables(context)
     if on_ascend:
-        _start_ascend(context, _pool_size(recipe, layout), alone=layout.ranks == 1)
+        _start_ascend(recipe, _pool_size(recipe, layout), alone=layout.ranks == 1)
         _set_speed_up_options(speed_up_options(recipe, layout, chip or known_chip()))
     else:
         _start_cpu(layout.ranks)
@@ -148,13 +149,14 @@ def _pool_size(recipe: Recipe, layout: Layout) -> str | None:
     return f"{card.cap_mib / 1024:.3f}GB"
 
 
-def _start_ascend(context: Context, pool_size: str | None, alone: bool) -> None:
+def _start_ascend(recipe: Recipe, pool_size: str | None, alone: bool) -> None:
+    context = recipe.context
     # Under a launcher, each worker's card comes from its environment.
     ms.set_device("Ascend", context.device_id if alone else None)
     memory = {
         "max_size": pool_size,
         "increase_size": context.mempool_block_size,
-        "optimize_level": context.memory_optimize_level,
+        "optimize_level": memory_optimize_level(recipe),
     }
     ms.runtime.set_memory(**{name: value for name, value in memory.items() if value})
     if context.deterministic:

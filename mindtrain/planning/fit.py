@@ -18,6 +18,7 @@ from mindtrain.parallel.layout import plan_layout
 from mindtrain.planning.cpu_estimate import IDLE_PROCESS_MIB, estimate_on_cpu
 from mindtrain.planning.host import host_memory_mib, swap_mib
 from mindtrain.planning.memory import StageMemory, estimate_memory
+from mindtrain.planning.offload import host_problems
 from mindtrain.planning.oversized import oversized_refusal
 from mindtrain.planning.subject import Subject
 from mindtrain.training.job import Job, prepare_job
@@ -95,6 +96,8 @@ def refuse_what_cannot_fit(job: Job, chip: str, local_workers: int, knows_rows: 
     if (fit := fit_of(job, chip, local_workers, knows_rows)).cannot_run:
         advice = f" `mindtrain plan --chip {fit.chip} --devices N` finds a parallel_config that does."
         raise InputError(*job.problems.found, fit.shortfall + advice * (fit.chip != CPU and job.recipe.trains))
+    if problems := list(host_problems(job.recipe, min(stage.host_mib for stage in fit.stages), local_workers)):
+        raise InputError(*job.problems.found, *problems)
 
 
 def meta_job(recipe: Recipe, devices: int | None, chip: str) -> Job:

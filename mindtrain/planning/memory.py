@@ -16,6 +16,7 @@ from mindtrain.config.sections import OptimizerSharding
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import Place
 from mindtrain.planning.in_flight import fullest_moments
+from mindtrain.planning.offload import activations_on_host, in_offloaded_update
 from mindtrain.planning.parts import Part, Weight, parts_of
 from mindtrain.training.job import Job
 
@@ -33,6 +34,8 @@ class StageMemory:
     """Everything else that is held at the peak: activations, gathered weights and gradients."""
     runtime_mib: int = 0
     """On a CPU, the process itself: its libraries and its compiled graphs."""
+    host_mib: int = 0
+    """What is offloaded. The host needs this much for each of its cards, and it is no part of the total."""
 
     @property
     def total_mib(self) -> int:
@@ -70,6 +73,8 @@ class _Bytes(NamedTuple):
     """A copy that each micro-batch keeps for its backward pass."""
     tied_gradient: float = 0
     """The head's gradient of a table that it shares with the embedding."""
+    on_host: float = 0
+    """Its float32 original and the optimiser's state, if they are offloaded."""
 
 
 class Sizing:
@@ -113,7 +118,8 @@ class Sizing:
             return _Bytes(size * width / shards, reshaped=size * width * self._keeps_copy(weight))
         shards = self.shards(weight, size)
         updated = width + 4 * (width < 4) + weight.state.per_element
-        state = updated / shards + 4 * accumulates / (shards if self.shards_sums else 1)
+        on_host = (updated - width) * weight.state.is_offloaded
+        state = (updated - on_host) / shards + 4 * accumulates / (shards if self.shards_sums else 1)
         has_copies = layout.partitioned and layout.stage_ranks > weight.pieces(layout.mp, layout.ep, layout.dp)
         if (self.shards_sums and shards > 1) if accumulates else has_copies:
             # Another stream sums it over ranks in float32, and the pool frees neither end until the streams next meet.
@@ -131,6 +137,7 @@ class Sizing:
             size * working,
             size * 4 / shards,
             size * width * is_copied * accumulates,
+            on_host=size * on_host / shards,
         )
 
     def _of_part(self, part: Part) -> tuple[_Bytes, _Bytes]:
@@ -148,10 +155,17 @@ class Sizing:
             above = max(self._in_backward(number, parts, places), self._in_update(parts))
         else:
             above = self.rows * max(max(part.kept, part.passing) + part.boundary for part in parts)
-        return StageMemory(number, math.ceil(sum(map(self.state_bytes, parts)) / MIB), math.ceil(above / MIB))
+        on_host = sum(self._of_part(part)[0].on_host for part in parts)
+        if any(part.offloaded for part in parts):
+            on_host += self.rows * activations_on_host(self.layout, number, [part.offloaded for part in parts], places)
+        state, above, on_host = (math.ceil(size / MIB) for size in (sum(map(self.state_bytes, parts)), above, on_host))
+        return StageMemory(number, state, above, host_mib=on_host)
 
     def _in_update(self, parts: Sequence[Part]) -> float:
         sizes = [self._of_part(part) for part in parts]
+        if any(total.on_host for total, _ in sizes):
+            weights = map(self._of_weight, itertools.chain(*(part.weights for part in parts)))
+            return in_offloaded_update([(weight.final_gradient, weight.on_host) for weight in weights])
         largest = max(most.final_gradient for _, most in sizes)
         return sum(total.final_gradient for total, _ in sizes) + _COPIES_IN_UPDATE * largest
 
@@ -166,6 +180,7 @@ class Sizing:
             total, most = self._of_part(part)
             whole = rows * part.kept + total.reshaped
             kept = 0 if index < first or not part.kept else rows * part.boundary if place.is_recomputed else whole
+            kept -= rows * part.offloaded * (index >= first and not place.is_recomputed)
             kept -= rows * part.cheap * (place.is_selective and index >= first)
             # The backward pass of a lookup does not read its table, which is freed unless the sums are sharded.
             gathered += total.gathered * (part.kept > 0 or (accumulates and self.shards_sums))

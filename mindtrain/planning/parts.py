@@ -13,6 +13,7 @@ from mindtrain.layers.base import stated, stated_within
 from mindtrain.layers.mlp import MLP, GatedMLP
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh, Split
+from mindtrain.planning.offload import is_offloading_layer, offloaded_bytes
 from mindtrain.tasks.network import Network
 from mindtrain.training.optimizers.building import StateBytes, state_bytes
 
@@ -43,6 +44,8 @@ class Part:
     boundary: int
     """Bytes of its input, which is all that it keeps when recomputed."""
     is_encoder_block: bool
+    offloaded: int = 0
+    """Those of `kept` that the host holds, unless it is recomputed."""
 
     @property
     def trains(self) -> bool:
@@ -64,13 +67,16 @@ def _optimizer_state(model: Network, recipe: Recipe, layout: Layout) -> dict[str
     sizes: dict[str, StateBytes] = {}
     for stage in range(layout.pp) if recipe.trains else ():
         trained = [weight for weight in model.weights_of(stage) if weight.requires_grad]
-        sizes |= state_bytes(recipe.optimizer, trained, Mesh(layout, stage * layout.stage_ranks, connect=False))
+        mesh = Mesh(layout, stage * layout.stage_ranks, connect=False)
+        sizes |= state_bytes(recipe.optimizer, trained, mesh, recipe.context.device_target == "Ascend")
     return sizes
 
 
 def _cheap_bytes(cell: nn.Cell, layout: Layout) -> int:
     """Return what is kept only as the result of a kernel that is cheap to recompute, or within one."""
     kept = stated(cell, "kept_bytes")
+    if is_offloading_layer(cell):
+        return 0
     if stated(cell, "cheap_to_recompute"):
         return kept
     if isinstance(cell, MLP | GatedMLP):
@@ -107,6 +113,7 @@ def parts_of(model: Network, recipe: Recipe, layout: Layout) -> Parts:
             passing=max(stated_within(cell, "passing_bytes")),
             boundary=next(filter(None, stated_within(cell, "input_bytes")), 0),
             is_encoder_block=stated(cell, "is_encoder_block"),
+            offloaded=offloaded_bytes(cell),
         )
 
     return Parts(tuple(map(part, first)), tuple(map(part, layers)), tuple(part(cell, True) for cell in last))

@@ -99,6 +99,10 @@ class Roofline:
         forward = one_pass + waits + sum(map(self._frozen_gather_seconds, part.weights))
         backward = 2 * one_pass - products * part.frozen_share + waits + forward * place.is_recomputed
         backward += rows * _SELECTIVE_TRAFFIC * part.cheap * place.is_selective / rates.memory
+        # The cores wait for nearly all of each copy. The forward pass also copies the tensor on the card.
+        offloaded = rows * part.offloaded * (not place.is_recomputed)
+        forward += offloaded * (1 / rates.host_link + 2 / rates.memory)
+        backward += offloaded / rates.host_link
 
         trained = [weight for weight in part.weights if weight.trains and self.sizing.trains]
         by_weight = [self._of_weight(weight) for weight in trained]
@@ -157,7 +161,11 @@ class Roofline:
         if layout.micro_batches > 1:
             # The sums are cleared, and the compiler copies a weight that it has no need to gather.
             updating += 4 / (shards if self.sizing.shards_sums else 1) + 2 * width * (shards == 1)
-        return _WeightSeconds(size * summing / rates.memory, gather, reduce, size * updating / rates.memory)
+        # One weight's state goes back to the host while the next one's is fetched.
+        fetching = (4 * (width < 4) + weight.state.per_element) * weight.state.is_offloaded / shards / rates.host_link
+        return _WeightSeconds(
+            size * summing / rates.memory, gather, reduce, size * (updating / rates.memory + fetching)
+        )
 
     def _frozen_gather_seconds(self, weight: Weight) -> float:
         """Its layer waits for this in each forward pass."""

@@ -51,7 +51,9 @@ def count_graph(graph: RankGraph) -> dict[str, Any]:
             written = arguments[2:3] if operation.name == _CACHE_WRITE else operation.results
             output_bytes[operation.name] += sum(result.nbytes for result in written)
     others = [
-        name for name in calls if name not in COLLECTIVES and not PRODUCT.search(name) and "AttentionScore" not in name
+        name
+        for name in calls
+        if name not in (*COLLECTIVES, "MoveTo") and not PRODUCT.search(name) and "AttentionScore" not in name
     ]
     return {
         "operators": sum(calls.values()),

@@ -125,6 +125,7 @@ def _rehearse(job: Job, chip: str, stages: list[int] | None, estimates: bool) ->
     paired = _pair_transfers(job, planned)
     estimate = _estimate(job, chip, planned, folder / "estimated_timeline.json") if estimates else None
     waits = {stage["stage"]: stage.pop("host_waits") for stage in estimate["stages"]} if estimate else {}
+    offloaded = {stage["stage"]: stage.pop("offloaded_mib") for stage in estimate["stages"]} if estimate else {}
     figures = []
     for compiled, real in zip(planned, compile_ranks(request, ranks, folder) if has_varying_sizes else planned):
         for note in compiled.notes:
@@ -148,6 +149,7 @@ def _rehearse(job: Job, chip: str, stages: list[int] | None, estimates: bool) ->
                 "host_operators": sorted({*logged["host_operators"], *host_reads}),
                 "host_reads": host_reads,
                 "host_waits": host_waits,
+                "offloaded_mib": offloaded.get(layout.stage_of(compiled.rank)),
                 "paired_transfers": paired.get(layout.stage_of(compiled.rank), {}),
                 "graph": str(real.graph),
             }

@@ -8,6 +8,7 @@ from mindtrain.config.schema import Component
 from mindtrain.config.sections import ZERO_BUBBLE_V, Recipe, Recompute
 from mindtrain.errors import InputError, Problems
 from mindtrain.kernels.choice import KernelChoice
+from mindtrain.kernels.stash import is_offloaded
 from mindtrain.layers.base import stated
 from mindtrain.layers.linear import ColumnLinears, Linear
 from mindtrain.layers.setup import Generation, Precision, Setup
@@ -22,6 +23,7 @@ from mindtrain.tasks.adapting import adapt
 from mindtrain.tasks.base import Task
 from mindtrain.tasks.checks import network_problems, schedule_problems, task_problems
 from mindtrain.tasks.network import Network, TaskNetwork
+from mindtrain.tasks.offload import mark_offloaded
 
 _USUAL_TASK = "causal_lm"
 _DTYPE_KEYS = {
@@ -83,6 +85,7 @@ def build_network(
     problems.raise_any()
     adapt(network, recipe, choice, setup, trains)
     _mark_stages(network, layout)
+    mark_offloaded(network, recipe, kernels)
     _mark_recomputed(network)
     if trains and kernels.chip is not None and not layout.partitioned:
         _reread_frozen_matrices(network, layout)
@@ -152,7 +155,7 @@ def _mark_recomputed(network: Network) -> None:
         if place.is_recomputed:
             cell.recompute()
         for _, inner in cell.cells_and_names() if place.is_selective else ():
-            if stated(inner, "cheap_to_recompute"):
+            if stated(inner, "cheap_to_recompute") and not is_offloaded(inner):
                 inner.recompute(output_recompute=True)
 
 

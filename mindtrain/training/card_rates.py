@@ -23,6 +23,8 @@ class CardRates:
     """To each other card of a server, in each direction. The cards are a full mesh, so a pair has one link of seven."""
     network: float = 20e9
     """From one card to all those of other servers together."""
+    host_link: float = 25e9
+    """Between a card and its host's pinned memory, in each direction."""
 
     def transfer_seconds(self, size: float, crosses_servers: bool) -> float:
         """Return the time of a Send of `size` bytes."""

@@ -1,6 +1,7 @@
 """Checking the keys of the classes that a recipe names, such as its optimiser and callbacks, without building them."""
 
 from mindtrain import registry
+from mindtrain.config.offload import offload_problems
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import Problems
 from mindtrain.training.hooks import require_known_hooks
@@ -21,4 +22,5 @@ def component_problems(recipe: Recipe) -> list[str]:
             registry.options(kind, component, key, provided)
             if kind == "callback":
                 require_known_hooks(registry.lookup(kind, component.type, key), key)
+    problems.add(*offload_problems(recipe))
     return problems.found

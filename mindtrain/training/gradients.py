@@ -13,6 +13,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.each import add_into, each
+from mindtrain.kernels.stash import offloads_within
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.tasks.network import Network
@@ -44,9 +45,10 @@ class _Subgraph(nn.Cell):
 
 def _callable(model: Network, calls: int) -> nn.Cell:
     # In an inlined graph MindSpore recomputes layers before their turn, which saves no memory at all.
+    # It offloads nothing there either.
     placed = zip(model.sections()[1], model.plan.layers())
-    recomputes = any(place.is_recomputed and not internals.has_shared_graph(layer) for layer, place in placed)
-    return _Subgraph(model) if calls > 1 or recomputes else model
+    sparing = [layer for layer, place in placed if place.is_recomputed or offloads_within(layer)]
+    return model if calls == 1 and all(map(internals.has_shared_graph, sparing)) else _Subgraph(model)
 
 
 class _ScaledLoss(nn.Cell):

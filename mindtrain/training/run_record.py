@@ -9,6 +9,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from mindtrain import registry
 from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
+from mindtrain.config.offload import OPTIMIZER_KEYS
 from mindtrain.config.sections import Recipe
 from mindtrain.data.templates.base import taught_with
 from mindtrain.tasks.counting import parameter_count, trainable_count, training_flops
@@ -53,7 +54,7 @@ def optimizer_record(recipe: Recipe) -> dict[str, Any]:
     wrapper = registry.options("wrapper", recipe.runner_wrapper, "runner_wrapper", ("parts",))
     record = {
         "optimizer.type": registry.name_of("optimizer", optimizer),
-        **{f"optimizer.{key}": value for key, value in own.items()},
+        **{f"optimizer.{key}": value for key, value in own.items() if key not in OPTIMIZER_KEYS},
         **{f"runner_wrapper.{key}": wrapper[key] for key in ("use_clip_grad", "max_grad_norm") if key in wrapper},
         "freeze": recipe.freeze,
     }

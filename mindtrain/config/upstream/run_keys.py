@@ -16,7 +16,6 @@ _ONE_FORMAT = "Checkpoints are always safetensors."
 _SAVED_ONCE = "Each slice is always saved once."
 _NO_BINDING = "Threads are not bound to cores. Use msrun's `--bind_core`, or `taskset`."
 _THEIR_INFERENCE = "It tunes MindFormers' own inference kernels, which are not used."
-_NO_OFFLOAD = "Nothing is moved to the host to save memory. `mindtrain check` says whether the job fits without that."
 _UNREAD = "MindFormers does not read it either."
 _SCHEDULES = (
     "ConstantWarmUpLR", "LinearWithWarmUpLR", "CosineWithWarmUpLR", "CosineWithRestartsAndWarmUpLR",
@@ -49,7 +48,6 @@ WITHOUT_EFFECT = {
     "print_separate_loss": _EVERY_FIGURE,
     "check_for_nan_in_loss_and_grad": _ALWAYS_CHECKED,
     **each(_OWN_RECORDS, "", "monitor_config", "print_expert_load"),
-    "swap_config": _NO_OFFLOAD,
     "trainer.model_name": "A label; `model` decides the network.",
     "runner_config.per_epoch_size": "Obsolete in MindFormers too; `sink_size` replaces it.",
     "runner_config.num_classes": "It is for MindFormers' image classifiers.",
@@ -88,8 +86,6 @@ WITHOUT_EFFECT = {
     "AdamW.learning_rate": _SCHEDULE_WINS,
     "FP32StateAdamWeightDecay.learning_rate": _SCHEDULE_WINS,
     "AdamW.use_fused": "The fused kernel is used wherever it exists.",
-    "AdamW.swap": _NO_OFFLOAD,
-    "FP32StateAdamWeightDecay.offload": _NO_OFFLOAD,
     "ConstantWarmUpLR.lr_end": _UNREAD,
     "LinearWithWarmUpLR.lr_end": _UNREAD,
     "MFTrainOneStepCell.enable_check_overflow": _ALWAYS_CHECKED,

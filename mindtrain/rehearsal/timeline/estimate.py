@@ -1,14 +1,15 @@
 """From the dry runs' records to a step's estimated time, utilisation and breakdown."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from mindtrain.rehearsal.cost import MIB
 from mindtrain.rehearsal.timeline.breakdown import break_down, busiest_operators
-from mindtrain.rehearsal.timeline.order import read_launches
+from mindtrain.rehearsal.timeline.order import TO_CARD, TO_HOST, read_launches
 from mindtrain.rehearsal.timeline.simulation import simulate
-from mindtrain.rehearsal.timeline.tasks import count_host_waits, tasks_of
+from mindtrain.rehearsal.timeline.tasks import Task, count_host_waits, tasks_of
 from mindtrain.rehearsal.timeline.trace import write_trace
 from mindtrain.tasks.counting import training_flops
 from mindtrain.training.card_rates import CardRates, rates_of
@@ -31,8 +32,17 @@ def simulate_records(
             "seconds": break_down(spans, seconds),
             "busiest_operators": busiest_operators(spans),
             "host_waits": count_host_waits(tasks[rank]),
+            "offloaded_mib": _offloaded_mib(tasks[rank], rates),
         }
         for rank, spans in ranks.items()
+    }
+
+
+def _offloaded_mib(tasks: Sequence[Task], rates: CardRates) -> dict[str, float]:
+    """Return how much a step copies each way."""
+    return {
+        way: round(sum(task.seconds for task in tasks if task.name == name) * rates.host_link / MIB, 2)
+        for way, name in (("to_host", TO_HOST), ("to_card", TO_CARD))
     }
 
 

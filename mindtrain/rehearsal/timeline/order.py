@@ -14,6 +14,8 @@ from mindtrain.rehearsal.timeline.recording import COMMUNICATION, FINAL_GRAPHS, 
 RECORD_EVENT, WAIT_FOR_EVENT = "StreamSend", "StreamRecv"
 BRANCH = "Switch"
 """Stands for the host's choice of the next graph, which the record does not list."""
+TO_HOST, TO_CARD = "CopyToHost", "CopyToCard"
+"""Stand for the copies of offloaded tensors, which have streams of their own, and for which the host does not wait."""
 
 _ROW = re.compile(r'"(\d+)","(.*?)","\d*","(\d+)","@kernel_graph(\d+):')
 _ROW_END = re.compile(r'","(\d*)","([^"]*)"$')
@@ -133,6 +135,8 @@ def _kernel(operator: str, arguments: str, call: str, types: list[str]) -> Kerne
         # The two factors of a product keep their places, even if they are one tensor.
         repeated = {index for index, name in enumerate(names) if index > 1 and name in names[:index]}
         inputs = tuple(tensor for index, tensor in enumerate(inputs) if index not in repeated)
+    if operator == "MoveAssign" or (operator == "MoveTo" and "Bool(1)" not in arguments):
+        return Kernel(TO_HOST if operator == "MoveAssign" or '"CPU"' in arguments else TO_CARD, inputs[:1])
     on_host = "kernel_backoff_with" in call or 'primitive_target: "CPU"' in call or '"CPU"' in arguments
     return Kernel(operator, inputs, outputs, tuple(map(int, _INTEGER.findall(arguments))), on_host)
 

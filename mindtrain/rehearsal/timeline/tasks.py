@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mindtrain.parallel.layout import CARDS_A_SERVER
 from mindtrain.rehearsal.cost import HOST_READS, NO_DATA, NO_WORK, PRODUCT, product_flops
-from mindtrain.rehearsal.timeline.order import BRANCH, RECORD_EVENT, WAIT_FOR_EVENT, Kernel, Launch
+from mindtrain.rehearsal.timeline.order import BRANCH, RECORD_EVENT, TO_CARD, TO_HOST, WAIT_FOR_EVENT, Kernel, Launch
 from mindtrain.training.card_rates import CardRates
 
 CORES, NETWORK = "cores", "network"
@@ -47,7 +47,7 @@ class Task(NamedTuple):
     stream: int = 0
     seconds: float = 0.0
     uses: tuple[Hashable, ...] = ()
-    """What it has to itself as it runs: the CORES, the NETWORK, or the link to a rank."""
+    """What it has to itself as it runs: the CORES, the NETWORK, the link to a rank, or one way to the host."""
     event: int | None = None
     meeting: Hashable = None
     """Communication starts once each of `ranks` has come to its task with the same `meeting`."""
@@ -67,6 +67,9 @@ def tasks_of(launches: Iterable[Launch], rank: int, rates: CardRates, row_tokens
             yield Task(name, _EVENTS[name], launch.stream, event=launch.event)
         elif name in NO_WORK or NO_DATA.fullmatch(name):
             continue
+        elif name in (TO_HOST, TO_CARD):
+            seconds = kernel.inputs[0].nbytes / rates.host_link
+            yield Task(name, Kind.COMMUNICATION, launch.stream, seconds, (name,), scope=launch.scope)
         elif name in _WAITS or kernel.on_host:
             if name in _WAITS or any(tensor.shape for tensor in kernel.inputs):
                 yield Task(name, Kind.HOST_WAIT, scope=launch.scope)

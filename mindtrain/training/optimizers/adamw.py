@@ -7,11 +7,13 @@ from mindspore import Tensor
 from pydantic import Field
 
 from mindtrain.config.schema import NonNegative, Positive
+from mindtrain.errors import InputError
 from mindtrain.kernels.adamw import AdamSettings, adamw
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.registry import register
 from mindtrain.training.optimizers.base import Optimizer
 from mindtrain.training.optimizers.groups import DECAYED_ROLES, UNDECAYED_ROLES
+from mindtrain.training.optimizers.offload import OffloadedUpdate
 
 Beta = Annotated[NonNegative, Field(lt=1)]
 
@@ -25,14 +27,25 @@ class _Adam(Optimizer):
         eps: float,
         weight_decay: float,
         bias_correction: bool,
+        offload: bool,
     ) -> None:
         super().__init__(weights, kernels)
         self.m, self.v = self.zeros("adam_m"), self.zeros("adam_v")
         decayed, _ = self.make_groups(decayed=DECAYED_ROLES, undecayed=UNDECAYED_ROLES)
         decays = tuple(weight_decay if weight in decayed else 0.0 for weight in weights)
         self.kernel = adamw(kernels, AdamSettings(*betas, eps, decays, bias_correction))
+        if offload and type(self).update is not _Adam.update:
+            raise InputError(
+                f"optimizer: {type(self).__name__} has an `update` of its own, so its state cannot be offloaded. "
+                "Leave out swap and offload."
+            )
+        self.wants_offload, self.is_offloaded = offload, offload and kernels.chip is not None
+        if self.is_offloaded:
+            self.offloaded_update = OffloadedUpdate(self.kernel, self.working, self.weights, self.m, self.v)
 
     def update(self, grads: tuple[Tensor, ...], rate: Tensor, count: Tensor) -> Any:
+        if self.is_offloaded:
+            return self.offloaded_update(grads, rate, count)
         return self.kernel(self.weights, self.m, self.v, grads, rate, count)
 
 
@@ -47,8 +60,9 @@ class AdamW(_Adam):
         betas: tuple[Beta, Beta] = (0.9, 0.999),
         eps: Positive = 1e-8,
         weight_decay: NonNegative = 0.0,
+        swap: bool = False,
     ) -> None:
-        super().__init__(weights, kernels, betas, eps, weight_decay, bias_correction=True)
+        super().__init__(weights, kernels, betas, eps, weight_decay, bias_correction=True, offload=swap)
 
 
 @register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay", "FusedAdamWeightDecay")
@@ -65,5 +79,6 @@ class FP32StateAdamWeightDecay(_Adam):
         beta2: Beta = 0.999,
         eps: Positive = 1e-6,
         weight_decay: NonNegative = 0.0,
+        offload: bool = False,
     ) -> None:
-        super().__init__(weights, kernels, (beta1, beta2), eps, weight_decay, bias_correction=False)
+        super().__init__(weights, kernels, (beta1, beta2), eps, weight_decay, bias_correction=False, offload=offload)

@@ -46,6 +46,10 @@ class Optimizer(nn.Cell):
 
     is_elementwise = False
     """Whether it treats each number of a weight by itself, so that layers may hold several weights as one."""
+    wants_offload = False
+    """Whether, on a card, the host keeps its state and the float32 originals."""
+    is_offloaded = False
+    """Whether it wants that and is on a card. `update` then refreshes `copies` itself."""
 
     def __init__(self, weights: list[ms.Parameter], kernels: KernelChoice) -> None:
         super().__init__(auto_prefix=False)
@@ -103,7 +107,7 @@ class Optimizer(nn.Cell):
         if self.last_grads:
             count = ops.depend(count, each(copy_into, self.last_grads, grads))
         done = self.update(grads, rate, count)
-        if self.copies:
+        if self.copies and not self.is_offloaded:
             done = (done, each(copy_into, self.copies, self.originals))
         return ops.depend(count, done)
 

@@ -26,6 +26,8 @@ class StateBytes(NamedTuple):
     """Sliced like the weight."""
     whole: int = 0
     """Held by every rank of the stage."""
+    is_offloaded: bool = False
+    """Whether the host keeps it, and the original too."""
 
 
 def is_elementwise(section: Component | None) -> bool:
@@ -58,7 +60,9 @@ def _adopt(optimizer: Optimizer, parameter: ms.Parameter, mesh: Mesh) -> None:
         optimizer.state_tensors[name] = StateTensor(_OWN, optimizer.working[0], parameter, parameter.shape)
 
 
-def state_bytes(section: Component, weights: Sequence[ms.Parameter], mesh: Mesh) -> dict[str, StateBytes]:
+def state_bytes(
+    section: Component, weights: Sequence[ms.Parameter], mesh: Mesh, on_card: bool = True
+) -> dict[str, StateBytes]:
     """Return the size of the state for each of a stage's trained weights, by its name. Nothing is allocated."""
     # Making state marks its weight for the compiler, so the model's own weights are kept out of it.
     stand_ins = [lazy_weight(weight.spec, weight.dtype) for weight in weights]
@@ -68,10 +72,10 @@ def state_bytes(section: Component, weights: Sequence[ms.Parameter], mesh: Mesh)
         optimizer = build_optimizer(section, stand_ins, KernelChoice(is_quiet=True), mesh)
     sizes = {weight.name: StateBytes() for weight in weights}
     for state in optimizer.state_tensors.values():
-        per_element, whole = sizes[state.weight.name]
+        per_element, whole, _ = sizes[state.weight.name]
         if state.whole_shape is None:
             per_element += _FLOAT32_BYTES
         else:
             whole += _FLOAT32_BYTES * math.prod(state.whole_shape)
-        sizes[state.weight.name] = StateBytes(per_element, whole)
+        sizes[state.weight.name] = StateBytes(per_element, whole, on_card and optimizer.wants_offload)
     return sizes

@@ -62,8 +62,9 @@ int aclrtFreePhysical(size_t *handle) {
 // A card's memory is not zeroed. These bytes are NaNs in every float, so a read of what was never written shows.
 int aclrtMapMem(void *address, size_t size, size_t, void *, uint64_t) { return memset(address, 0xff, size), 0; }
 void *aclrtAllocatorCreateDesc() { return &device_id; }  // The kernels here need no workspace.
-int aclrtMallocHost(void **address, size_t size) { return posix_memalign(address, 4096, size); }
-int aclrtFreeHost(void *address) { return free(address), 0; }
+// A card reaches pinned memory by itself, so a copy to or from it happens in its stream's turn, and may be raced.
+int aclrtMallocHost(void **address, size_t size) { return aclrtMalloc(address, size, 0); }
+int aclrtFreeHost(void *) { return 0; }
 
 // As on a card, these two wait for no stream.
 int aclrtMemset(void *address, size_t, int value, size_t size) { return memset(address, value, size), 0; }
