@@ -71,7 +71,9 @@ def _with_lora(
         tables = (site for site in sites if site.name in (EMBEDDING, HEAD) and site.modules[0] in adapter.whole_modules)
         carried = {site.weight if site.weight in tensors else table_of(EMBEDDING) for site in tables} - trained
     else:
-        chosen = [site for site in chosen_sites(config, sites) if site.weight not in frozen | trained]
+        # A tied head is the embedding's weight, and so trains whole along with it.
+        left_alone = frozen | trained | ({table_of(HEAD)} - tensors.keys() if table_of(EMBEDDING) in trained else set())
+        chosen = [site for site in chosen_sites(config, sites) if site.weight not in left_alone]
     if not chosen:
         raise InputError(f"{KEY}.target_modules: all that it matches is excluded, frozen or in modules_to_save.")
     return Adaptation(

@@ -104,8 +104,9 @@ class AdaptedCheckpoint(Checkpoint):
         known = {site.name for site in sites_of(model)} | {HEAD}
         added = {name for name in own if name.endswith(".new_rows") or name.rpartition(".lora_")[0] in known}
         own = {name: shape for name, shape in own.items() if name not in (*added, *model.replaced_weights)}
-        needed = own.keys() if record else {name for name, spec in specs.items() if not (spec.is_added or spec.is_new)}
-        require_shapes({name: spec.shape for name, spec in specs.items() if name in {*needed, *own}}, own, folder)
+        # Without a base, it must have all of the model's own weights.
+        optional = {name for name, spec in specs.items() if record or spec.is_added or spec.is_new} - own.keys()
+        require_shapes({name: spec.shape for name, spec in specs.items() if name not in optional}, own, folder)
         self.require_whole_shards()
         self.absent = [name for name, spec in specs.items() if spec.is_new and name not in own]
         self.base: WeightSource | None = None
@@ -130,8 +131,6 @@ class AdaptedCheckpoint(Checkpoint):
         require_same_base(record, found, record.fingerprint, self.origin, self.folder)
 
     def read(self, name: str, region: Region) -> np.ndarray:
-        return (
-            super().read(name, region)
-            if self.base is None or name in self.manifest.tensors
-            else self.base.read(name, region)
-        )
+        if self.base is None or name in self.manifest.tensors:
+            return super().read(name, region)
+        return self.base.read(name, region)

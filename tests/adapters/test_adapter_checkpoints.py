@@ -13,6 +13,7 @@ import transformers
 from helpers import VOCAB, metrics, ready_job, small_recipe, stored_tensors, torch_model
 from mindspore import Tensor
 from peft_helpers import IDS, assert_same_logits, load_model
+from weight_helpers import job_for, save_at_mp
 
 import mindtrain
 from mindtrain.checkpoint import identity
@@ -167,3 +168,12 @@ def test_dropout_keeps_its_share_and_depends_on_neither_the_split_nor_the_order(
     backwards = Tensor(keys.asnumpy().astype(np.float32).astype(np.int32)[::-1].copy())
     part = KeyedDropout(0.25, 1, range(22, 44), ones.dtype)(ones[:, 22:], backwards).asnumpy()
     np.testing.assert_array_equal(part[::-1], factors[:, 22:])
+
+
+def test_new_rows_of_a_frozen_table_are_exported_inside_it():
+    model = torch_model("qwen3", "model")
+    ByteTokenizer().load().save_pretrained("model")
+    job = job_for(".", freeze="embed_tokens", new_tokens="<yes>")
+    export(save_at_mp(job, Path("saved"), 2), Path("merged"))
+    table = model.model.embed_tokens.weight
+    assert torch.allclose(load_model("merged").model.embed_tokens.weight, torch.cat([table, table.mean(0, True)]))

@@ -123,6 +123,12 @@ def test_lora_leaves_what_is_frozen_alone():
     assert trained_names(job) == {"layers.1.attention.out.lora_a", "layers.1.attention.out.lora_b"}
 
 
+def test_a_tied_table_that_trains_whole_is_not_adapted_under_its_other_name():
+    torch_model("llama", "model", num_hidden_layers=1)
+    job = job_for(".", pet_config={"target_modules": "lm_head,o_proj", "modules_to_save": "embed_tokens"})
+    assert job.meta_model.adaptation.targets == ("layers.0.attention.out",)
+
+
 def test_a_frozen_weight_is_held_once_in_the_compute_dtype_and_costs_fewer_flops():
     hidden, width, vocabulary, layers, length = 4096, 12288, 151936, 4, 4096
     of_a_layer, scores = hidden * (2 * hidden + 2 * 1024 + 3 * width), 12 * hidden * length
