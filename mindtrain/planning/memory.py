@@ -75,6 +75,8 @@ class _Bytes(NamedTuple):
     """The head's gradient of a table that it shares with the embedding."""
     on_host: float = 0
     """Its float32 original and the optimiser's state, if they are offloaded."""
+    handed_on: float = 0
+    """A copy that a layer with offloaded activations keeps, as its backward pass is a subgraph of its own."""
 
 
 class Sizing:
@@ -138,6 +140,7 @@ class Sizing:
             size * 4 / shards,
             size * width * is_copied * accumulates,
             on_host=size * on_host / shards,
+            handed_on=size * width * (shards == 1 and not (is_copied and accumulates)),
         )
 
     def _of_part(self, part: Part) -> tuple[_Bytes, _Bytes]:
@@ -178,9 +181,10 @@ class Sizing:
         steps, kept_by_chunk, gathered = [], [0.0] * layout.pp_chunks, 0.0
         for index, (part, place) in enumerate(zip(parts, places)):
             total, most = self._of_part(part)
-            whole = rows * part.kept + total.reshaped
+            whole = rows * part.kept + total.reshaped + total.handed_on * (part.offloaded > 0)
             kept = 0 if index < first or not part.kept else rows * part.boundary if place.is_recomputed else whole
-            kept -= rows * part.offloaded * (index >= first and not place.is_recomputed)
+            # Attention's own result stays on the card, and is about as large as the layer's input.
+            kept -= rows * max(part.offloaded - part.boundary, 0) * (index >= first and not place.is_recomputed)
             kept -= rows * part.cheap * (place.is_selective and index >= first)
             # The backward pass of a lookup does not read its table, which is freed unless the sums are sharded.
             gathered += total.gathered * (part.kept > 0 or (accumulates and self.shards_sums))
