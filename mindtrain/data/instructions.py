@@ -39,8 +39,13 @@ class AlpacaInstructDataHandler:
         self._tokenizer_keys = tokenizer_keys(tokenizer, source) or {}
 
     @functools.cached_property
+    def bare_tokenizer(self) -> Any:
+        """The tokenizer for records that need no template, because they are tokenised already."""
+        return self._tokenizer.load()
+
+    @functools.cached_property
     def template(self) -> Template:
-        source, tokenizer = self.source, self._tokenizer.load()
+        source, tokenizer = self.source, self.bare_tokenizer
         self._saved_tokenizer_key = key_of_tokenizer(tokenizer)
         return template_named(self.template_name, tokenizer, self.key, source.conversations, self.teaches)
 

@@ -88,7 +88,7 @@ class DirectPreference(PreferenceTask):
         loss_type: Literal["sigmoid", "ipo", "hinge"] = "sigmoid",
         label_smoothing: Smoothing = 0.0,
         sft_weight: NonNegative = 0.0,
-        reference_model: str = "",
+        reference_model: str | None = None,
         disable_dropout: bool = True,
     ) -> None:
         if label_smoothing and loss_type != "sigmoid":

@@ -20,7 +20,7 @@ KEY = "task.reference_model"
 
 
 def named_reference(task: Task) -> str:
-    return getattr(task, "reference_model", "")
+    return getattr(task, "reference_model", None) or ""
 
 
 def open_reference(name: str, recipe: Recipe, choice: ModelChoice, model: Network, fetch: bool = True) -> WeightSource:

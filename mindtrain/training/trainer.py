@@ -124,6 +124,8 @@ class Trainer:
     def train(self) -> None:
         total, signals = self.job.total_steps, HeldSignals(self.hosts)
         throughput = Throughput(self.job, on_ascend=self.engine.kernels.chip is not None)
+        if getattr(self.job.task, "disable_dropout", False):
+            logger.info("Any dropout, LoRA's included, is off. To keep it, set task.disable_dropout to False.")
         with handling_stop_signals(signals.note) as renew_signal_handlers, contextlib.ExitStack() as held:
             for callback in self.callbacks:
                 held.callback(callback.close)

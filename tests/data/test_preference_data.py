@@ -98,6 +98,13 @@ def test_tokenised_answers_come_from_labels_or_else_from_the_first_difference():
     assert [row[row != IGNORED].tolist() for row in batch.labels] == [[6, 2], [2], [5, 6, 2], [5, 2]]
 
 
+@pytest.mark.parametrize("task", [DPO, REWARD])
+def test_tokenised_pairs_need_no_chat_template(task):
+    chat_tokenizer(None, "tokenizer")
+    dataset = dataset_of([tokenised(1, 2)], task | {f"{TRAIN}.tokenizer": {"pretrained_model_dir": "tokenizer"}})
+    assert dataset.loader.tokenizer().chat_template is None and "chosen:" in dataset.show(0)
+
+
 def test_a_mixture_takes_the_mean_over_all_the_pairs_of_a_step():
     def member(name, records):
         return {"data_loader": {"data_files": write_records(name, records)}}

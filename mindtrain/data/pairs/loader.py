@@ -115,6 +115,6 @@ class PairLoader(Loader):
         """Return the tokenizer even if the rows are already tokenised, so that checkpoints and exports save it."""
         is_our_wording = bool(self.source.summary.forms or self._written)
         try:
-            return self._handler.tokenizer if is_our_wording else self._handler.template.tokenizer
+            return self._handler.tokenizer if is_our_wording else self._handler.bare_tokenizer
         except MissingInput:
             return None
