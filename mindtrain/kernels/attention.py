@@ -77,25 +77,6 @@ class _Flash(Stashing):
         return narrow(self.attend(q, k, v, seeds, *mask_inputs), 2, 0, self.value_dim)
 
 
-class _StashingCall(Stashing):
-    """The stock gradient reads the kernel's own result, which would then stay on the card."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        super().__init__()
-        self.flash = internals.FlashAttentionScore(**settings)
-        self.flash_grad = internals.FlashAttentionScoreGrad(**settings)
-
-    def construct(self, q: Tensor, k: Tensor, v: Tensor, bias: Any, kept: Any, padding: None, blocked: Tensor) -> Any:
-        out = self.flash(q, k, v, bias, kept, padding, blocked)
-        return out[0], out[1], out[2], self.stash(out[3])
-
-    def bprop(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Any, kept: Any, padding: None, blocked: Tensor, out: Any, dout: Any
-    ) -> Any:
-        grads = self.flash_grad(q, k, v, dout[3], bias, kept, padding, blocked, out[0], out[1], out[2], out[3])
-        return grads[0], grads[1], grads[2], bias, kept, padding, blocked
-
-
 class FlashAttention(_Flash):
     """Row by row. With one sample a row, padding comes last, so the kernel's own causal mode is enough."""
 
@@ -104,14 +85,8 @@ class FlashAttention(_Flash):
         self.mask, self.dropout = mask, dropout
         self.keep = 1.0 if dropout is None else 1 - dropout.rate
         mode = _TOP_LEFT_CAUSAL if mask.is_only_causal else _GIVEN_MASK
-        self.settings = {"keep_prob": self.keep, **_settings(shape, mask, "BSND", mode)}
-        self.flash = internals.FlashAttentionScore(**self.settings)
+        self.flash = internals.FlashAttentionScore(keep_prob=self.keep, **_settings(shape, mask, "BSND", mode))
         self.kept_bytes = shape.rows * shape.queries * shape.keys * isinstance(mask, GivenMask)
-
-    def keep_on_host(self, prefetch: int) -> None:
-        super().keep_on_host(prefetch)
-        self.stashing_call = _StashingCall(self.settings)
-        self.stashing_call.keep_on_host(prefetch)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, seeds: Tensor, *mask_inputs: Tensor) -> Tensor:
         rows = mask_inputs[0].shape[0]
@@ -126,11 +101,11 @@ class FlashAttention(_Flash):
             # The kernel scales up every row, also one that drops nothing.
             v = v * ops.cast(1 - ops.cast(seeds == 0, ms.float32) * (1 - self.keep), v.dtype).reshape(-1, 1, 1, 1)
         qkv = self.stash(q.reshape(q_shape)), self.stash(k.reshape(k_shape)), self.stash(v)
-        mixed = (self.stashing_call if self.is_offloaded else self.flash)(*qkv, bias, kept, None, blocked)[3]
+        mixed = self.flash(*qkv, bias, kept, None, blocked)[3]
         return mixed.reshape(q.shape[:2] + (self.value_width,))
 
 
-class _CallWithLengths(Stashing):
+class _CallWithLengths(nn.Cell):
     """Saves the lengths as tensors. The stock gradient saves tuples, at a host operator for each entry."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -139,8 +114,7 @@ class _CallWithLengths(Stashing):
         self.flash_grad = internals.FlashAttentionScoreGrad(**settings)
 
     def construct(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, ends: Tensor) -> Any:
-        out = self.flash(q, k, v, None, None, None, tile, None, ends, ends)
-        return (out[0], out[1], out[2], self.stash(out[3])) if self.is_offloaded else out
+        return self.flash(q, k, v, None, None, None, tile, None, ends, ends)
 
     def bprop(self, q: Tensor, k: Tensor, v: Tensor, tile: Tensor, ends: Tensor, out: Any, dout: Any) -> Any:
         grads = self.flash_grad(

@@ -26,7 +26,9 @@ def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
     assert [path.name for path in Path("out").iterdir()] == ["rehearsal"] and not list(Path().rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("case", ["deepseek_v3 ep recompute", "qwen3 pp tied uneven interleave 910a"])
+@pytest.mark.parametrize(
+    "case", ["deepseek_v3 ep recompute", "qwen3 pp tied uneven interleave 910a", "qwen3 mp lora on_tables shallow"]
+)
 def test_other_layouts_agree(case, tmp_path):
     assert sweep.verify(case, tmp_path)["verify"] < TOLERANCE
 
