@@ -33,6 +33,9 @@ def indicator(condition: Tensor) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    """Return log(1 + exp(x)), which is -log(sigmoid(-x)), with neither it nor its gradient overflowing."""
-    peak = ops.stop_gradient(ops.maximum(x, 0.0))
-    return ops.log(ops.exp(x - peak) + ops.exp(-peak)) + peak
+    """Return log(1 + exp(x)), which is -log(sigmoid(-x)), with neither it nor its gradient overflowing.
+
+    On a few numbers, the CPU's `log` rounds by how its threads share them out, which a resumed run would not repeat.
+    """
+    positive_part = x * indicator(x > 0)
+    return positive_part + ops.log1p(ops.exp(x - 2 * positive_part))

@@ -158,4 +158,4 @@ def _log_of_complement(log_p: Tensor) -> Tensor:
     gap = -log_p * indicator(log_p < 0)
     is_near = indicator(gap < 0.01)
     series = gap * (1 - gap / 2 + gap * gap / 6) + 1e-9
-    return ops.log(is_near * series + (1 - is_near) * (1 - ops.exp(-gap)))
+    return is_near * ops.log(series) + (1 - is_near) * ops.log1p(-ops.exp(-gap - is_near))
