@@ -1,6 +1,7 @@
 """Command-line changes to a recipe: MindFormers' flags, `--a.b.c value`, and `--options a.b=v`."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -104,7 +105,7 @@ def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
         else:
             raise InputError(f"--{key}: {parent} is a single value, with no keys in it.")
         if depth == len(parts) - 1:
-            node[slot] = value
+            node[slot] = copy.deepcopy(value)  # A later override may set a key inside it.
         elif node[slot] is None:
             node[slot] = [] if parts[depth + 1] == "0" else {}
         node = node[slot]

@@ -71,6 +71,12 @@ def test_bad_files_are_named(text, message):
         load_recipe(write("bad.yaml", text))
 
 
+def test_an_override_leaves_the_callers_mapping_as_it_was():
+    section = {"lora_rank": 2}
+    assert load_recipe("qwen3/tiny", {"pet_config": section, "pet_config.lora_alpha": 3}).pet_config.lora_alpha == 3
+    assert section == {"lora_rank": 2}
+
+
 def test_flags_dotted_keys_and_options():
     words = "--device_target Ascend --callbacks.1.prefix 007 --epochs=3 --options do_eval=False use_parallel=True"
     words += " --optimizer.betas [0.5,0.6] --callbacks.2.type ObsMonitor"
