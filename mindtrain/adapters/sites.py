@@ -64,7 +64,7 @@ class Target:
 
     site: Site
     owner: Site
-    """The site that A is named after. Matrices that are one module in PEFT share theirs."""
+    """The site that A is named after. Matrices of one input that are one module in PEFT share theirs."""
 
     @property
     def a(self) -> str:
@@ -76,9 +76,10 @@ class Target:
 
 
 def targets_among(sites: list[Site], names: Collection[str]) -> list[Target]:
-    owners: dict[str, Site] = {}
+    owners: dict[tuple[str, int], Site] = {}
     wanted = set(names)
-    return [Target(site, owners.setdefault(site.modules[0], site)) for site in sites if site.name in wanted]
+    chosen = (site for site in sites if site.name in wanted)
+    return [Target(site, owners.setdefault((site.modules[0], id(site.holder)), site)) for site in chosen]
 
 
 def sites_of(model: Model) -> list[Site]:

@@ -115,6 +115,11 @@ class _PeftForm:
         assert self.plan.lora
         site: Site = members[0].site
         (a_kind, b_kind), rank = kinds_of(site), self.plan.lora.lora_rank
+        if f"{PREFIX}{site.modules[0]}.{a_kind}" in self.shapes:
+            raise InputError(
+                f"--adapter: the parts of {site.modules[0]} have different inputs, which PEFT cannot express. "
+                "Export the merged model."
+            )
         for expert, module in enumerate(site.modules):
             read_a = partial(self._factor, members[0].a, site.factor_axes[0], "ri", expert)
             self._add(f"{module}.{a_kind}", (rank, site.inputs), read_a)

@@ -12,6 +12,7 @@ from weight_helpers import job_for
 
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.cli import main
+from mindtrain.config.files import shipped_recipes
 from mindtrain.config.recipe import load_recipe, parse_recipe
 from mindtrain.errors import InputError
 from mindtrain.layers.weights import stored_specs
@@ -95,6 +96,15 @@ def test_a_mistake_is_refused_with_the_names_that_there_are(overrides, message):
     torch_model("qwen3_moe", "model")
     with pytest.raises(InputError, match=message):
         job_for(".", **overrides)
+
+
+@pytest.mark.parametrize(
+    "recipe", [name for name in shipped_recipes() if name.endswith("/tiny") and "base" not in name]
+)
+def test_every_familys_twin_can_be_adapted_in_a_pipeline(recipe):
+    keys = {"pet_config.lora_dropout": 0.1, "parallel_config.pipeline_stage": 2, "parallel_config.micro_batch_num": 2}
+    network = meta_job(recipe, keys).meta_model
+    assert all(any(weight.spec.is_added for weight in layer.trainable_params()) for layer in network.sections()[1])
 
 
 def test_the_section_may_stand_where_mindformers_has_it():

@@ -137,6 +137,13 @@ def test_an_adapter_that_is_damaged_or_of_another_model_is_refused():
         job_for(".", **FROM_FOLDER)
 
 
+def test_a_module_whose_parts_have_different_inputs_is_exported_only_merged():
+    saved = saved_untrained(ready_job("pangu_alpha/tiny", {"pet_config.lora_rank": 2, "context.device_target": "CPU"}))
+    with pytest.raises(InputError, match="attn.c_attn have different inputs"):
+        export_adapter(saved, Path("again"), approximate=True)
+    assert export(saved, Path("merged")) == saved and Path("merged/model.safetensors").exists()
+
+
 def test_an_adapter_cannot_carry_a_change_to_the_base_models_maths():
     torch_model("qwen3", "model")
     saved = saved_untrained(job_for(".", **{"pet_config.lora_rank": 2, "model.model_config.rope_theta": 77}))
