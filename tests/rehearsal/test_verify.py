@@ -27,7 +27,13 @@ def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
 
 
 @pytest.mark.parametrize(
-    "case", ["deepseek_v3 ep recompute", "qwen3 pp tied uneven interleave 910a", "qwen3 mp lora on_tables shallow"]
+    "case",
+    [
+        "deepseek_v3 ep recompute",
+        "qwen3 pp tied uneven interleave 910a",
+        "qwen3 mp lora on_tables shallow",
+        "pangu_alpha 910a",
+    ],
 )
 def test_other_layouts_agree(case, tmp_path):
     assert sweep.verify(case, tmp_path)["verify"] < TOLERANCE

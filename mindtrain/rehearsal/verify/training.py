@@ -112,7 +112,7 @@ def _step_errors(job: Job, actual: _AfterStep, reference: _Reference) -> dict[st
     errors = {name: error for name, error in scalars.items() if name not in REPORT}
 
     # A wrong norm would scale every clipped gradient, and hide which one is at fault.
-    unclip = _clip_factor(reference, expected_report) / _clip_factor(reference, reports[0])
+    unclip = _clip_factor(reference, expected_report) / (_clip_factor(reference, reports[0]) or 1)
     errors |= _tensor_errors(
         {f"the gradient of {name}": (f"{GRADIENT}/{name}", expected[f"{GRADIENT}/{name}"]) for name in reversed(names)},
         lambda name: ((place, values * unclip) for place, values in actual.slices(name)),
