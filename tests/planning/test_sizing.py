@@ -53,7 +53,7 @@ def compiler(monkeypatch):
     def planned(job, chip, stages):
         lists = dict.fromkeys(("fused_kernels", "collectives", "host_reads", "paired_transfers"), {})
         lists |= dict.fromkeys(("host_operators", "slow_operators", "aicpu_operators"), [])
-        others = {"operators": 1, "host_waits": 1, "graph": "", **lists}
+        others = {"operators": 1, "host_waits": 1, "offloaded_mib": None, "graph": "", **lists}
         ranks = [{"rank": stage, "stage": stage, "peak_memory_mib": 40 * GIB, **others} for stage in stages or [0]]
         return {"ranks": ranks, "estimated_step": None}
 
