@@ -127,6 +127,7 @@ _TRAINING_ONLY = [
     *(f"{family} cp {chip}" for chip in _CHIPS for family in FAMILIES),
     "qwen3_moe ep",
     "qwen3 sp cp odd_sizes",
+    "qwen3 pp tied uneven interleave 910a",
     "qwen3 dp accumulate full_batch",
     "qwen3 dp mode0 accumulate",
     "qwen3 shard mode0 no_sink",

@@ -30,7 +30,6 @@ def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
     "case",
     [
         "deepseek_v3 ep recompute",
-        "qwen3 pp tied uneven interleave 910a",
         "qwen3 mp lora on_tables shallow",
         "pangu_alpha 910a",
     ],
