@@ -1,7 +1,7 @@
 """Working out, from a recipe, which of a model's weights are frozen and what is added to it."""
 
 from mindtrain.adapters.matching import Tensors, chosen_sites, frozen_by, imported_sites, saved_by
-from mindtrain.adapters.names import Names
+from mindtrain.adapters.names import Names, module_of
 from mindtrain.adapters.sites import Site, sites_of
 from mindtrain.config.adapters import KEY
 from mindtrain.config.sections import Recipe
@@ -59,7 +59,7 @@ def _with_lora(
     """`new` are the weights that start at random, as a reward head does. Those always train."""
     config = recipe.pet_config
     assert config
-    of_new = [tensors[name][0][0].rpartition(".")[0] for name in sorted(new)]
+    of_new = [module_of(tensors[name][0][0]) for name in sorted(new)]
     asked = adapter.modules_to_save if adapter else config.modules_to_save
     trained, saved_modules = saved_by([*asked, *of_new], tensors)
     if both := sorted(trained & frozen):

@@ -134,8 +134,7 @@ class _Builder:
     def _dataset(self, source: DataSource, key: str) -> Any:
         section = getattr(self.recipe, f"{key}_task")
         # The task overrules the default type, which MindRLHF's recipes name even for pairs, and their type for pairs.
-        reads_pairs = self.task and self.task.dataset in _OF_PAIRS
-        if self.task and section.type in (Task.dataset, *_OF_PAIRS * bool(reads_pairs)):
+        if self.task and (section.type == Task.dataset or {section.type, self.task.dataset}.issubset(_OF_PAIRS)):
             section = section.model_copy(update={"type": self.task.dataset})
         try:
             dataset = registry.build("dataset", section, f"{key}_task", source=source)

@@ -37,7 +37,7 @@ def open_reference(name: str, recipe: Recipe, choice: ModelChoice, model: Networ
 
 def aligned_checkpoint(name: str) -> Checkpoint | None:
     """Return the checkpoint at `name`, if its run had a reference."""
-    folder = checkpoint_named(name) if name else None
+    folder = checkpoint_named(name)
     checkpoint = Checkpoint(folder) if folder else None
     return checkpoint if checkpoint and checkpoint.manifest.reference else None
 
