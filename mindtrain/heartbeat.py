@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 MARK = " is still "
-_SPOKE = ""
+_SPOKE, _PROGRESSED = "", "+"
 _child: subprocess.Popen[bytes] | None = None
 _current = "starting"
 
@@ -35,6 +35,11 @@ def _tell(line: str) -> None:
 
 def note_output() -> None:
     _tell(_SPOKE)
+
+
+def note_progress() -> None:
+    """Say that a long task has moved on, so that a launcher does not take this process for hung."""
+    _tell(_PROGRESSED)
 
 
 class NotedStream:
@@ -102,7 +107,7 @@ def _keep_time(speaker: str, seconds: float) -> None:
             for line in map(bytes.decode, lines):
                 if line == _SPOKE:
                     spoke = time.monotonic()
-                else:
+                elif line != _PROGRESSED:
                     doing, began = line, time.monotonic()
         if (now := time.monotonic()) - spoke >= seconds:
             os.write(1, f"{time.strftime('%F %T')} - {speaker}{MARK}{doing} ({now - began:.0f} s).\n".encode())
