@@ -1,12 +1,12 @@
 """The `mindtrain` command. A command's module is imported only when it runs, so --help is instant."""
 
-import argparse
 import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 from mindtrain import __version__
+from mindtrain.cli.arguments import Parser
 from mindtrain.errors import MindtrainError
 from mindtrain.versions import check_mindspore
 
@@ -27,7 +27,7 @@ _COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 if it worked, 2 if the recipe or an input is wrong, and 1 otherwise."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser("mindtrain", description="Train large models on Ascend NPUs with MindSpore.")
+    parser = Parser("mindtrain", description="Train large models on Ascend NPUs with MindSpore.")
     parser.add_argument("--version", action="version", version=f"mindtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")  # sample rows and the progress bar are not ASCII; some terminals are
-    command_parser = argparse.ArgumentParser(f"mindtrain {name}", description=_COMMANDS[name], allow_abbrev=False)
+    command_parser = Parser(f"mindtrain {name}", description=_COMMANDS[name])
     try:
         if not {"-h", "--help"} & set(words):
             check_mindspore()

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from mindtrain.checkpoint.mirror import Mirror
+from mindtrain.cli.arguments import Parser, refuse_stray_word
 from mindtrain.cli.common import add_recipe_arguments, positive, read_recipe
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.cluster.launcher import launch
 from mindtrain.cluster.plan import Plan
 from mindtrain.config.sections import Recipe
+from mindtrain.config.words import describe
 from mindtrain.errors import InputError, MindtrainError
 
 _OUR_SCRIPTS = ("run.py", "run_mindformer.py")
@@ -54,16 +56,18 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         command, rest = command if Path(script[0]).is_file() else [], script[1:]
     elif script:
         if not Path(script[0]).is_file():
-            raise InputError(f"There is no script '{script[0]}'.")
+            named = f"'{script[0]}'" if script[0].endswith(".py") else f"at {describe(script[0], words)}"
+            raise InputError(f"There is no script {named}.")
         plan = _plan(options, command, Path("output"))
         if needs_cards(options):
             return again_on_cards(["launch", *words], options, options.workers)
         return launch(plan, None, lambda _: None)
-    recipe_parser = argparse.ArgumentParser(parser.prog, parser.usage, allow_abbrev=False)
+    recipe_parser = Parser(parser.prog, parser.usage)
     add_card_arguments(recipe_parser)
     options, rest = recipe_parser.parse_known_args(rest, options)  # These may stand after run.py too.
     add_recipe_arguments(recipe_parser)
     recipe_options, overrides = recipe_parser.parse_known_args(rest)
+    refuse_stray_word(overrides, words)
     refuse_cpu(options, overrides)
     recipe = with_local_inputs(read_recipe(recipe_options, overrides), downloads=False)
     plan = _plan(options, command or [sys.executable, "-m", "mindtrain", "run", *rest], recipe.output_path)
