@@ -81,11 +81,18 @@ def name_of(kind: str, cls: type) -> str:
     return next(name for name, known in registered(kind).items() if known is cls)
 
 
+def choices(kind: str) -> str:
+    """Return one name for each class of this kind, to list in an error."""
+    return ", ".join(sorted({name_of(kind, cls) for cls in registered(kind).values()}))
+
+
 def lookup(kind: str, name: str, key: str) -> type:
     """Return the class called `name`, ours or else MindFormers'; `key` says where the recipe asked for it."""
     classes = registered(kind)
     if name in classes:
         return classes[name]
+    if not name:
+        raise InputError(f"{key}: this key is required. Choose from: {choices(kind)}.")
     their_classes = importlib.import_module("mindtrain.compat.their_classes")
     if name in (theirs := their_classes.usable_classes(kind)):
         return their_classes.adapted(kind, name, theirs[name])

@@ -48,16 +48,35 @@ def _is_nothing(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value == "None")
 
 
-def _as_choice(value: Any, field: FieldInfo | None) -> Any:
+def _as_choice(value: Any, field: FieldInfo) -> Any:
     """Match a text to one of a key's fixed choices.
 
     pydantic alone would refuse a quoted number, or another letter case.
     """
-    if isinstance(value, str) and field and typing.get_origin(field.annotation) is Literal:
+    if isinstance(value, str) and typing.get_origin(field.annotation) is Literal:
         choices = typing.get_args(field.annotation)
         by_text = {str(choice).lower(): choice for choice in choices}
         return value if value in choices else by_text.get(value.lower(), value)
     return value
+
+
+def with_default_type(keys: Any, default: str) -> Any:
+    """Return a section's keys with `default` as their `type`, unless they name one."""
+    if isinstance(keys, Mapping) and (_is_nothing(keys.get("type")) or keys["type"] == ""):
+        return {**keys, "type": default}
+    return keys
+
+
+def default_type(name: str) -> BeforeValidator:
+    """Mark a section that may be absent, and that has this `type` when it is given without one."""
+    return BeforeValidator(lambda keys: with_default_type(keys, name))
+
+
+def _completed(value: Any, field: FieldInfo) -> Any:
+    """A section that is given in part keeps the `type` of its default."""
+    if isinstance(field.default, Component):
+        return with_default_type(value, field.default.type)
+    return _as_choice(value, field)
 
 
 class Section(BaseModel):
@@ -86,7 +105,8 @@ class Section(BaseModel):
         if not isinstance(values, Mapping):
             return values
         given = {name: value for name, value in cls.respell(values).items() if not _is_nothing(value)}
-        return {name: _as_choice(value, cls.model_fields.get(name)) for name, value in given.items()}
+        fields = cls.model_fields
+        return {name: _completed(value, fields[name]) if name in fields else value for name, value in given.items()}
 
 
 class Component(Section):
@@ -94,7 +114,8 @@ class Component(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    type: str
+    type: str = ""
+    """It is empty if the recipe names none. The registry refuses that, since only it knows the choices."""
 
     @property
     def options(self) -> dict[str, Any]:

@@ -12,7 +12,18 @@ from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
 from mindtrain.config.older_moe import OlderMoeKeys
 from mindtrain.config.operations import OperationKeys
-from mindtrain.config.schema import Component, Count, Fraction, Index, Integer, NonNegative, Section, parse
+from mindtrain.config.schema import (
+    Component,
+    Count,
+    Fraction,
+    Index,
+    Integer,
+    NonNegative,
+    Section,
+    default_type,
+    parse,
+    with_default_type,
+)
 from mindtrain.config.spellings import DATASET_SPELLINGS, layers_of_patterns
 from mindtrain.config.swap import Swap
 
@@ -21,6 +32,7 @@ _PARALLEL_MODES = {"0": DATA_PARALLEL, "1": SEMI_AUTO_PARALLEL, "2": AUTO_PARALL
 # In these two, MindFormers' layers split themselves by `parallel_config`. Ours always do.
 _PARALLEL_MODES |= dict.fromkeys(("manual_parallel", "stand_alone"), SEMI_AUTO_PARALLEL)
 ONE_F_ONE_B, GPIPE, ZERO_BUBBLE_V = "1f1b", "gpipe", "zero_bubble_v"
+USUAL_TRANSFORM = "BaseXModalToTextTransform"
 _DATA_PATHS = ("dataset_dir", "data_files", "annotation_file")
 _EXECUTION_MODES = {"0": 0, "1": 1, "GRAPH_MODE": 0, "PYNATIVE_MODE": 1}
 
@@ -170,7 +182,7 @@ class Recompute(Section):
 
 
 class Architecture(Section):
-    type: str
+    type: str | None = None
 
 
 class Interleaving(Section):
@@ -204,7 +216,7 @@ class Dataset(Section):
     max_passes: Annotated[Count, Field(le=limits.PASSES)] = 20
     validation_split: NonNegative = 0
     tokenizer: dict[str, Any] | None = None
-    modal_to_text_transform: Component | None = None
+    modal_to_text_transform: Annotated[Component, default_type(USUAL_TRANSFORM)] | None = None
     input_columns: list[str] | None = None
     pad_token_id: Index | None = None
     eod_reset: bool | None = None
@@ -222,10 +234,11 @@ class Dataset(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_a_loader(cls, keys: Any) -> Any:
-        """Members that share no keys need no shared loader."""
+        """The loader that the members share has the type of the first of them, unless it names its own."""
         match keys:
-            case {"mix": [{"data_loader": {"type": str(first)}}, *_]} if keys.get("data_loader") is None:
-                return {**keys, "data_loader": {"type": first}}
+            case {"mix": [{"data_loader": {"type": str(first)}}, *_]}:
+                shared = keys.get("data_loader")
+                return {**keys, "data_loader": with_default_type({} if shared is None else shared, first)}
         return keys
 
     @field_validator("validation_split")
@@ -301,11 +314,6 @@ class Recipe(OperationKeys):
     swap_config: Swap = Swap()
     replan_to_fit: bool = False
     only_save_strategy: bool = False
-
-    @field_validator("processor", mode="before")
-    @classmethod
-    def _of_text(cls, keys: Any) -> Any:
-        return {"type": "TextProcessor"} | keys if isinstance(keys, dict) else keys
 
     @field_validator("predict_data", "accept_changes", mode="before")
     @classmethod

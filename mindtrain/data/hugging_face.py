@@ -130,6 +130,9 @@ class HFDataLoader(Loader):
         return of_that_split or files_for(self.files_key, folder, files)
 
     def _handler(self, component: Component, key: str) -> Handler:
+        if not component.type:
+            known = ", ".join([registry.choices("handler"), *TABLE_METHODS])
+            raise InputError(f"{key}.type: this key is required. Choose from: {known}.")
         if component.type in TABLE_METHODS:
             seeded = {"seed": self.source.seed} if component.type == "shuffle" else {}
             options = parse(_Method, component.model_dump(), key).model_dump(exclude={"type"}, exclude_none=True)

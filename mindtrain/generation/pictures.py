@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindtrain import registry
-from mindtrain.config.schema import Component, parse
+from mindtrain.config.schema import Component, parse, with_default_type
 from mindtrain.data.tokenizers.processor import TEMPLATE_KEY
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.rows import Prompts
@@ -28,7 +28,7 @@ class Pictures:
         section, saved = job.recipe.train_dataset, job.saved_tokenizer
         transform = section.modal_to_text_transform if section else None
         named = transform.options.get("model_transform_template") if transform else None
-        keys = named or {"type": job.choice.config.image_processor}
+        keys = with_default_type(named or {}, job.choice.config.image_processor)
         own = prompt_template(job)
         template, key = (own, TEMPLATE_KEY) if own else (parse(Component, keys, _KEY), _KEY)
         folder = str(saved or job.recipe.pretrained_model_dir)

@@ -144,7 +144,8 @@ def _config_class(written: dict[str, Any], published: dict[str, Any], folder: st
         return registry.lookup("config", str(type_name or model_type), f"{SETTINGS_KEY}.type")
     if "model_type" not in published:
         raise InputError(
-            f"{SETTINGS_KEY}.type: give a type, or a pretrained_model_dir whose config.json has a model_type."
+            f"{SETTINGS_KEY}.type: give a type, or a pretrained_model_dir whose config.json has a model_type. "
+            f"Choose from: {registry.choices('config')}."
         )
     return registry.lookup(
         "config", str(published["model_type"]), f"pretrained_model_dir: model_type in {folder}/config.json"

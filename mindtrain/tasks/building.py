@@ -37,12 +37,14 @@ _DTYPE_KEYS = {
 
 
 def task_section(asked: Component | None, model_class: type[Model]) -> Component:
-    """Return the recipe's `task`, or else the one that follows from the model."""
+    """Return the recipe's `task`. Unless it names a type, it has the one that follows from the model."""
     fixed = model_class.fixed_task
     if asked is None:
         return Component(type=fixed or _USUAL_TASK)
     if has_own_loss(model_class):
         raise InputError(f"task: {model_class.__name__} computes its own loss in `construct`, so it takes no task.")
+    if not asked.type:
+        return asked.model_copy(update={"type": fixed or _USUAL_TASK})
     if fixed and asked.type != fixed:
         raise InputError(
             f"task.type: it is {asked.type}, but {model_class.__name__} is for {fixed}. "
@@ -52,7 +54,15 @@ def task_section(asked: Component | None, model_class: type[Model]) -> Component
 
 
 def choose_task(asked: Component | None, model_class: type[Model]) -> Task:
-    task = registry.build("task", task_section(asked, model_class), "task").for_model(model_class)
+    section = task_section(asked, model_class)
+    try:
+        task = registry.build("task", section, "task").for_model(model_class)
+    except InputError as error:
+        if asked is None or asked.type or model_class.fixed_task:
+            raise
+        # The keys were most likely meant for another task.
+        implied = f"task.type: it is not given, so it is {section.type}. Choose from: {registry.choices('task')}."
+        raise InputError(*error.problems, implied) from None
     if problems := list(task_problems(task)):
         raise InputError(*problems)
     return task

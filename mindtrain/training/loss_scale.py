@@ -1,10 +1,11 @@
 """The loss scale, kept on the device so that steps can be queued without waiting for each other."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from mindtrain.config.schema import Count, Number, Positive, Section
 from mindtrain.kernels.each import copy_into
@@ -20,6 +21,16 @@ class DynamicScale(Section):
 class FixedScale(Section):
     type: Literal["FixedLossScaleUpdateCell"]
     loss_scale_value: Positive
+
+
+def _with_a_type(setting: Any) -> Any:
+    """`loss_scale_value` alone could mean either kind of scale, so neither is the default."""
+    if isinstance(setting, Mapping) and not setting.get("type"):
+        raise ValueError("should be a number, or have a type: DynamicLossScaleUpdateCell or FixedLossScaleUpdateCell")
+    return setting
+
+
+ScaleSetting = Annotated[DynamicScale | FixedScale | Positive, BeforeValidator(_with_a_type)]
 
 
 class LossScale(nn.Cell):

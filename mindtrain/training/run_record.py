@@ -12,6 +12,7 @@ from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
 from mindtrain.config.offload import OPTIMIZER_KEYS
 from mindtrain.config.sections import Recipe
 from mindtrain.data.templates.base import taught_with
+from mindtrain.tasks.building import task_section
 from mindtrain.tasks.counting import parameter_count, trainable_count, training_flops
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.state import State
@@ -28,19 +29,20 @@ def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
         pretrained_model_dir=str(Path(named).resolve()) if named and Path(named).is_dir() else named,
         published=choice.published,
         generation=choice.generation,
-        task=task_record(job.recipe),
+        task=task_record(job),
         special_ids=special_ids if tokenizer else {},
         end_token_ids=taught_with(tokenizer).get("end_token_ids", []),
         adaptation=job.meta_model.adaptation,
     )
 
 
-def task_record(recipe: Recipe) -> dict[str, Any] | None:
-    if recipe.task is None:
+def task_record(job: Job) -> dict[str, Any] | None:
+    if job.recipe.task is None:
         return None
-    name = registry.name_of("task", registry.lookup("task", recipe.task.type, "task.type"))
+    section = task_section(job.recipe.task, job.choice.model_class)
+    name = registry.name_of("task", registry.lookup("task", section.type, "task.type"))
     record = {"type": name}
-    for key, value in registry.options("task", recipe.task, "task").items():
+    for key, value in registry.options("task", section, "task").items():
         # A value that JSON cannot hold is left out, and an export then builds the task with that key's default.
         with contextlib.suppress(PydanticSerializationError):
             record[key] = to_jsonable_python(value, inf_nan_mode="strings")

@@ -22,7 +22,7 @@ from mindtrain.parallel.mesh import Mesh
 from mindtrain.registry import register
 from mindtrain.tasks.network import Network
 from mindtrain.training.gradients import MicroBatchGradients, PartitionedGradients, Tensors, running_sums
-from mindtrain.training.loss_scale import DynamicScale, FixedScale, LossScale
+from mindtrain.training.loss_scale import LossScale, ScaleSetting
 from mindtrain.training.model_state import StateUpdate
 from mindtrain.training.optimizers import Optimizer
 
@@ -139,7 +139,7 @@ class MFTrainOneStepCell(nn.Cell):
     def __init__(
         self,
         parts: StepParts,
-        scale_sense: DynamicScale | FixedScale | Positive = 1.0,
+        scale_sense: ScaleSetting = 1.0,
         use_clip_grad: bool = False,
         max_grad_norm: Positive = 1.0,
     ) -> None:

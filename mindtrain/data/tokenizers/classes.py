@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mindtrain import hub, registry
-from mindtrain.config.schema import Component
+from mindtrain.config.schema import Component, with_default_type
 from mindtrain.data.source import DataSource
 from mindtrain.data.tokenizers.folders import loadable
 from mindtrain.data.tokenizers.keys import chat_template_from, require_tokens
@@ -27,7 +27,7 @@ def tokenizer_from(
     """Build the tokenizer that `tokenizer_keys` chooses. `key` is where `own_keys` stand in the recipe."""
     keys = tokenizer_keys(own_keys, source)
     key = key if keys is own_keys else f"{source.key}.tokenizer"
-    maker = registry.build("tokenizer", Component(**{"type": default_type, **(keys or {})}), key, source=source)
+    maker = registry.build("tokenizer", Component(**with_default_type(keys or {}, default_type)), key, source=source)
     return WithNewTokens(maker, source.new_tokens, key) if source.new_tokens else maker
 
 

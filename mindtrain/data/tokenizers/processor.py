@@ -1,9 +1,9 @@
 """The recipe's `processor` section, which names the tokenizer for prompts."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from mindtrain import registry
-from mindtrain.config.schema import Component
+from mindtrain.config.schema import Component, default_type
 
 TEMPLATE_KEY = "processor.model_transform_template"
 
@@ -29,7 +29,9 @@ class BaseXModalToTextProcessor(TextProcessor):
     """Also says how the pictures of prompts are prepared."""
 
     def __init__(
-        self, tokenizer: dict[str, Any] | None = None, model_transform_template: Component | None = None
+        self,
+        tokenizer: dict[str, Any] | None = None,
+        model_transform_template: Annotated[Component, default_type("MllamaProcessor")] | None = None,
     ) -> None:
         super().__init__(tokenizer)
         if model_transform_template:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, Count
+from mindtrain.config.sections import USUAL_TRANSFORM
 from mindtrain.data.conversations.reading import Reader, Reading
 from mindtrain.data.fields import BadRecord, Dropped
 from mindtrain.data.files.file_options import FileOptions
@@ -93,7 +94,7 @@ class BaseMultiModalDataLoader(Loader):
         self.file_key = "dataset_dir" if dataset_dir else "annotation_file"
         self.file = Path(dataset_dir or annotation_file).expanduser()
         self.image_dir = Path(image_dir).expanduser() if image_dir else None
-        transform = source.section.modal_to_text_transform or Component(type="BaseXModalToTextTransform")
+        transform = source.section.modal_to_text_transform or Component(type=USUAL_TRANSFORM)
         built = registry.build("transform", transform, f"{source.key}.modal_to_text_transform", source=source)
         self.processor: MllamaProcessor = built.processor
         self.seq_length = built.max_length
