@@ -42,9 +42,13 @@ Modules = Annotated[list[Text] | str, BeforeValidator(_without_commas)]
 
 class Lora(Section):
     lora_rank: Annotated[Count, Field(le=limits.LORA_RANK)] = 8
+    """The rank of the two small matrices that LoRA adds to each target."""
     lora_alpha: Positive = 16
+    """An adapter's result is multiplied by this over the rank."""
     lora_dropout: Annotated[NonNegative, Field(lt=1)] = 0
+    """The dropout rate on an adapter's input."""
     use_rslora: bool = False
+    """Divides `lora_alpha` by the square root of the rank, and not by the rank."""
 
     @property
     def scale(self) -> float:
@@ -55,10 +59,15 @@ class PetConfig(Lora):
     spellings: ClassVar[dict[str, str]] = {"r": "lora_rank", "exclude_layers": "exclude_modules"}
 
     pet_type: Literal["lora"] = "lora"
+    """The kind of adapter."""
     target_modules: Modules = ALL_LINEAR
+    """The modules to adapt: `all-linear`, a list of the ends of their names, or one regular expression."""
     exclude_modules: Modules = []
+    """The modules to leave out of those, written in the same way."""
     modules_to_save: Annotated[list[Text], BeforeValidator(_as_list), BeforeValidator(_without_commas)] = []
+    """The ends of the names of modules that train whole, such as `lm_head`."""
     adapter_dir: str = ""
+    """A PEFT folder or hub name to start from, which also gives the keys above."""
 
     @field_validator("target_modules", "exclude_modules")
     @classmethod

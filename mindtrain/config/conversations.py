@@ -24,8 +24,11 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 class ConversationKeys(Section):
     ignore_fields: list[str] = []
+    """The fields of records or of messages that are not read."""
     special_tokens_in_text: Literal["refuse", "token", "text"] = "refuse"
+    """Whether a special token in the data is refused, read as that `token`, or read as plain `text`."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Options for the chat template, such as `enable_thinking`. A record's own options win."""
     template_date: datetime.date = datetime.date(2024, 7, 26)
     """The date that a chat template gets as today's.
 

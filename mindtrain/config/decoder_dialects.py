@@ -57,20 +57,32 @@ class Translated(Section):
     """The keys that take effect through others."""
 
     multiple_of: Count | None = None
+    """With no `intermediate_size`, that is 8/3 of `hidden_size`, rounded up to a multiple of this (or of 256)."""
     ffn_dim_multiplier: Positive | None = None
+    """Multiplies that width before the rounding, after 0.01 is added to it."""
     extend_method: Literal["PI", "NTK", "YARN", "LLAMA3", "DYNAMIC_NTK", "linear"] | None = None
+    """How RoPE is stretched by `scaling_factor`. `NTK` multiplies `rope_theta`; the others set `rope_scaling`."""
     scaling_factor: Positive | dict[str, Any] | None = None
+    """The factor of that stretch, or a mapping with the keys of `rope_scaling`."""
     position_embedding_type: Literal["rope", "partial_rope", "yarn", "llama3"] | None = None
+    """`yarn` and `llama3` choose that RoPE scaling. The other two change nothing."""
     max_position_embedding: Count | None = None
+    """The length that the model was trained on, which only `extend_method: DYNAMIC_NTK` reads."""
     add_bias_linear: bool | None = None
+    """Gives a bias to the projections of attention and of dense MLPs."""
     untie_embeddings_and_output_weights: bool | None = None
+    """The opposite of `tie_word_embeddings`."""
     residual_dtype: Dtype | None = None
+    """`float32` sets `fp32_residual_connection`. With any other, the residual stream is in `compute_dtype`."""
 
 
 class ChatGlmKeys(Section):
     multi_query_attention: bool = True
+    """False leaves `multi_query_group_num` unused."""
     multi_query_group_num: Count | None = None
+    """Sets `num_key_value_heads`."""
     rope_ratio: Positive | None = None
+    """Sets `rope_theta` to 10,000 times this."""
 
 
 def from_chatglm(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,9 @@ class Member(Section):
     model_config = ConfigDict(extra="allow")
 
     weight: Annotated[Number, Field(ge=1e-9, le=1e15)] | None = None
+    """The member's share of the rows, relative to the others'. With no weights, shares follow the members' sizes."""
     data_loader: dict[str, Any] = {}
+    """The member's loader keys, which are merged over those of its section."""
 
     def reads_the_data_of(self, shared: Component) -> bool:
         return self._has_type_of(shared) and not any(_paths_in(self.data_loader))

@@ -23,30 +23,49 @@ _CONVERTED = {"capacity_factor", "use_gmm", "enable_sdrop", "use_gating_sigmoid"
 
 class OlderMoeKeys(Section):
     expert_num: Count = 1
+    """The experts in a layer. With 1, the rest of this section is unused."""
     num_experts_chosen: Count | None = None
+    """The experts that each token goes to, as `num_experts_per_tok`."""
     moe_intermediate_size: Count | None = None
+    """The width of each expert."""
     first_k_dense_replace: Index | None = None
+    """How many layers, from the first, have a dense MLP in place of experts."""
     shared_expert_num: NonNegative | None = None
+    """The width of the MLP that every token also goes to, counted in experts, as `n_shared_experts`."""
     use_shared_expert_gating: bool | None = None
+    """Multiplies the shared expert's result by a learned gate."""
     use_gating_sigmoid: bool | None = None
+    """Scores the experts by a sigmoid, and not by a softmax, as `scoring_func`."""
     router_dense_type: Dtype | None = None
+    """The dtype of the router's matmul."""
     n_group: Count | None = None
+    """The number of equal groups that the experts form."""
     topk_group: Count | None = None
+    """How many of the best groups a token may choose its experts from."""
     topk_method: Literal["noaux_tc", "group_limited_greedy", "greedy"] | None = None
+    """How a group is judged, as by the model's key of this name."""
     norm_topk_prob: bool | None = None
+    """Divides the weights of a token's chosen experts by their sum."""
     routed_scaling_factor: Positive | None = None
+    """Multiplies the weights of a token's chosen experts."""
     balance_via_topk_bias: bool | None = None
+    """Evens the load by a bias on each expert's score, as `moe_router_enable_expert_bias`."""
     topk_bias_update_rate: NonNegative | None = None
+    """How far that bias moves after each update, as `moe_router_bias_update_rate`."""
     capacity_factor: Number | None = None
-    """With 0 or less, nothing is dropped."""
+    """An expert keeps at most this times its fair share of a row's tokens. With 0 or less, nothing is dropped."""
     use_gmm: bool = False
-    """MindFormers' grouped matmul drops nothing, whatever the capacity."""
+    """True drops no token whatever `capacity_factor` is, as MindFormers' grouped matmul does."""
     enable_sdrop: bool | None = None
+    """A full expert drops its latest tokens, and not those with the lowest weights."""
     aux_loss_factor: NonNegative | None = None
+    """The weight of the load-balancing loss, as `moe_aux_loss_coeff`."""
     aux_loss_types: list[Literal["expert"]] | None = None
+    """The balancing losses that `aux_loss_factors` weighs."""
     aux_loss_factors: list[NonNegative] | None = None
-    """It wins over `aux_loss_factor`."""
+    """The weight of each of `aux_loss_types`. It wins over `aux_loss_factor`."""
     z_loss_factor: NonNegative | None = None
+    """The weight of the router's z-loss, as `moe_z_loss_coeff`."""
 
     @model_validator(mode="after")
     def _each_loss_has_a_factor(self) -> "OlderMoeKeys":

@@ -22,41 +22,68 @@ def checked_address(text: str) -> str:
 
 class TensorBoard(Section):
     enabled: bool = True
+    """Writes the metrics as TensorBoard events."""
     tensorboard_dir: str = ""
+    """The folder for the events. Unset, it is `tensorboard` in `output_dir`."""
     tensorboard_queue_size: Count = 10
+    """The events that may wait in memory to be written."""
     log_loss_scale_to_tensorboard: bool = True
+    """Includes the loss scale."""
     log_timers_to_tensorboard: bool = True
+    """Includes the step's time and the rates that follow from it."""
     log_expert_load_to_tensorboard: bool = True
+    """Includes the experts' load."""
 
 
 class OperationKeys(Section):
     spellings: ClassVar[dict[str, str]] = TOP_LEVEL_SPELLINGS
 
     profile: bool = False
+    """Records some steps with MindSpore's profiler."""
     profile_start_step: Integer = 1
+    """The first step to record, counted from 1."""
     profile_stop_step: Integer = 10
+    """The last step to record."""
     init_start_profile: bool = False
+    """Also records compiling and loading, if `profile_start_step` is 1."""
     profile_communication: bool = False
+    """On Ascend, raises `profile_level` to at least 1, which has the collectives' times."""
     profile_memory: bool = False
+    """Also records memory allocations."""
     profile_rank_ids: list[Index] = []
+    """The ranks that record. Unset, all do, unless `profile_pipeline` picks some."""
     profile_pipeline: bool = False
+    """Has the first rank of each pipeline stage record, besides those in `profile_rank_ids`."""
     profile_output: str = ""
+    """The folder that gets the `profile` folder. Unset, it is `output_dir`."""
     profile_level: Annotated[Index, Field(le=2)] = 1
+    """On Ascend, how much is recorded: 0 has the kernels' times, and 1 and 2 add collectives and more detail."""
     with_stack: bool = False
+    """Also records Python's call stacks."""
     data_simplification: bool = True
+    """On Ascend, has the profiler delete its intermediate files after analysing them."""
     mstx: bool = False
+    """On Ascend, also records the marks that code sets with MindSpore's `mstx` interface."""
 
     tensorboard: Annotated[TensorBoard, BeforeValidator(lambda on: {"enabled": on} if isinstance(on, bool) else on)] = (
         TensorBoard()
     )
+    """What is written for TensorBoard. `tensorboard: False` writes nothing."""
     tensorboard_dir: str = ""
+    """Stands in for `tensorboard.tensorboard_dir` when that is not set."""
     peak_tflops: Positive | None = None
+    """One device's peak rate in TFLOP/s, for reporting utilisation. Unset, it is the chip's, or is timed on a CPU."""
 
     data_url: str = ""
+    """A folder, or an address in OBS (Huawei Cloud's object storage), where the recipe's data paths are looked up."""
     train_url: str = ""
+    """A folder that becomes `output_dir`, or an OBS address that `output_dir` is uploaded to."""
     remote_save_url: str = ""
+    """An OBS address to upload `output_dir` to, if `train_url` is not one."""
     download_dir: str = ""
+    """Where downloads from OBS are kept. Unset, `/cache/mindtrain` on ModelArts, or `~/.cache/mindtrain/obs`."""
     obs_time_out: Positive = 300
+    """For how many seconds a failing request to OBS is tried again."""
 
     @property
     def tensorboard_folder(self) -> str:

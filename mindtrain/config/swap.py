@@ -38,7 +38,9 @@ def _parts_matching(pattern: str) -> list[str]:
 
 class LayerSwap(Section):
     layers: _Layers = True
+    """The layers that this entry is for: True for all, or their numbers in the whole model, from 0."""
     backward_prefetch: _Prefetch | None = None
+    """How many operators before its use a tensor starts back to the card. Unset, it is `default_prefetch`."""
 
     @property
     def parts(self) -> list[str]:
@@ -50,6 +52,7 @@ class LayerSwap(Section):
 
 class OpSwap(LayerSwap):
     op_name: Annotated[list[str], BeforeValidator(_as_list)]
+    """Regular expressions that choose among the parts `attention`, `mlp`, `attention_norm` and `mlp_norm`."""
 
     @field_validator("op_name")
     @classmethod
@@ -70,9 +73,13 @@ class OpSwap(LayerSwap):
 
 class Swap(Section):
     swap: bool = False
+    """Turns the offload on. With neither list below, it takes every layer's attention."""
     default_prefetch: _Prefetch = 1
+    """The `backward_prefetch` of an entry that has none. More hides more of the copy, and takes more memory."""
     layer_swap: Annotated[list[LayerSwap], BeforeValidator(_as_list)] = []
+    """The whole layers to offload."""
     op_swap: Annotated[list[OpSwap], BeforeValidator(_as_list)] = []
+    """The parts of layers to offload."""
 
     def parts_of(self, layer: int) -> dict[str, int]:
         """Return the offloaded parts of a layer, each with its prefetch. Of two that overlap, the later one holds."""

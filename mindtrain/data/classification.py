@@ -48,7 +48,11 @@ class _Question(NamedTuple):
 
 @registry.register("dataset")
 class PromptClassificationDataset:
-    """A record has `prompt`, `choices` and `label`; or, tokenised, `input_ids`, `attention_mask` and `labels`."""
+    """A record has `prompt`, `choices` and `label`; or, tokenised, `input_ids`, `attention_mask` and `labels`.
+
+    Args:
+        num_labels: The choices that each question has. Unset, it is the model's `num_labels`.
+    """
 
     columns = ChoiceBatch._fields
 

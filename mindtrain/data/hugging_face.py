@@ -56,6 +56,22 @@ def _has_dataset_card(folder: Path) -> bool:
 
 @registry.register("loader", "HFDataLoader", "CommonDataLoader")
 class HFDataLoader(Loader):
+    """Its keys for finding the data are those of `datasets.load_dataset`.
+
+    Args:
+        load_func: The function of the `datasets` library that reads `path`. `load_from_disk` is for a saved dataset.
+        path: A format (`json`, `csv`, `parquet`, `arrow`, `text` or `xlsx`), a folder, or a hub dataset's name.
+        data_files: The files or patterns to read, or a mapping from each split's name to those.
+        split: The split to read, with any slice, such as `train[:10%]`.
+        name: The configuration of a hub dataset that has several.
+        data_dir: The subfolder of the dataset to read.
+        revision: The branch, tag or commit of a hub dataset.
+        cache_dir: The folder where the `datasets` library keeps what it downloads and converts.
+        dataset_path: Stands for `path`, and wins over it.
+        handler: The [handlers](#handlers) that the records pass through, in order. Methods of `datasets`, such as
+            `take` and `rename_column`, are handlers too.
+    """
+
     def __init__(
         self,
         source: DataSource,

@@ -22,6 +22,15 @@ from mindtrain.registry import register
 
 @register("handler")
 class AlpacaInstructDataHandler:
+    """Words each record by a template, tokenises it, and marks the tokens that are taught.
+
+    Args:
+        seq_length: The most tokens in a sample; a longer one is cut. Unset, it is the model's.
+        template: How a record is worded: by MindFormers' `alpaca` prompt, by the tokenizer's `chat` template, as it
+            stands (`none`), or in MindRLHF's words for `reward` pairs.
+        tokenizer: The [tokenizer](#tokenizers). Unset, it is that of the dataset section.
+    """
+
     def __init__(
         self,
         source: DataSource,

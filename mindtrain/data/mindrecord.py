@@ -99,6 +99,13 @@ def is_mindrecord(path: Path) -> bool:
 
 @register("loader")
 class MindDataset(Loader):
+    """Reads tokenised rows from MindRecord files, MindSpore's own format for data.
+
+    Args:
+        dataset_files: The MindRecord files or folders to read. A single file brings the shards that were written with
+            it.
+    """
+
     same_length = True
 
     def __init__(

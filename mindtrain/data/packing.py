@@ -109,7 +109,13 @@ def _as_rows(columns: Block, sizes: np.ndarray) -> Table:
 
 @register("handler")
 class PackingHandler:
-    """`pack` and `best_fit` keep samples whole and pad the rest of a row; `truncate` cuts them to fill every row."""
+    """Puts several samples in each row.
+
+    Args:
+        seq_length: The tokens in a packed row. Unset, it is the model's.
+        pack_strategy: `pack` adds whole samples in order, `best_fit` reorders them to leave less padding, and
+            `truncate` cuts them to fill every row.
+    """
 
     packs = True
 

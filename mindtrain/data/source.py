@@ -58,7 +58,19 @@ class Records(Protocol):
 
 
 class Loader:
-    """The base class of every loader. Its constructor only checks keys, and `load` reads the data."""
+    """The base class of every loader. Its constructor only checks keys, and `load` reads the data.
+
+    These keys mean the same in every loader that takes them.
+
+    Args:
+        dataset_dir: The path of the data, which `--train_dataset_dir` and `--eval_dataset_dir` set. It wins over the
+            loader's other paths.
+        shuffle: Takes the training rows in a new random order each epoch.
+        num_samples: Uses only the first so many records or rows, counted after any handlers.
+        encoding: The encoding of text files that are not Unicode, such as `gbk`.
+        columns: Maps a field, such as `instruction`, to the column that holds it in the files.
+        sheet: The sheet to read from a workbook.
+    """
 
     shuffle = True
     seq_length: int | None = None

@@ -24,15 +24,25 @@ class RopeScaling(Section):
     spellings: ClassVar[dict[str, str]] = {"type": "rope_type"}
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    """The method. `default` and `dynamic` stretch nothing, and `dynamic` refuses rows past the original length."""
     factor: Positive = 1.0
+    """How many times the positions are stretched."""
     original_max_position_embeddings: Count | None = None
+    """The length, in tokens, that the model was pretrained on."""
     low_freq_factor: Positive = 1.0
+    """In `llama3`, a frequency with fewer turns than this over the original length is stretched in full."""
     high_freq_factor: Positive = 4.0
+    """In `llama3`, a frequency with more turns than this over the original length is not stretched."""
     beta_fast: Positive = 32.0
+    """In `yarn`, a frequency with more turns than this over the original length is not stretched."""
     beta_slow: Positive = 1.0
+    """In `yarn`, a frequency with fewer turns than this over the original length is stretched in full."""
     attention_factor: Positive | None = None
+    """In `yarn`, multiplies the rotated channels of q and k. Unset, it follows from `factor`."""
     mscale: NonNegative | None = None
+    """In `yarn`, weighs the correction that `attention_factor` defaults to. It acts only with `mscale_all_dim`."""
     mscale_all_dim: NonNegative | None = None
+    """Weighs the correction that the one of `mscale` is divided by. In DeepSeek-V3 it also scales the scores."""
 
     @model_validator(mode="after")
     def _has_original_length(self) -> "RopeScaling":

@@ -18,7 +18,12 @@ _CMRC_TOKEN = re.compile(rf"{_LETTERS}(?:[.']{_LETTERS})*|\S")
 
 @register("metric")
 class EmF1Metric(AnswerMetric):
-    """With `first_line_only`, the rest of an answer is left out, as a base model goes on to invent questions."""
+    """The exact match and the F1 of each answer against its references.
+
+    Args:
+        rules: The benchmark whose way of comparing answers is used: CMRC 2018 for Chinese, or SQuAD for English.
+        first_line_only: Scores only an answer's first line, since a base model goes on to invent questions.
+    """
 
     def __init__(self, rules: Literal["cmrc", "squad"] = "cmrc", first_line_only: bool = True) -> None:
         self.compare = _by_cmrc if rules == "cmrc" else _by_squad

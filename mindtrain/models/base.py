@@ -50,24 +50,43 @@ class ModelConfig(GenerationKeys):
     """For a model that takes images, the registered template that prepares them if the recipe names none."""
 
     vocab_size: Count
+    """The number of tokens in the vocabulary."""
     num_hidden_layers: Count
+    """The number of transformer layers."""
     seq_length: Count | None = None
+    """The tokens in a row. If the data's loader or handlers give it too, the two must agree."""
     ignore_token_id: Integer = IGNORED
+    """The label that marks, in tokenised data, a token that is not trained on."""
     initializer_range: NonNegative = 0.02
+    """The standard deviation of random starting weights."""
     checkpoint_name_or_path: str = ""
+    """The weights to start from, if `load_checkpoint` is empty."""
     ignore_tensors: list[re.Pattern[str]] = Field([], exclude=True)
-    """Tensors of imported files to do without. They are no part of the model, so a checkpoint does not record them."""
+    """Regular expressions for the names of tensors in imported files that are to be left unread.
+
+    They are no part of the model, so a checkpoint does not record them.
+    """
     offset: Integer | list[Integer] | list[list[Integer]] = 0
+    """The layers that each pipeline stage gets beyond an even share. A single number is for all but the last."""
     pp_interleave_num: Count | None = None
+    """The separate chunks of layers that each pipeline stage holds. More of them shorten the pipeline's idle time."""
     use_flash_attention: bool = True
+    """Uses Ascend's fused attention kernel where it applies. False computes the whole matrix of scores."""
 
     compute_dtype: Dtype = "bfloat16"
+    """The dtype of matmuls and activations. Weights are always updated in float32, and a CPU computes in it."""
     layernorm_compute_dtype: Dtype = "float32"
+    """The dtype of the norms' gains. The fused RMSNorm always computes in float32."""
     softmax_compute_dtype: Dtype = "float32"
+    """The dtype of attention's softmax, where flash attention is not used."""
     rotary_dtype: Dtype = "float32"
+    """The dtype in which rotary position embedding (RoPE) is applied."""
     router_dense_type: Dtype = "float32"
+    """The dtype of the router's matmul, in a mixture of experts."""
     embedding_init_type: Dtype = "float32"
+    """The dtype of the embedding tables on the device, and so of their gradients."""
     params_dtype: Dtype = "float32"
+    """The dtype of exported weights. It does not affect training."""
 
     @classmethod
     def from_nested(cls, published: dict[str, Any], written: dict[str, Any]) -> "ModelConfig | None":

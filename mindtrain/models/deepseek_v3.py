@@ -34,14 +34,18 @@ class DeepseekV3Config(LookaheadConfig):
     }  # fmt: skip
 
     q_lora_rank: Index = 1536
-    """With 0 or no value, the queries are projected straight from the hidden states."""
+    """The width that the queries are expanded from. With 0 or null, they come straight from the hidden states."""
     kv_lora_rank: Count = 512
+    """The width that the keys and values are expanded from."""
     qk_nope_head_dim: Count = 128
+    """The channels of each head of q and k that RoPE leaves as they are."""
     qk_rope_head_dim: Count = 64
+    """The channels of each head of q and k that RoPE rotates."""
     v_head_dim: Count = 128
+    """The width of each head of v."""
     rotary_interleaved: bool = True
     pad_v_heads: bool = False
-    """Whether flash attention is given v padded to the size of q, for a CANN that refuses a narrower one."""
+    """Pads v to the width of q for flash attention, in case the installed CANN refuses a narrower one."""
 
     @classmethod
     def respell(cls, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,13 @@ _ROUNDING = 1e-6
 
 
 class PreferenceTask(Task):
-    """A subclass writes `rewards` and `pair_losses`. Both are graph code."""
+    """A subclass writes `rewards` and `pair_losses`. Both are graph code.
+
+    Args:
+        sft_weight: The weight of a plain language-modelling loss on the chosen answer, which is added to the pair's
+            loss.
+        disable_dropout: Turns off all dropout, LoRA's included, which would put noise in the rewards.
+    """
 
     columns: ClassVar[tuple[str, ...]] = ("labels", "sequence_numbers", "answer_lengths", "pair_weights")
     dataset = "PreferenceDataset"
@@ -78,7 +84,15 @@ def _logistic_loss(margins: Tensor, label_smoothing: float) -> Tensor:
 
 @register("task", "dpo")
 class DirectPreference(PreferenceTask):
-    """Rafailov et al., 2023. `ipo` is from Azar et al., 2023, and `hinge` from Liu et al., 2023."""
+    """Rafailov et al., 2023. `ipo` is from Azar et al., 2023, and `hinge` from Liu et al., 2023.
+
+    Args:
+        beta: Scales the log-ratios to the reference model. A higher value keeps the model closer to that.
+        loss_type: The loss on a pair's margin: DPO's own `sigmoid`, IPO's squared loss, or a `hinge`.
+        label_smoothing: The probability that a pair's label is wrong. Only the `sigmoid` loss takes it.
+        reference_model: The reference's weights, in any form that `load_checkpoint` takes. Unset, they are those that
+            training starts from.
+    """
 
     columns = (*PreferenceTask.columns, "reference_log_probs")
 
@@ -117,7 +131,13 @@ class DirectPreference(PreferenceTask):
 
 @register("task", "simpo")
 class SimplePreference(PreferenceTask):
-    """Meng et al., 2024. A reward is the mean log-probability of a token, and must win by `gamma`."""
+    """Meng et al., 2024. It needs no reference model.
+
+    Args:
+        beta: Multiplies an answer's mean log-probability, to give its reward.
+        gamma: The margin by which the chosen answer's reward should win.
+        label_smoothing: The probability that a pair's label is wrong.
+    """
 
     def __init__(
         self,
@@ -139,7 +159,11 @@ class SimplePreference(PreferenceTask):
 
 @register("task", "orpo")
 class OddsRatioPreference(PreferenceTask):
-    """Hong et al., 2024: instruction tuning on the chosen answer, plus `beta` times a loss on the ratio of the odds."""
+    """Hong et al., 2024: instruction tuning on the chosen answer, plus a loss on the ratio of the odds.
+
+    Args:
+        beta: The weight of the odds-ratio loss, beside the language-modelling loss on the chosen answer.
+    """
 
     def __init__(self, beta: Positive = 0.1, disable_dropout: bool = True) -> None:
         super().__init__(Figure("odds_ratio_loss", beta), 1.0, disable_dropout)

@@ -37,7 +37,13 @@ class Scoring(Task):
 
 @register("task", "reward")
 class RewardModelling(Scoring):
-    """The Bradley-Terry loss, on the score at each side's last token."""
+    """The Bradley-Terry loss, on the score at each side's last token.
+
+    Args:
+        center_rewards_coefficient: The weight of a loss on the square of a pair's summed scores, which keeps them near
+            0.
+        disable_dropout: Turns off all dropout, LoRA's included. It has no effect on a `*RewardModel` class.
+    """
 
     columns = ("last_token_numbers", "pair_weights")
     dataset = "ScoredPairDataset"

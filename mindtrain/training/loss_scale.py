@@ -13,14 +13,20 @@ from mindtrain.kernels.each import copy_into
 
 class DynamicScale(Section):
     type: Literal["DynamicLossScaleUpdateCell"]
+    """A scale that falls when the gradients overflow, and rises again while they do not."""
     loss_scale_value: Annotated[Number, Field(ge=1)] = 2.0**32
+    """The scale that a dynamic one starts at."""
     scale_factor: Annotated[Number, Field(ge=1)] = 2.0
+    """What a dynamic scale is divided or multiplied by; 1 holds it."""
     scale_window: Count = 1000
+    """The steps in a row without an overflow after which a dynamic scale rises."""
 
 
 class FixedScale(Section):
     type: Literal["FixedLossScaleUpdateCell"]
+    """A scale that never changes."""
     loss_scale_value: Positive
+    """The value of a fixed scale."""
 
 
 def _with_a_type(setting: Any) -> Any:

@@ -136,6 +136,15 @@ class Update(nn.Cell):
 
 @register("wrapper", "MFTrainOneStepCell", "MFPipelineWithLossScaleCell")
 class MFTrainOneStepCell(nn.Cell):
+    """One training step: the gradients of its micro-batches, and then the update.
+
+    Args:
+        scale_sense: The loss scale, which keeps small float16 gradients from rounding to 0: a fixed number, or a
+            mapping whose `type` says whether it adapts.
+        use_clip_grad: Scales the gradients down whenever their global norm is above `max_grad_norm`.
+        max_grad_norm: The largest global norm that `use_clip_grad` lets through.
+    """
+
     def __init__(
         self,
         parts: StepParts,

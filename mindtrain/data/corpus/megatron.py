@@ -37,21 +37,37 @@ class MegatronKeys(Section):
     spellings: ClassVar[dict[str, str]] = MEGATRON_LOADER_SPELLINGS
 
     data_path: Paths = []
+    """Each dataset's path without `.bin` or `.idx`, after its weight. Paths with no weights are weighted by size."""
     train_data_path: Paths = []
+    """The training data alone, written as `data_path` is, in place of that and `split`."""
     valid_data_path: Paths = []
+    """The same for the `valid` phase."""
     test_data_path: Paths = []
+    """The same for the `test` phase."""
     split: Split = [1.0]
+    """The shares of each dataset's sequences, in file order, for the train, valid and test phases."""
     seq_length: Count | None = None
+    """The tokens in a row. Unset, it is the model's."""
     seed: Annotated[Index, Field(lt=2**32)] = 1234
+    """Fixes the order in which rows are drawn."""
     eod: Annotated[Integer, Field(ge=_NONE)] = _NONE
+    """The id of the token that ends a document; -1 leaves it to the section's `eod_id`."""
     pad: Annotated[Integer, Field(ge=_NONE)] = _NONE
+    """An id that is never trained on, unless it also ends documents; -1 is none."""
     eod_mask_loss: bool = False
+    """Turns on the section's `eod_mask_loss`."""
     reset_position_ids: bool = False
+    """Only checked: it needs `eod_reset`, because positions and attention restart together."""
     reset_attention_mask: bool = False
+    """Turns on the section's `eod_reset`."""
     create_compressed_eod_mask: bool = False
+    """Turns on the section's `eod_reset` too."""
     mmap_bin_files: bool = True
+    """Maps the `.bin` files into memory. False reads them with plain file calls."""
     add_extra_token_to_sequence: Literal[True] = True
+    """A row is always read with one more token, as its last target."""
     drop_last_partial_validation_sequence: Literal[True] = True
+    """Tokens that do not fill a last row are always dropped."""
 
 
 class _Blend:
@@ -78,6 +94,15 @@ class _Blend:
 
 @register("loader")
 class BlendedMegatronDatasetDataLoader(Loader):
+    """Draws rows from a weighted blend of tokenised corpora.
+
+    Args:
+        config: Which of Megatron's `.bin` and `.idx` files are read, and how.
+        datasets_type: The kind of Megatron dataset.
+        sizes: The rows in an epoch, for the train, valid and test phases. Unset, it is as many as the data holds.
+        phase: The part of the data to read. Unset, it is `train`, or in `eval_dataset` `valid` if there is such a part.
+    """
+
     same_length = is_running_text = True
 
     def __init__(

@@ -53,6 +53,18 @@ class _Rows:
 
 @register("loader")
 class TextCorpusDataLoader(Loader):
+    """Joins documents end to end, with a separator after each, and cuts them into full rows.
+
+    Args:
+        data_files: The files, folders or patterns that hold the text.
+        tokenizer: The [tokenizer](#tokenizers). Unset, it is that of the dataset section.
+        seq_length: The tokens in a row. Unset, it is the model's.
+        document: What a document is in plain text. Unset, it is a paragraph, and a file of lines with no blank one
+            between them is refused.
+        text_field: The field that holds a record's text. Each record is one document.
+        format: Whether the files are plain `text` or `records`. `auto` goes by a file's name and first characters.
+    """
+
     same_length = wrote_separators = True
 
     def __init__(

@@ -9,7 +9,11 @@ from mindtrain.registry import register
 
 @register("tokenizer", "BloomTokenizer", "BloomTokenizerFast")
 class BloomTokenizer(FamilyTokenizer):
-    """Its `vocab_file` is a tokenizer.json, whatever that file is called."""
+    """Its `vocab_file` is a tokenizer.json, whatever that file is called.
+
+    Args:
+        add_prefix_space: No space is ever put before a text.
+    """
 
     file_name = WHOLE_FILE
     usual_tokens = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}

@@ -61,6 +61,13 @@ class AutoTokenizer:
 
     Where transformers has no class for a family's tokenizer, the class that the family registers loads the folder.
     It does so by defining the static methods `is_saved_in(folder)` and `from_saved(folder, arguments)`.
+
+    Args:
+        pretrained_model_dir: The tokenizer's folder or hub name. Unset, it is the recipe's.
+        trust_remote_code: Lets the tokenizer run the Python code in its folder. Unset, the recipe's key decides.
+        padding_side: Rows are always padded on the right.
+        chat_template: A Jinja chat template, or a file of one, in place of the tokenizer's own.
+        eos_token: The token that ends a text, in place of the tokenizer's own. It must be in the vocabulary.
     """
 
     def __init__(

@@ -26,7 +26,24 @@ WHOLE_FILE = "tokenizer.json"
 
 
 class FamilyTokenizer(AutoTokenizer):
-    """Loads `tokenizer_file`, or else `vocab_file`, or else the tokenizer in `pretrained_model_dir`."""
+    """Loads `tokenizer_file`, or else `vocab_file`, or else the tokenizer in `pretrained_model_dir`.
+
+    Args:
+        vocab_file: The family's vocabulary file, such as `tokenizer.model`, or a folder that has it.
+        tokenizer_file: A `tokenizer.json`. It wins over `vocab_file`.
+        bos_token: The token that begins a text. It must be in the vocabulary.
+        unk_token: The token that stands for unknown text. It must be in the vocabulary.
+        pad_token: The tokenizer's padding token, which must be in the vocabulary. Rows are filled with `pad_token_id`.
+        add_bos_token: Starts each text with `bos_token`; a chat template decides that for itself. Unset, it is as the
+            family does.
+        add_eos_token: Has the saved tokenizer end each text with `eos_token`. A template ends its own answers either
+            way.
+        model_max_length: The longest text that the saved tokenizer states. Only `seq_length` limits a row.
+        errors: Bytes that are not valid UTF-8 are always decoded as a replacement character.
+        clean_up_tokenization_spaces: Spaces before punctuation are never removed in decoding.
+        split_special_tokens: Only False is accepted; `conversations.special_tokens_in_text` says how such tokens are
+            read.
+    """
 
     file_name: ClassVar[str]
     """The usual name of the family's `vocab_file`."""

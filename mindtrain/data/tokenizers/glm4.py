@@ -20,6 +20,12 @@ _SPECIAL_TOKENS = (
 
 @register("tokenizer")
 class ChatGLM4Tokenizer(FamilyTokenizer):
+    """Reads GLM-4's `tokenizer.model`.
+
+    Args:
+        mask_token: The mask token of the saved tokenizer. It must be in the vocabulary.
+    """
+
     file_name = "tokenizer.model"
     usual_tokens = {"eos_token": _END, "pad_token": _END}
     placeholders = {"unk_token": "<unk>", "pad_token": "<pad>"}

@@ -16,7 +16,13 @@ _SPACE = "\u2581"
 
 @register("tokenizer", "LlamaTokenizer", "LlamaTokenizerFast")
 class LlamaTokenizer(FamilyTokenizer):
-    """With `legacy`, the text after a special token starts with a space, as the whole text does."""
+    """Reads a SentencePiece `tokenizer.model`.
+
+    Args:
+        legacy: Starts the text after a special token with a space, as the whole text starts. Unset, it does.
+        add_prefix_space: Puts a space before a text. Unset, the SentencePiece model decides.
+        use_default_system_prompt: Llama 2's stock system prompt is never added.
+    """
 
     file_name = "tokenizer.model"
     usual_tokens = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}

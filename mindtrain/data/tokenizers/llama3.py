@@ -28,6 +28,16 @@ def with_reserved(named: dict[int, str], count: int) -> list[str]:
 
 @register("tokenizer")
 class Llama3Tokenizer(FamilyTokenizer):
+    """Reads Meta's `tokenizer.model`, and adds the special tokens after its last rank.
+
+    Args:
+        version: 3 or 3.1, which names three more special tokens and also serves later releases. Unset, it is 3.
+        special_tokens: The whole list of special tokens, in the order of their ids, in place of that of `version`.
+        num_reserved_special_tokens: How many special tokens follow the vocabulary, named and reserved together.
+        num_reserved_start_pos: MindFormers' key for where the reserved tokens start. Only its usual value is accepted.
+        special_tokens_used_num: MindFormers' count of the named special tokens. Only its usual value is accepted.
+    """
+
     file_name = "tokenizer.model"
     usual_tokens = {"bos_token": BEGIN, "eos_token": END, "pad_token": "<|reserved_special_token_0|>"}
     adds_bos = True

@@ -39,6 +39,18 @@ def spaced_words(text: str) -> str:
 
 @registry.register("tokenizer")
 class PanguAlphaTokenizer:
+    """Reads PanGu-alpha's `vocab.model`. Any token that a key names must be in it.
+
+    Args:
+        vocab_file: The `vocab.model`, or its folder. Unset, it is in `pretrained_model_dir`.
+        eos_token: The token that ends a text.
+        bos_token: The token that begins a text.
+        unk_token: The token that stands for unknown text.
+        pad_token: The tokenizer's padding token.
+        add_bos_token: Has the tokenizer start each text with `bos_token`.
+        add_eos_token: Has the tokenizer end each text with `eos_token`.
+    """
+
     def __init__(
         self,
         source: DataSource,

@@ -18,7 +18,11 @@ TEMPLATE_KEY = "processor.model_transform_template"
     "Qwen2Processor",
 )
 class TextProcessor:
-    """Names the tokenizer for prompts. A dataset of text that names no tokenizer uses this one too."""
+    """Names the tokenizer for prompts.
+
+    Args:
+        tokenizer: The [tokenizer](#tokenizers) for prompts, and for a dataset that names none.
+    """
 
     def __init__(self, tokenizer: dict[str, Any] | None = None) -> None:
         self.tokenizer_keys = tokenizer
@@ -26,7 +30,12 @@ class TextProcessor:
 
 @registry.register("processor")
 class BaseXModalToTextProcessor(TextProcessor):
-    """Also says how the pictures of prompts are prepared."""
+    """Also says how the pictures of prompts are prepared.
+
+    Args:
+        model_transform_template: The [template](#templates) that prepares the images of prompts. Unset, it is that of
+            the training data.
+    """
 
     def __init__(
         self,

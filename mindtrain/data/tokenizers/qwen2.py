@@ -27,7 +27,13 @@ _ADDED_BY_VERSION = {2: 3, 2.5: 22, 3: 26}
 
 @register("tokenizer", "Qwen2Tokenizer", "Qwen2TokenizerFast")
 class Qwen2Tokenizer(FamilyTokenizer):
-    """With no `version`, the added tokens are those of a tokenizer_config.json beside the files, or else Qwen2.5's."""
+    """Reads `vocab.json` and `merges.txt`, and adds the special tokens.
+
+    Args:
+        merges_file: The file of BPE merges. Unset, it is the `merges.txt` beside `vocab_file`.
+        version: 2, 2.5 or 3: the Qwen whose special tokens are added. Unset, they are those of a
+            `tokenizer_config.json` beside the files, or else those of 2.5.
+    """
 
     file_name = "vocab.json"
     usual_tokens = {"eos_token": _END, "pad_token": _END}

@@ -43,6 +43,13 @@ def require_vision_model(source: DataSource, key: str) -> None:
 
 @registry.register("transform")
 class BaseXModalToTextTransform:
+    """Says how records with images become rows.
+
+    Args:
+        max_length: The tokens in a row. Unset, it is the model's `seq_length`, with which it must agree.
+        model_transform_template: The [template](#templates) that prepares the images.
+    """
+
     def __init__(
         self,
         source: DataSource,
@@ -70,7 +77,14 @@ class RecordImages(NamedTuple):
 
 @registry.register("loader")
 class BaseMultiModalDataLoader(Loader):
-    """A relative image path starts from `image_dir`; or else from the annotation file, or the working folder."""
+    """Conversations about images.
+
+    Args:
+        annotation_file: The file of records, each with a conversation and the paths of its images.
+        image_dir: The folder that relative image paths start from. Unset, it is the annotation file's or the working
+            folder.
+        text_only: Accepts a file in which no record has an image, and refuses any other.
+    """
 
     def __init__(
         self,

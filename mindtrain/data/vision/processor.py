@@ -36,9 +36,19 @@ class ImageColumns(NamedTuple):
 
 @registry.register("template")
 class MllamaProcessor:
-    """`model` is an MllamaConfig, whose vision tower sets the tiles' size and grids.
+    """Cuts images into tiles, and normalises them.
 
-    `found_at` is this section's key, for errors.
+    Args:
+        model: An MllamaConfig, whose vision tower sets the tiles' size and grids.
+        found_at: This section's key, for errors.
+        pretrained_model_dir: The folder whose preprocessor_config.json gives the mean and the deviation.
+        mode: Only checked: a dataset refuses `predict`.
+        image_size: Only checked: it must be the vision tower's `image_size`.
+        image_mean: The red, green and blue means that are taken from pixels of 0 to 1. Unset, they are the pretrained
+            folder's, or else the released model's.
+        image_std: The three standard deviations that the pixels are then divided by, with the same defaults.
+        max_num_images: The most images that a record may have. Unset, rows have room for the record that has most.
+        max_image_tiles: Only checked: it must be the vision tower's `max_num_tiles`.
     """
 
     def __init__(

@@ -17,7 +17,13 @@ SPECIAL_TOKENS = (*with_reserved(NAMED_IN_3_1 | {5: "<|step_id|>"}, 256), IMAGE)
 
 @registry.register("tokenizer")
 class MllamaTokenizer(FamilyTokenizer):
-    """The keys that count reserved tokens are fixed, because any other value would move the image token."""
+    """The keys that count reserved tokens are fixed, because any other value would move the image token.
+
+    Args:
+        num_reserved_special_tokens: How many special tokens come before the image token.
+        num_reserved_start_pos: MindFormers' key for where the reserved tokens start. Only its usual value is accepted.
+        special_tokens_used_num: MindFormers' count of the named special tokens. Only its usual value is accepted.
+    """
 
     file_name = "tokenizer.model"
     usual_tokens = {"bos_token": BEGIN, "eos_token": END_OF_TURN, "pad_token": PAD}

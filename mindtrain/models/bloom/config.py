@@ -19,7 +19,9 @@ class BloomConfig(GptConfig):
     dropout_keys: ClassVar[tuple[str, ...]] = ("hidden_dropout_rate", "attention_dropout_rate")
 
     hidden_dropout_rate: DropoutRate = 0.0
+    """The dropout rate on the results of attention and of the MLP."""
     attention_dropout_rate: DropoutRate = 0.0
+    """The dropout rate on attention's probabilities."""
 
     @classmethod
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:

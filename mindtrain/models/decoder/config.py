@@ -39,36 +39,62 @@ class DecoderConfig(ModelConfig):
     """By model_type, what transformers takes for a key that config.json leaves out, where we take something else."""
 
     hidden_size: Count
+    """The width of the hidden states."""
     intermediate_size: Count
+    """The width of a dense MLP."""
     num_attention_heads: Count
+    """The number of query heads."""
     num_key_value_heads: Count | None = None
+    """The number of key and value heads, which groups of query heads share. Unset, each query head has its own."""
     head_dim: Count | None = None
+    """The width of a head. Unset, it is `hidden_size` over `num_attention_heads`."""
     hidden_act: Literal["silu", "swiglu"] = "silu"
+    """The MLP's activation. Both names mean a gated SiLU."""
     gated_linear_unit: bool = True
+    """Only True is accepted, because these MLPs are always gated."""
     rms_norm_eps: Positive = 1e-6
+    """The epsilon of every RMSNorm."""
     rope_theta: Positive = 10000.0
+    """The base of RoPE's frequencies."""
     rope_scaling: RopeScaling = RopeScaling()
+    """How RoPE is stretched to texts longer than those of pretraining."""
     partial_rotary_factor: Annotated[Fraction, Field(gt=0)] = 1.0
+    """The share of each head's channels that RoPE rotates."""
     rotary_interleaved: bool = False
+    """RoPE pairs each channel with its neighbour, and not with the one half the rotated width away."""
     attention_bias: bool = False
+    """Gives the projections of q, k and v a bias."""
     attn_proj_has_bias: bool | None = None
-    """Whether attention's output projection has a bias. Unset, it has one if q, k and v do."""
+    """Gives attention's output projection a bias. Unset, it has one if q, k and v do."""
     mlp_bias: bool = False
+    """Gives the projections of dense MLPs a bias."""
     use_qk_norm: bool = False
+    """Applies an RMSNorm to each head of q and k."""
     sandwich_norm: bool = False
-    """Whether the results of attention and of the MLP are normalised too, before they join the residual stream."""
+    """Also normalises the results of attention and of the MLP, before they join the residual stream."""
     attention_dropout: DropoutRate = 0.0
+    """The dropout rate on attention's probabilities."""
     hidden_dropout: DropoutRate = 0.0
+    """The dropout rate on the results of attention and of the MLP."""
     fp32_residual_connection: bool = False
+    """Keeps the residual stream in float32, and not in `compute_dtype`."""
     tie_word_embeddings: bool = False
+    """Uses the embedding table as the output head too."""
     use_sliding_window: bool = False
+    """Turns on `sliding_window`."""
     sliding_window: Count | None = None
+    """The most tokens that a token attends to, itself included. Unset, there is no window."""
     max_window_layers: Index = 0
     """How many layers, from the first, have no window."""
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    # How MindFormers ordered the rows of its fused weights. The names and shapes are the same either way.
+    """Says for each layer whether it has the window, in place of `max_window_layers`."""
     use_contiguous_weight_layout_attention: bool = False
+    """Whether imported MindFormers weights hold q, k and v one after another, and not grouped by KV head.
+
+    This key and the next exist because the names and shapes are the same either way.
+    """
     use_interleaved_weight_layout_mlp: bool = True
+    """Whether imported MindFormers weights alternate the rows of the gate and up projections."""
 
     @classmethod
     def from_recipe(cls, written: dict[str, Any], published: dict[str, Any]) -> dict[str, Any]:

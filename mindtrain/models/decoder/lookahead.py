@@ -40,7 +40,9 @@ class LookaheadConfig(MoeConfig):
     n_shared_experts: NonNegative = 1
     router_aux_loss_coef: NonNegative = 0.0001
     num_nextn_predict_layers: Annotated[Index, Field(le=limits.LAYERS)] = 0
+    """The extra layers that each learn to predict one token further ahead. Only a recipe can turn them on."""
     mtp_loss_factor: NonNegative = 0.3
+    """The weight of those layers' mean loss."""
 
     @classmethod
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:

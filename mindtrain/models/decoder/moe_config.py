@@ -37,31 +37,53 @@ class MoeConfig(DecoderConfig):
     fine_tuning_defaults: ClassVar[dict[str, Any]] = {"moe_router_bias_update_rate": 0.0}
 
     num_experts: Count
+    """The experts in a layer, without the shared one."""
     num_experts_per_tok: Count
+    """The experts that each token goes to."""
     moe_intermediate_size: Count
+    """The width of each expert. In Mixtral it is `intermediate_size` unless it is given."""
     decoder_sparse_step: Count = 1
+    """Only every nth layer has experts; the others have a dense MLP."""
     mlp_only_layers: list[Index] = []
+    """The layers, from 0, that have a dense MLP in place of experts."""
     first_k_dense_replace: Index = 0
+    """How many layers, from the first, have a dense MLP in place of experts."""
     n_shared_experts: NonNegative = 0
+    """The width of an MLP that every token also goes to, counted in experts; 0 is none."""
     shared_expert_intermediate_size: Index | None = None
-    """Unset, it is n_shared_experts x moe_intermediate_size."""
+    """That width in channels. Unset, it is `n_shared_experts` x `moe_intermediate_size`."""
     use_shared_expert_gating: bool = False
+    """Multiplies the shared expert's result by the sigmoid of a learned score."""
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    """An expert's score is a softmax over all the router's logits, or the sigmoid of its own."""
     n_group: Count = 1
+    """The number of equal groups that the experts form."""
     topk_group: Count = 1
+    """How many of the best groups a token may choose its experts from."""
     topk_method: Literal["noaux_tc", "group_limited_greedy", "greedy"] = "noaux_tc"
-    """A group is judged by the sum of its two best scores, or by its best; `greedy` has no groups."""
+    """`noaux_tc` judges a group by its two best scores, `group_limited_greedy` by its best; `greedy` has no groups."""
     moe_router_enable_expert_bias: bool = False
+    """Evens the load by a bias on the scores that choose the experts. Their weights do not include it."""
     moe_router_bias_update_rate: NonNegative = 0.001
+    """How far that bias moves after each update. With `run_mode: finetune`, the default is 0."""
     norm_topk_prob: bool = False
+    """Divides the weights of a token's chosen experts by their sum."""
     moe_router_pre_softmax: bool = True
+    """Takes the softmax over all experts. False takes it over only the chosen ones."""
     routed_scaling_factor: Positive = 1.0
+    """Multiplies the weights of a token's chosen experts."""
     capacity_factor: Positive | None = None
+    """An expert keeps at most this times its fair share of a row's tokens. Unset, nothing is dropped."""
     moe_token_drop_policy: Literal["probs", "position"] = "probs"
+    """Whether a full expert drops the tokens with the lowest weights (`probs`) or the latest (`position`)."""
     router_aux_loss_coef: NonNegative = 0.001
+    """The weight of the load-balancing loss, which is summed over layers."""
     moe_aux_loss_coeff: NonNegative | None = None
+    """The same weight. If it is set, it wins over `router_aux_loss_coef`."""
     moe_z_loss_coeff: NonNegative = 0.0
+    """The weight of the z-loss, which keeps the router's logits small; 0 turns it off."""
     moe_router_load_balancing_type: Literal["seq_aux_loss", "sub_seq_aux_loss", "gbs_aux_loss"] = "seq_aux_loss"
+    """Whether the load is balanced over each row, each rank's slice of a row, or a micro-batch of all replicas."""
 
     @model_validator(mode="after")
     def _router_can_learn(self) -> "MoeConfig":

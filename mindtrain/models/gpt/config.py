@@ -25,12 +25,17 @@ class GptConfig(ModelConfig):
     lacking_keys: ClassVar[dict[str, Any]] = ModelConfig.lacking_keys | {"tie_word_embeddings": True}
 
     hidden_size: Count
+    """The width of the hidden states."""
     num_attention_heads: Count
+    """The number of attention heads."""
     expand_ratio: Count = 4
+    """The MLP's width, as a multiple of `hidden_size`."""
     hidden_act: Literal["gelu", "gelu_new", "fast_gelu", "quick_gelu"] = "gelu"
-    """`gelu` is the tanh form, as in these models' own code. transformers calls the two `gelu_new` and `quick_gelu`."""
+    """The MLP's activation. `gelu` and `gelu_new` are GELU's tanh form, and the other two its sigmoid form."""
     layer_norm_epsilon: Positive = 1e-5
+    """The epsilon of every LayerNorm."""
     post_layernorm_residual: bool = False
+    """Takes each residual from the norm's output, and not from its input."""
 
     @model_validator(mode="after")
     def _heads_divide(self) -> "GptConfig":

@@ -30,20 +30,33 @@ class VisionConfig(Section):
     spellings: ClassVar[dict[str, str]] = {"attention_heads": "num_attention_heads"}
 
     hidden_size: Count = 1280
+    """The width of the vision tower's hidden states."""
     intermediate_size: Count = 5120
+    """The width of its MLPs."""
     num_attention_heads: Count = 16
+    """The number of its attention heads."""
     num_hidden_layers: Count = 32
+    """The layers of its first, local encoder."""
     num_global_layers: Count = 8
+    """The gated layers of the global encoder that follows."""
     hidden_act: Literal["gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu"] = "gelu"
+    """Its MLPs' activation. `gelu` is the exact form, `quick_gelu` the sigmoid form, and the others the tanh form."""
     norm_eps: Positive = 1e-5
+    """The epsilon of its layers' LayerNorms."""
     image_size: Count = 560
+    """The side of a tile, in pixels."""
     patch_size: Count = 14
+    """The side, in pixels, of the patch that becomes one token."""
     num_channels: Literal[3] = 3
+    """The colour channels of an image."""
     max_num_tiles: Count = Field(4, le=limits.PARTS_OF_A_LAYER)
+    """The most tiles that an image is cut into."""
     supported_aspect_ratios: list[tuple[Count, Count]] | None = None
+    """Only checked: it must list every grid of up to `max_num_tiles` tiles."""
     intermediate_layers_indices: list[Index] = Field([3, 7, 15, 23, 30], min_length=1, max_length=limits.LAYERS)
-    """Tap i is the input of layer i."""
+    """The local layers, from 0, whose inputs are joined to the tower's output."""
     vision_output_dim: Count | None = None
+    """Only checked: it must be `hidden_size` x (1 + the number of `intermediate_layers_indices`)."""
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> "VisionConfig":
@@ -92,11 +105,15 @@ class MllamaConfig(DecoderConfig):
     transformers_defaults: ClassVar[dict[str, dict[str, Any]]] = {"mllama_text_model": {"num_key_value_heads": 8}}
 
     vision: VisionConfig
+    """The vision tower's keys. The text model's may likewise stand under `text_model.model_config`."""
     cross_attention_layers: list[Index] = Field([3, 8, 13, 18, 23, 28, 33, 38], min_length=1)
+    """The text model's layers, from 0, that attend to the images."""
     stage: Literal[1, 2] = 2
+    """1 freezes the text model apart from its cross-attention layers; 2 trains all of it."""
     freeze_vision: bool = True
+    """Freezes the vision tower. The projector after it always trains."""
     max_position_embedding: Count = 131072
-    """The context length that an export states."""
+    """The context length, in tokens, that an export states."""
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 500000.0
     attention_bias: Literal[False] = False

@@ -47,30 +47,45 @@ class PANGUALPHAConfig(GptConfig):
     }
 
     data_parallel_num: Count | None = None
+    """Stands for `parallel_config.data_parallel`."""
     model_parallel_num: Count | None = None
+    """Stands for `parallel_config.model_parallel`."""
     batch_size: Count | None = None
+    """Stands for `runner_config.batch_size`. If `type: PanguAlphaConfig` has both, it is `predict_batch_size`."""
     stage_num: Count | None = None
+    """Stands for `parallel_config.pipeline_stage`."""
     micro_size: Count | None = None
+    """Stands for `parallel_config.micro_batch_num`."""
     word_emb_dp: bool | None = None
+    """Stands for `parallel_config.vocab_emb_dp`."""
 
     seq_length: Count = 1024
     n_positions: Count | None = None
-    """The number of rows in the position tables, where that is not seq_length."""
+    """The rows of the position tables. Unset, it is `seq_length`."""
     vocab_size: Count = 40000
     hidden_size: Count = 768
     num_hidden_layers: Count = 12
     num_attention_heads: Count = 12
     ffn_hidden_size: Count | None = Field(None, exclude=True)
-    """The MLP's width, as MindFormers gives it. It sets `expand_ratio`."""
+    """The MLP's width, in place of `expand_ratio`. It must be a multiple of `hidden_size`."""
     dropout_rate: DropoutRate = 0.1
+    """The dropout rate on the input, on attention's probabilities, and on the results of attention and the MLP."""
     compute_dtype: Dtype = "float16"
     eod_reset: bool = True
+    """Restarts positions and attention after each end-of-document token."""
     load_ckpt_path: str = ""
+    """A folder of `.npy` files that the word, position and top-query tables start from."""
     use_top_query_attention: bool = True
+    """Has the last layer take its queries from a table of positions. Without that, the model is GPT-2."""
     final_norm: Literal["before_top_query", "after_top_query"] = "before_top_query"
+    """Whether the final LayerNorm comes before or after the top-query layer."""
     mask_layerWithHead_config: dict[Index, list[Index]] = {}
+    """Maps a layer to the heads whose output is zeroed, both counted from 0, as in `{0: [1, 3]}`."""
     num_labels: Count | None = Field(None, exclude=True)
-    """The number of choices in prompt classification. It is no part of the model, so no checkpoint records it."""
+    """The choices that a question has in prompt classification.
+
+    It is no part of the model, so no checkpoint records it.
+    """
 
     def __init__(self, /, *arguments: Any, **keys: Any) -> None:
         """Takes its arguments by name, or in the order in which it prints them."""

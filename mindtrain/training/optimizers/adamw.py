@@ -19,6 +19,13 @@ Beta = Annotated[NonNegative, Field(lt=1)]
 
 
 class _Adam(Optimizer):
+    """Adam with decoupled weight decay.
+
+    Args:
+        eps: Added to the root of the second moment, before the update is divided by that.
+        weight_decay: Each update shrinks a weight by this times the learning rate. Gains and biases are not decayed.
+    """
+
     def __init__(
         self,
         weights: list[ms.Parameter],
@@ -51,6 +58,13 @@ class _Adam(Optimizer):
 
 @register("optimizer")
 class AdamW(_Adam):
+    """AdamW with bias correction, as in PyTorch.
+
+    Args:
+        betas: The decay rates of the running means of the gradient and of its square.
+        swap: Keeps the optimiser's state in the host's memory, which saves memory on the card but slows each step.
+    """
+
     is_elementwise = True
 
     def __init__(
@@ -67,7 +81,13 @@ class AdamW(_Adam):
 
 @register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay", "FusedAdamWeightDecay")
 class FP32StateAdamWeightDecay(_Adam):
-    """AdamW with no bias correction, as in MindFormers."""
+    """AdamW with no bias correction, as in MindFormers.
+
+    Args:
+        beta1: The decay rate of the running mean of the gradient.
+        beta2: The decay rate of the running mean of the gradient's square.
+        offload: Keeps the optimiser's state in the host's memory, which saves memory on the card but slows each step.
+    """
 
     is_elementwise = True
 

@@ -11,7 +11,15 @@ from mindtrain.registry import register
 
 @register("schedule", "ConstantWarmUpLR", "constant_with_warmup", "constant")
 class ConstantWarmUpLR:
-    """A linear warm-up, then `after_warmup`, which subclasses replace."""
+    """A linear warm-up, then `after_warmup`, which subclasses replace.
+
+    Args:
+        learning_rate: The peak rate, which the warm-up rises to.
+        warmup_steps: The steps over which the rate rises in a straight line.
+        warmup_ratio: The warm-up as a share of `total_steps`. It wins over `warmup_steps`.
+        warmup_lr_init: The rate that the warm-up starts from.
+        total_steps: The steps that the schedule spans; -1 is the whole run. It does not change the run's length.
+    """
 
     def __init__(
         self,
@@ -49,7 +57,14 @@ class LinearWithWarmUpLR(ConstantWarmUpLR):
 
 @register("schedule", "CosineWithWarmUpLR", "cosine")
 class CosineWithWarmUpLR(ConstantWarmUpLR):
-    """As in MindFormers, `decay_steps` does not shorten the cosine. The rate drops to `lr_end` at that step."""
+    """A cosine decay after the warm-up. As in MindFormers, `decay_steps` does not shorten it.
+
+    Args:
+        lr_end: The rate that the cosine falls to.
+        num_cycles: The periods of the cosine after the warm-up; 0.5 is one fall from the peak to `lr_end`.
+        decay_steps: The step at which the rate drops to `lr_end` and stays. The cosine before it is not shortened.
+        decay_ratio: That step as a share of `total_steps`. It wins over `decay_steps`.
+    """
 
     def __init__(
         self,
@@ -74,6 +89,12 @@ class CosineWithWarmUpLR(ConstantWarmUpLR):
 
 @register("schedule", "CosineWithRestartsAndWarmUpLR", "cosine_with_restarts")
 class CosineWithRestartsAndWarmUpLR(CosineWithWarmUpLR):
+    """A cosine decay that jumps back to the peak each time that it ends.
+
+    Args:
+        num_cycles: How many times the rate falls from the peak to `lr_end`.
+    """
+
     def __init__(self, num_cycles: Positive = 1.0, **shared: Any) -> None:
         super().__init__(num_cycles=num_cycles, **shared)
 
@@ -84,6 +105,14 @@ class CosineWithRestartsAndWarmUpLR(CosineWithWarmUpLR):
 
 @register("schedule", "PolynomialWithWarmUpLR", "polynomial")
 class PolynomialWithWarmUpLR(ConstantWarmUpLR):
+    """A decay by a power of the share of the steps that is left.
+
+    Args:
+        lr_end: The rate that the decay ends at.
+        power: The exponent of the decay; 1 is a straight line.
+        decay_steps: The steps of the decay, after the warm-up. Unset, it takes the rest of `total_steps`.
+    """
+
     def __init__(
         self, lr_end: NonNegative = 1e-7, power: Positive = 1.0, decay_steps: Count | None = None, **shared: Any
     ) -> None:
@@ -97,7 +126,12 @@ class PolynomialWithWarmUpLR(ConstantWarmUpLR):
 
 @register("schedule")
 class PanguAlphaLR(ConstantWarmUpLR):
-    """The cosine is measured from step 0, so the rate steps down a little as the warm-up ends."""
+    """The cosine is measured from step 0, so the rate steps down a little as the warm-up ends.
+
+    Args:
+        lr_end: The rate that the cosine falls to.
+        decay_steps: The step at which the cosine reaches `lr_end`, counted from the start of the run.
+    """
 
     def __init__(
         self, lr_end: NonNegative = 1e-6, warmup_steps: Index = 2000, decay_steps: Count = 200_000, **shared: Any
