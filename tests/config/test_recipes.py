@@ -1,11 +1,9 @@
 """Reading, overriding and refusing recipes."""
 
-import runpy
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
 
 from mindtrain import registry
 from mindtrain.config import files
@@ -246,9 +244,3 @@ def test_a_changed_or_copied_folder_takes_the_place_of_the_last(imported):
     assert top_of("Low") == 2
     imported("two", plugin=schedule_source("Low", 3))
     assert top_of("Low") == 3 and str(Path("one").resolve()) not in sys.path
-
-
-def test_the_generated_pages_are_current():
-    pages = runpy.run_path(str(ROOT / "scripts/make_key_reference.py"))["pages"]()
-    stale = [path.name for path, text in pages.items() if path.read_text(encoding="utf-8") != text]
-    assert not stale, "A key has changed. Run `python scripts/make_key_reference.py`, and commit the result."

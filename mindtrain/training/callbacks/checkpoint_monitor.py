@@ -14,6 +14,17 @@ DEFAULT_PREFIX, DEFAULT_SECONDS = "CKP", 3600
 
 @register("callback", "CheckpointMonitor", "CheckpointMointor")
 class CheckpointMonitor(Callback):
+    """Asks for a series of checkpoints.
+
+    Args:
+        prefix: The start of each checkpoint folder's name. If another run has used it, a number is added.
+        save_checkpoint_steps: The steps between checkpoints.
+        save_checkpoint_seconds: The longest time without a checkpoint, in seconds; 0 turns the timer off.
+        keep_checkpoint_max: How many of this run's newest checkpoints are kept.
+        async_save: Writes in the background, from a copy of the state in the host's memory.
+        integrated_save: Joins the ranks' shards into one file of whole tensors, if the ranks share `output_dir`.
+    """
+
     def __init__(
         self,
         prefix: Annotated[str, Field(pattern=r"^[^/\\]{1,200}$")] = DEFAULT_PREFIX,

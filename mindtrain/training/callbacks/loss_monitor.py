@@ -20,6 +20,12 @@ _BAR_WIDTH = 50
 
 @register("callback")
 class MFLossMonitor(Callback):
+    """Logs the loss, the rate and the time left. Every run has one.
+
+    Args:
+        per_print_times: The steps between log lines. `metrics.jsonl` still gets every step.
+    """
+
     def __init__(self, per_print_times: Count = 1) -> None:
         self.interval = per_print_times
         self.epoch, self.loss_sum, self.loss_count = 0, 0.0, 0

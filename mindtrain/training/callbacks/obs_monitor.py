@@ -37,6 +37,16 @@ _PAUSE_SECONDS = 30
 
 @register("callback")
 class ObsMonitor(Callback):
+    """A run that has an address to upload to gets one, even if its recipe lists none.
+
+    Args:
+        target_dir: The OBS address to upload to, if neither `train_url` nor `remote_save_url` gives one.
+        step_upload_frequence: The steps between uploads of metrics and logs, which also go with each checkpoint; -1
+            turns this interval off.
+        epoch_upload_frequence: The same interval in epochs; -1 turns it off.
+        keep_last: Deletes old checkpoints from the bucket as from the disk. False keeps all that were uploaded.
+    """
+
     mirror: Mirror
     """The trainer's, which is known when training begins. Without one, every hook returns at once."""
 
