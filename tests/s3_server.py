@@ -1,6 +1,10 @@
-"""A real S3 server on loopback, behind a gateway that checks signatures and can go away.
+"""A real S3 server on loopback, behind a gateway that checks signatures, injects faults and can go away.
 
-moto checks no version 2 signature, and forgets its buckets when it stops. The gateway makes up for both.
+moto checks no version 2 signature, forgets its buckets when it stops, and lets an upload be completed twice. The
+gateway makes up for all three.
+
+A fault is a function. It is given `forward`, which carries the request out and returns the Reply. It returns the Reply
+to send, or None to close the connection without one.
 """
 
 import contextlib
@@ -8,6 +12,9 @@ import datetime
 import http.client
 import http.server
 import ipaddress
+import json
+import os
+import re
 import socket
 import subprocess
 import sys
@@ -15,7 +22,8 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import boto3
 import botocore.auth
@@ -26,6 +34,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 KEY, SECRET = "test-key", "test-secret-that-no-log-may-show"
+TOKEN = f"{SECRET}-token"
 
 
 def free_port():
@@ -59,7 +68,8 @@ def moto_server():
     """Yield its port."""
     port = free_port()
     command = [Path(sys.executable).with_name("moto_server"), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    small_parts = os.environ | {"S3_UPLOAD_PART_MIN_SIZE": "1"}
+    with subprocess.Popen(command, env=small_parts, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
 
         def is_listening():
             assert server.poll() is None
@@ -79,30 +89,104 @@ class _Signer(botocore.auth.HmacV1Auth):
         return self.get_signature(request.command, urlsplit(request.path), request.headers)
 
 
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    headers: dict = {}
+    cut_at: int | None = None
+
+
+def error(status, code):
+    """Like a real server's, its message quotes what no log may show."""
+    return lambda forward: Reply(status, f"<Error><Code>{code}</Code><Message>{SECRET}</Message></Error>".encode())
+
+
+def edited(pattern, replacement=b""):
+    def fault(forward):
+        reply = forward()
+        return reply._replace(body=re.sub(pattern, replacement, reply.body, flags=re.DOTALL))
+
+    return fault
+
+
+def no_fault(forward):
+    return forward()
+
+
+def lost_reply(forward):
+    forward()
+
+
+def cut_reply(forward):
+    reply = forward()
+    return reply._replace(cut_at=len(reply.body) // 2)
+
+
+def empty_200(forward):
+    return Reply(200)
+
+
+error_in_200 = error(200, "InternalError")
+
+
+def cut_error_in_200(forward):
+    return error_in_200(forward)._replace(cut_at=0)
+
+
 class _Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
         gateway, body = self.server.gateway, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        signature = _Signer(botocore.credentials.Credentials(KEY, SECRET)).signature_of(self)
-        path = unquote(self.path).removeprefix(f"/{gateway.name}/")
-        if self.headers["Authorization"] != f"AWS {KEY}:{signature}":
-            return self.answer(403, b"<Error><Code>SignatureDoesNotMatch</Code></Error>")
-        if status := gateway.refusal(self.command, path):
-            return self.answer(status, b"")
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", gateway.moto_port)) as moto:
-            moto.request(self.command, self.path, body, dict(self.headers))
-            response = moto.getresponse()
-            gateway.requests.append((self.command, path))
-            self.answer(response.status, response.read(), response.getheaders())
+        self.query = parse_qs(urlsplit(self.path).query, keep_blank_values=True)
+        with gateway.lock:
+            faults = gateway.faults.get(self.call())
+            fault = self.rejection(gateway) or (faults.pop(0) if faults else no_fault)
+        if reply := fault(lambda: self.forward(gateway, body)):
+            self.answer(reply)
 
-    def answer(self, status, body, headers=()):
+    def call(self):
+        if "uploadId" in self.query:
+            return {"PUT": "part", "POST": "complete", "DELETE": "abort"}[self.command]
+        if "x-amz-copy-source" in self.headers:
+            return "copy"
+        if urlsplit(self.path).path.strip("/").count("/") == 0:
+            return "list"
+        return "initiate" if "uploads" in self.query else self.command.lower()
+
+    def rejection(self, gateway):
+        key, _, signature = self.headers["Authorization"].removeprefix("AWS ").partition(":")
+        if key in gateway.expired:
+            return error(400, "ExpiredToken")
+        if (key, self.headers["x-amz-security-token"]) != (gateway.key, gateway.token):
+            return error(403, "InvalidAccessKeyId")
+        if signature != _Signer(botocore.credentials.Credentials(key, gateway.secret)).signature_of(self):
+            return error(403, "SignatureDoesNotMatch")
+        return None
+
+    def forward(self, gateway, body):
+        call, target, (upload,) = self.call(), self.path, self.query.get("uploadId", [None])
+        if upload in gateway.ended_uploads:
+            return error(404, "NoSuchUpload")(None)
+        if call == "list":
+            target += f"{'&' if self.query else '?'}max-keys={gateway.page_size}"
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", gateway.moto_port)) as moto:
+            moto.request(self.command, target, body, dict(self.headers))
+            response = moto.getresponse()
+            gateway.requests.append((self.command, unquote(self.path).removeprefix(f"/{gateway.name}/")))
+            if call in ("complete", "abort") and response.status < 300:
+                gateway.ended_uploads.add(upload)
+            return Reply(response.status, response.read(), dict(response.getheaders()))
+
+    def answer(self, reply):
+        is_head = self.command == "HEAD"
+        headers = reply.headers if is_head else reply.headers | {"Content-Length": len(reply.body)}
         with contextlib.suppress(ConnectionError):
-            self.send_response_only(status)
-            for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
+            self.send_response_only(reply.status)
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(b"" if is_head else reply.body[: reply.cut_at])
 
-    do_GET = do_PUT = do_POST = do_DELETE = relay
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
 
 class ServedBucket:
@@ -112,12 +196,16 @@ class ServedBucket:
         self.moto_port, self.port, self.tls = moto_port, free_port(), tls
         self.name = f"bucket-{uuid.uuid4().hex[:8]}"
         self.address, self.requests, self.server = f"obs://{self.name}", [], None
-        self.refusal = lambda method, path: None
+        self.faults, self.lock = {}, threading.Lock()
+        """The faults to come, for list, head, get, put, initiate, part, complete, abort, copy, delete."""
+        self.page_size, self.ended_uploads = 1000, set()
+        self.key, self.secret, self.token, self.expired = KEY, SECRET, None, []
         self.environment = {
             "OBS_ENDPOINT": f"http{'s' * bool(tls)}://127.0.0.1:{self.port}",
             "OBS_ACCESS_KEY_ID": KEY,
             "OBS_SECRET_ACCESS_KEY": SECRET,
             "OBS_SECURITY_TOKEN": "",
+            "OBS_CREDENTIALS_FILE": "",
         }
         self.s3 = boto3.client(
             "s3",
@@ -129,6 +217,17 @@ class ServedBucket:
         )
         self.s3.create_bucket(Bucket=self.name)
         self.come_back()
+
+    def rotate_keys(self):
+        """Let the present keys expire, and return temporary ones in the form that IAM gives them."""
+        with self.lock:
+            self.expired.append(self.key)
+            self.key, self.secret, self.token = (f"{text}-{len(self.expired)}" for text in (KEY, SECRET, TOKEN))
+        fields = {"access": self.key, "secret": self.secret, "securitytoken": self.token}
+        return json.dumps({"credential": fields | {"expires_at": "2030-01-08T03:50:07.574000Z"}})
+
+    def unfinished_uploads(self):
+        return self.s3.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
 
     def come_back(self):
         self.server = server = http.server.ThreadingHTTPServer(("127.0.0.1", self.port), _Relay)

@@ -19,7 +19,9 @@ from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
 
-_RECORDS = re.compile(r"metrics(\.\d+)?\.jsonl|resolved_recipe(\.\d+)?\.yaml|model_sizes(\.\d+)?\.json")
+_RECORD_NAMES = (store.METRICS, store.RECIPE, store.SIZES)
+_RECORDS = re.compile("|".join(name.replace(".", r"(\.\d+)?\.") for name in _RECORD_NAMES))
+"""Matches a run's records, and the numbered ones of earlier runs."""
 _SET_ASIDE = f"{MANIFEST}.set_aside"
 _NOT_UPLOADED = (store.FOLDER, "transformed_checkpoint", "rehearsal", "compile_cache")
 
@@ -119,11 +121,12 @@ class Mirror:
                     self.upload([path])
 
     def _records(self, under: Path) -> Iterator[Path]:
+        secret = self.bucket.credentials_file and self.bucket.credentials_file.resolve()
         for parent, folders, files in os.walk(under):
             skipped = _NOT_UPLOADED if Path(parent) == self.folder else ()
             folders[:] = [name for name in folders if name not in skipped and not name.startswith(".")]
             paths = (Path(parent, name) for name in files if not name.startswith("."))
-            yield from (path for path in paths if path.is_file() and not path.is_symlink())
+            yield from (path for path in paths if path.is_file() and not path.is_symlink() and path.resolve() != secret)
 
     def prune(self, prefix: str, superseded: Collection[str]) -> None:
         """Delete these checkpoints, and any unfinished upload with their prefix that is older than a finished one."""

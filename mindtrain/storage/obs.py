@@ -1,7 +1,7 @@
-"""A folder in an OBS bucket, reached through Huawei's SDK. This is the only module that calls the SDK.
+"""A folder in an OBS bucket: listing, reading and writing its files.
 
-The SDK needs care: it returns most failures instead of raising them, checks no certificate by default, and looks for
-keys in a metadata service if it is given a security policy.
+The SDK's resumable `uploadFile` and `downloadFile` are not used. `uploadFile` discards every part when keys expire, and
+takes an error inside a 200 for success. `downloadFile` can join ranges from two versions of an object.
 """
 
 import base64
@@ -9,23 +9,23 @@ import contextlib
 import hashlib
 import logging
 import os
-import ssl
-import threading
-import time
+import re
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from mindtrain.errors import InputError, MindtrainError
+from mindtrain.storage.connection import Connection, FailedAttempt, NotFound
 
 logger = logging.getLogger(__name__)
 
 PART_BYTES = 32 << 20
 _MAX_PARTS = 10_000
 _THREADS = 4
-_KEYS = ("OBS_ACCESS_KEY_ID", "OBS_SECRET_ACCESS_KEY")
-_TRANSIENT_CODES = ("BadDigest", "RequestTimeout", "IncompleteBody")
+_UPLOAD_TAG = "mindtrain-upload"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -44,114 +44,68 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> li
         pool.shutdown(cancel_futures=True)
 
 
-def _connect(key: str) -> Any:
-    settings = os.environ
-    endpoint = settings.get("OBS_ENDPOINT") or settings.get("S3_ENDPOINT")
-    if missing := ["OBS_ENDPOINT"] * (not endpoint) + [name for name in _KEYS if not settings.get(name)]:
-        raise InputError(f"{key}: to reach OBS, set {' and '.join(missing)} in the environment.")
-    try:
-        from obs import ObsClient
-    except ImportError:
-        raise InputError(f"{key}: OBS needs the `obs` extra, which is the package esdk-obs-python.") from None
-    client = ObsClient(
-        access_key_id=settings[_KEYS[0]].strip(),
-        secret_access_key=settings[_KEYS[1]].strip(),
-        security_token=settings.get("OBS_SECURITY_TOKEN", "").strip() or None,
-        server=str(endpoint).rstrip("/"),
-        is_secure=bool(settings.get("OBS_ENDPOINT")) or settings.get("S3_USE_HTTPS") != "0",
-        path_style=settings.get("OBS_PATH_STYLE") == "1",
-        ssl_verify=True,
-        max_retry_count=0,
-        timeout=30,
-    )
-    # Even with ssl_verify, the SDK's own context trusts no authority and ignores the host's name.
-    client.context = ssl.create_default_context()
-    return client
-
-
-class Bucket:
-    """The folder at `address`, to which all file names are relative. `key` is the recipe key that gave the address.
-
-    A transient failure is retried for `patience` seconds. A request that the server refuses raises an InputError at
-    once.
-    """
+class Bucket(Connection):
+    """The folder at `address`, to which all file names are relative."""
 
     def __init__(self, address: str, key: str, patience: float) -> None:
-        self.address, self.key, self.patience = address.rstrip("/"), key, patience
+        super().__init__(address, key, patience)
         self._name, _, self._folder = self.address.split("://", 1)[1].partition("/")
-        self._client, self.closed = _connect(key), threading.Event()
-        """Setting `closed` ends every transfer, so that a failed run does not linger."""
-        self._warned_at = float("-inf")
 
     def _object(self, name: str) -> str:
         return f"{self._folder}/{name}" if self._folder else name
-
-    def _request(self, action: str, send: Callable[[], Any]) -> Any:
-        deadline, pause = time.monotonic() + self.patience, 0.2
-        while not self.closed.is_set():
-            try:
-                response = send()
-            except ssl.SSLCertVerificationError as error:
-                raise InputError(
-                    f"{self.key}: the OBS server's certificate is not trusted: {error.verify_message}. "
-                    "Name a private authority's certificate in SSL_CERT_FILE."
-                ) from None
-            except FileNotFoundError:
-                raise
-            except Exception as error:  # The SDK raises bare Exceptions.
-                reason = f"{type(error).__name__}: {error}"
-            else:
-                if response.status < 300:
-                    return response.body
-                # The server's message is left out, because it can quote the signed request, including the token.
-                reason = f"{response.status} {response.errorCode or response.reason}"
-                if (
-                    response.status < 500
-                    and response.status not in (408, 429)
-                    and response.errorCode not in _TRANSIENT_CODES
-                ):
-                    raise InputError(f"{self.key}: OBS refused to {action} in {self.address}: {reason}.")
-            problem = f"{self.key}: cannot {action} in {self.address}: {reason}."
-            if time.monotonic() + pause > deadline:
-                raise MindtrainError(problem)
-            if time.monotonic() - self._warned_at > 60:
-                self._warned_at = time.monotonic()
-                logger.warning(f"{problem} Trying again.")
-            self.closed.wait(pause)
-            pause = min(2 * pause, 10, self.patience / 4)
-        raise MindtrainError(f"{self.key}: the run ended before it could {action} in {self.address}.")
 
     def listing(self, under: str = "") -> dict[str, Stored]:
         """Return the files whose names start with `under`, all of them safe to join to a local folder."""
         found: dict[str, Stored] = {}
         root, marker = self._object(""), None
         while True:
-            page = self._request("list files", lambda m=marker: self._client.listObjects(self._name, root + under, m))  # type: ignore[misc]
+            page = self._request("list files", partial(self._list_page, root + under, marker), "name").body
             for entry in page.contents:
                 name = entry.key.removeprefix(root)
                 if name and not name.endswith("/"):
                     if {"", ".", ".."} & set(name.split("/")):
                         raise InputError(f"{self.key}: {self.address} holds {name!r}, which is not a path inside it.")
                     found[name] = Stored(entry.size, entry.etag)
-            if not (page.is_truncated and page.contents):
+            if not page.is_truncated:
                 return found
-            marker = page.next_marker or page.contents[-1].key
+            marker = _next_marker(page)
+
+    def _list_page(self, prefix: str, marker: str | None) -> Any:
+        reply = self._client.listObjects(self._name, prefix, marker)
+        if reply.status < 300 and (page := reply.body):
+            if any(None in (entry.key, entry.size, entry.etag) for entry in page.contents if not _is_folder(entry)):
+                raise FailedAttempt("the listing lacks a file's name, size or ETag")
+            if page.is_truncated and _next_marker(page) in (None, marker):
+                raise FailedAttempt("the listing is truncated, and does not say where it goes on")
+        return reply
 
     def _read(self, name: str, stored: Stored, start: int, stop: int) -> bytes:
         from obs import GetObjectHeader
 
+        is_whole, digests = stop - start == stored.size, {stored.etag.strip('"').lower()}
+        may_be_md5 = is_whole and re.fullmatch(r'"?[0-9a-fA-F]{32}"?', stored.etag)
+
         def send() -> Any:
             wanted = GetObjectHeader(range=f"{start}-{stop - 1}")
-            response = self._client.getObject(self._name, self._object(name), headers=wanted)
-            if response.status < 300:
-                with contextlib.closing(response.body.response) as stream:
-                    response.body.buffer = stream.read(stop - start)
-                if len(response.body.buffer) != stop - start and response.body.etag == stored.etag:
-                    raise ConnectionError("the answer was cut short")
-            return response
+            reply = self._client.getObject(self._name, self._object(name), headers=wanted)
+            if reply.status >= 300:
+                return reply
+            with contextlib.closing(reply.body.response) as stream:
+                reply.body.buffer = data = stream.read(stop - start)
+            if reply.body.etag == stored.etag:
+                if reply.status != 206 and not is_whole:
+                    raise FailedAttempt("the server ignored the range that was asked for")
+                if len(data) != stop - start:
+                    raise FailedAttempt("the reply was cut short")
+                # Some ETags only look like an MD5, and not all say why, so two reads that agree are accepted too.
+                is_checked = may_be_md5 and not reply.body.sseKms
+                if is_checked and (digest := hashlib.md5(data, usedforsecurity=False).hexdigest()) not in digests:
+                    digests.add(digest)
+                    raise FailedAttempt("the data does not match its checksum")
+            return reply
 
         # The SDK garbles an If-Match header, so the version is compared here.
-        if (body := self._request(f"read {name}", send)).etag != stored.etag:
+        if (body := self._request(f"read {name}", send, "etag").body).etag != stored.etag:
             raise MindtrainError(f"{self.key}: {name} changed in {self.address} while it was being read.")
         return body.buffer
 
@@ -189,40 +143,71 @@ class Bucket:
             headers = PutObjectHeader(md5=_md5(data), contentLength=len(data))
             return self._client.putFile(self._name, self._object(name), str(path), headers=headers)
 
-        if (size := path.stat().st_size) > PART_BYTES:
+        if (size := path.stat().st_size) <= PART_BYTES:
+            self._request(f"write {name}", send, "etag")
+            return
+        try:
             self._upload_in_parts(path, name, size)
-        else:
-            self._request(f"write {name}", send)
+        except NotFound:  # The server has dropped the unfinished upload, as a bucket's lifecycle rule can.
+            self._upload_in_parts(path, name, size)
 
     def _upload_in_parts(self, path: Path, name: str, size: int) -> None:
         from obs import CompleteMultipartUploadRequest, CompletePart
 
         client, place, action = self._client, (self._name, self._object(name)), f"write {name}"
-        part_bytes = max(PART_BYTES, -(-size // _MAX_PARTS))
-        upload = self._request(action, lambda: client.initiateMultipartUpload(*place)).uploadId
+        part_bytes, tag = max(PART_BYTES, -(-size // _MAX_PARTS)), uuid.uuid4().hex
+        initiate = partial(client.initiateMultipartUpload, *place, metadata={_UPLOAD_TAG: tag})
+        upload = self._request(action, initiate, "uploadId").body.uploadId
 
         def send_part(start: int) -> Any:
             number, length = start // part_bytes + 1, min(part_bytes, size - start)
             with path.open("rb") as file:
                 digest = _md5(os.pread(file.fileno(), length, start))
             part = {"object": str(path), "isFile": True, "partSize": length, "offset": start, "md5": digest}
-            sent = self._request(action, lambda: client.uploadPart(*place, number, upload, **part))
-            return CompletePart(number, sent.etag)
+            sent = self._request(action, lambda: client.uploadPart(*place, number, upload, **part), "etag")
+            return CompletePart(number, sent.body.etag)
 
         try:
             parts = CompleteMultipartUploadRequest(in_parallel(send_part, range(0, size, part_bytes)))
-            self._request(action, lambda: client.completeMultipartUpload(*place, upload, parts))
+            try:
+                self._request(action, lambda: client.completeMultipartUpload(*place, upload, parts), "etag")
+            except NotFound:
+                # An earlier try may have succeeded and lost its reply. The tag tells this upload from an older object
+                # of the same size. The ETag cannot, because servers compute it in different ways.
+                found = self._request(action, lambda: client.getObjectMetadata(*place), "etag")
+                if (dict(found.header).get(_UPLOAD_TAG), found.body.contentLength) != (tag, size):
+                    raise
         except BaseException:
-            with contextlib.suppress(Exception):  # The parts of an unfinished upload would be billed.
-                client.abortMultipartUpload(*place, upload)
+            self._abort(name, upload)
             raise
+
+    def _abort(self, name: str, upload: str) -> None:
+        """Discard the parts, which would be billed. This is tried even when the run is ending, so it never waits."""
+        abort = partial(self._client.abortMultipartUpload, self._name, self._object(name), upload)
+        for _ in range(2):
+            try:
+                if self._attempt(abort).status == 204:
+                    return
+            except FailedAttempt as failure:
+                if failure.status == 404:
+                    return
+        logger.warning(f"Parts of {name} may be left in {self.address}. OBS bills them as fragments until deleted.")
 
     def copy_small(self, name: str, to: str) -> None:
         places = (self._name, self._object(name), self._name, self._object(to))
-        self._request(f"copy {name}", lambda: self._client.copyObject(*places))
+        self._request(f"copy {name}", lambda: self._client.copyObject(*places), "etag")
 
     def delete(self, name: str) -> None:
-        self._request(f"delete {name}", lambda: self._client.deleteObject(self._name, self._object(name)))
+        with contextlib.suppress(NotFound):  # An earlier try may have succeeded and lost its reply.
+            self._request(f"delete {name}", lambda: self._client.deleteObject(self._name, self._object(name)))
+
+
+def _is_folder(entry: Any) -> bool:
+    return (entry.key or "").endswith("/")
+
+
+def _next_marker(page: Any) -> str | None:
+    return page.next_marker or (page.contents[-1].key if page.contents else None)
 
 
 def _md5(data: bytes) -> str:

@@ -10,33 +10,16 @@ from pathlib import Path
 
 import pytest
 from helpers import metrics, random_samples, save_recipe, small_recipe
-from s3_server import SECRET, ServedBucket, moto_server, self_signed, wait_for
+from s3_server import SECRET, ServedBucket, cut_reply, error_in_200, lost_reply, no_fault, self_signed, wait_for
 
 from mindtrain import registry
 from mindtrain.cli import main
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.recipe import load_recipe
-from mindtrain.errors import InputError, MindtrainError
+from mindtrain.errors import InputError
 from mindtrain.storage import obs
 from mindtrain.storage.downloads import downloaded
 from mindtrain.training.callbacks import Callback
-
-MIB = 2**20
-
-
-@pytest.fixture(scope="module")
-def moto_port():
-    with moto_server() as port:
-        yield port
-
-
-@pytest.fixture
-def bucket(moto_port, monkeypatch, tmp_path):
-    bucket = ServedBucket(moto_port)
-    for name, value in (bucket.environment | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
-        monkeypatch.setenv(name, value)
-    yield bucket
-    bucket.go_away()
 
 
 def fetch(address, **overrides):
@@ -47,13 +30,14 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_1001_keys_arrive_and_a_longer_prefix_does_not(bucket):
-    files = {f"part/{number}.txt": b"%d" % number for number in range(999)} | {"empty": b"", "数据 +%&.json": b"{}"}
+def test_every_page_of_keys_arrives_and_a_longer_prefix_does_not(bucket):
+    files = {f"part/{number}.txt": b"%d" % number for number in range(9)} | {"empty": b"", "数据 +%&.json": b"{}"}
     for name, data in (files | {"folder/": b""}).items():
         bucket.put(f"step_1/{name}", data)
     bucket.put("step_10/other", b"no")
+    bucket.page_size = 5
     assert contents(fetch(f"{bucket.address}/step_1")) == files
-    assert sum("prefix=step_1/" in path for _, path in bucket.requests) == 2
+    assert sum("prefix=step_1/" in path for _, path in bucket.requests) == 3
 
 
 def test_a_node_downloads_once_and_then_only_what_has_changed(bucket):
@@ -76,22 +60,6 @@ def test_a_key_cannot_lead_out_of_its_folder(bucket, name):
     with pytest.raises(InputError, match="not a path inside it"):
         fetch(f"{bucket.address}/data")
     assert not contents(Path())
-
-
-def test_a_large_file_goes_in_parts_and_a_failed_part_is_sent_again(bucket, monkeypatch):
-    monkeypatch.setattr(obs, "PART_BYTES", 5 * MIB)
-    Path("large").write_bytes(data := os.urandom(11 * MIB))
-    failures = [503, 500]
-    bucket.refusal = lambda _, path: "partNumber=2" in path and failures and failures.pop()
-    obs.Bucket(bucket.address, "train_url", 60).upload(Path("large"), "large")
-    assert bucket.get("large") == data and not failures
-    assert bucket.s3.head_object(Bucket=bucket.name, Key="large")["ETag"].endswith('-3"')
-    assert fetch(f"{bucket.address}/large").read_bytes() == data
-
-    bucket.refusal = lambda _, path: "partNumber=3" in path and 500
-    with pytest.raises(MindtrainError, match="cannot write again .* 500"):
-        obs.Bucket(bucket.address, "train_url", 0.5).upload(Path("large"), "again")
-    assert bucket.names() == ["large"] and "Uploads" not in bucket.s3.list_multipart_uploads(Bucket=bucket.name)
 
 
 def test_a_download_waits_for_a_server_that_returns(bucket, caplog):
@@ -213,30 +181,54 @@ def saved(bucket):
     return [name.split("/")[0] for name in bucket.names("run/checkpoint/") if name.endswith("/manifest.json")]
 
 
-def test_training_goes_on_through_an_outage_and_the_bucket_catches_up(bucket, train, capsys):
+def test_training_goes_on_through_an_outage_and_every_fault_and_the_bucket_catches_up(
+    bucket, train, capsys, monkeypatch
+):
     def come_back(trainer):
         assert not saved(bucket) and len(metrics("output")) == 11
         bucket.come_back()
 
+    def expire_the_keys(forward):
+        keys.write_text(bucket.rotate_keys())
+        return forward()
+
+    # The keys are among the outputs, and must not be uploaded with them.
+    Path("output").mkdir()
+    (keys := Path("output/keys.json")).write_text(bucket.rotate_keys())
+    monkeypatch.setenv("OBS_CREDENTIALS_FILE", str(keys))
+    monkeypatch.setattr(obs, "PART_BYTES", 20_000)
+    bucket.put("run/checkpoint/CKP-00000001/rank_0.safetensors", b"An earlier job did not finish this upload.")
+    bucket.page_size = 2
+    bucket.faults = {
+        "list": [cut_reply, error_in_200, no_fault, no_fault, no_fault, cut_reply, no_fault, error_in_200],
+        "put": [error_in_200, lost_reply, expire_the_keys],
+        "initiate": [error_in_200, cut_reply],
+        "part": [error_in_200, lost_reply, expire_the_keys],
+        "complete": [error_in_200, lost_reply, cut_reply],
+        "head": [lost_reply],
+        "delete": [error_in_200, lost_reply],
+    }
     assert train(at={1: lambda _: bucket.go_away(), 11: come_back}) == 0
+    assert not any(bucket.faults.values())
+    keys.unlink()
     assert saved(bucket) == ["CKP-00000006", "CKP-00000009", "CKP-00000012"] == sorted(os.listdir("output/checkpoint"))
     local = {name: data for name, data in contents(Path("output")).items() if "/." not in f"/{name}"}
     assert {name: bucket.get(f"run/{name}") for name in bucket.names("run/")} == local
-    # On a busy machine an answer can be lost, and the same request is then rightly sent again at once.
-    written = [path for (method, path), _ in itertools.groupby(bucket.requests) if method == "PUT"]
+    written = [path.partition("?")[0] for method, path in bucket.requests if method in ("PUT", "POST")]
     for folder in (f"run/checkpoint/{name}" for name in saved(bucket)):
-        assert [path for path in written if folder in path] == [
-            f"{folder}/rank_0.safetensors",
-            f"{folder}/manifest.json",
-        ]
+        in_order = [path for path, _ in itertools.groupby(path for path in written if folder in path)]
+        assert in_order == [f"{folder}/rank_0.safetensors", f"{folder}/manifest.json"]
     assert SECRET not in str(capsys.readouterr()) and not any(SECRET.encode() in data for data in local.values())
 
 
-def test_a_failed_last_upload_fails_the_job_and_a_restart_makes_up_for_it(bucket, train, capsys):
-    assert train("--obs_time_out", 0.5, at={1: lambda _: bucket.go_away()}) == 1
-    assert "The last upload failed" in capsys.readouterr().err
-    assert len(metrics("output")) == 12 and Path("output/checkpoint/CKP-00000012/manifest.json").exists()
-    bucket.come_back()
+def test_keys_that_expire_fail_the_last_upload_and_a_restart_makes_up_for_it(bucket, train, capsys, monkeypatch):
+    assert train(at={1: lambda _: Path("keys.json").write_text(bucket.rotate_keys())}) == 1
+    message = capsys.readouterr().err
+    assert "The last upload failed" in message and "keys have expired" in message and SECRET not in message
+    assert len(metrics("output")) == 12 and not saved(bucket)
+    kept = {path.parent.name for path in Path("output/checkpoint").glob("*/manifest.json")}
+    assert kept == {"CKP-00000006", "CKP-00000009", "CKP-00000012"}
+    monkeypatch.setenv("OBS_CREDENTIALS_FILE", "keys.json")
     assert train("--resume_training", True) == 0
     assert saved(bucket) == ["CKP-00000012"] and bucket.get("run/metrics.jsonl").count(b"\n") == 12
 
@@ -249,7 +241,8 @@ def test_half_uploaded_checkpoints_are_passed_over_and_another_run_is_never_over
     bucket.delete("run/checkpoint/CKP-00000012/manifest.json")
     bucket.put(last, weights[:1000])
     bucket.delete("run/checkpoint/CKP-00000009/rank_0.safetensors")
-    assert train("--resume_training", True) == 0
+    bucket.faults = {"list": [error_in_200], "get": [cut_reply, error_in_200] * 2, "copy": [error_in_200, lost_reply]}
+    assert train("--resume_training", True) == 0 and not any(bucket.faults.values())
     printed = capsys.readouterr().out
     assert "CKP-00000009/rank_0.safetensors is missing" in printed and "CKP-00000006, after step 6" in printed
     assert [step["loss"] for step in metrics("output")] == [step["loss"] for step in unbroken]
