@@ -6,10 +6,16 @@ from contextlib import contextmanager
 
 from mindtrain.typos import likely_meant
 
+# pathlib turns the `://` of an address that is taken for a path into `:/`.
+_SCHEME = r"://|\b(?:https?|obs|s3):/(?!/)"
+# A secret key may hold `/`, `?` or `@`. Digits alone between a colon and a path are a port.
+_USER = r"[^\s/:\[]*:(?!\d+[/?])\S*@|[^\s/]+@"
+_URL = re.compile(rf"({_SCHEME})(?:{_USER})?([^\s?'\"]+)(?:\?[^\s'\"]*)?")
+
 
 def without_url_secrets(text: str) -> str:
     """Drop the password and the query, which may hold a signature, of every URL."""
-    return re.sub(r"(?<=://)(?:[^/@\s]+@)?([^\s?'\"]+)(?:\?[^\s'\"]*)?", r"\1", text)
+    return _URL.sub(r"\1\2", text)
 
 
 class MindtrainError(Exception):

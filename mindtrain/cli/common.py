@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from mindtrain.cli.arguments import refuse_stray_word, without_values
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.overrides import FLAGS, parse_overrides
 from mindtrain.config.recipe import FaultyRecipe, load_recipe
@@ -68,7 +69,7 @@ def own_log_handlers() -> Iterator[None]:
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"should be a positive whole number, not '{text}'")
+        raise argparse.ArgumentTypeError("should be a positive whole number")
     return int(text)
 
 
@@ -109,6 +110,7 @@ def run_report(
         log_to(_Warnings(report["notes"]), "%(message)s")
         try:
             options, overrides = parser.parse_known_args(words)
+            refuse_stray_word(overrides, words)
             with _stdout_to_stderr():
                 recipe = read_recipe(options, overrides, partial(check_rest, options=options) if check_rest else None)
                 fill(with_local_inputs(recipe, downloads), options, report)
@@ -143,7 +145,7 @@ def describe_subject(report: Report) -> Iterator[str]:
 
 
 def _refuse(message: str) -> None:
-    raise InputError(message)
+    raise InputError(without_values(message))
 
 
 @contextlib.contextmanager

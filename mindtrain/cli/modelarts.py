@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 import sys
 
 from mindtrain.cli import launch
@@ -11,6 +12,7 @@ from mindtrain.cluster import modelarts
 from mindtrain.config.overrides import FLAGS
 from mindtrain.config.sections import Degrees, Recipe, Recompute, Runner
 from mindtrain.config.upstream import PENDING, WITHOUT_EFFECT
+from mindtrain.config.words import name_in
 from mindtrain.restarts import RESUME_VARIABLE
 
 # Typed as a job's hyperparameters, these are meant to change the training, and so must never be dropped.
@@ -31,7 +33,15 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         print(f"This process {role.value}. The first starts the workers of all cards.")
         return 0
     options = [[f"--{name}={place}"] for name, place in modelarts.places(os.environ).items()]
-    options += [option for option in _grouped(words) if _is_ours(_name(option), launch_names)]
+    for option in _grouped(words):
+        if _is_ours(_name(option), launch_names):
+            options.append(option)
+        else:
+            named = name_in(option[0]) or "the first word"
+            print(
+                f"warning: {named} is not an option or a recipe key, and is taken to be the platform's.",
+                file=sys.stderr,
+            )
     if not any(_name(option) == "resume_training" and _is_refusal(option) for option in options):
         os.environ.setdefault(RESUME_VARIABLE, "0")  # the platform does not say whether this is a restart
     if role is modelarts.Role.WORKER:
@@ -70,7 +80,5 @@ def _is_ours(name: str, launch_names: set[str]) -> bool:
         *PENDING,
         *_NESTED_KEYS,
     }
-    if "." in name or difflib.get_close_matches(name, known, n=1, cutoff=0.85):
-        return True
-    print(f"warning: --{name} is not an option or a recipe key, and is taken to be the platform's.", file=sys.stderr)
-    return False
+    key = re.split(r"[\s:]", name)[0]  # A key of ours may have been typed in one word with its value.
+    return "." in key or bool(difflib.get_close_matches(key, known, n=1, cutoff=0.85))

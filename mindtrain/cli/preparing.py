@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mindtrain import hub, registry
+from mindtrain.cli.arguments import unrecognized
 from mindtrain.config.overrides import parse_overrides
 from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
@@ -17,7 +18,7 @@ def at_least(least: int) -> Any:
 
     def whole_number(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"should be a whole number, {least} or more, not '{text}'")
+            raise argparse.ArgumentTypeError(f"should be a whole number, {least} or more")
         return int(text)
 
     return whole_number
@@ -27,7 +28,7 @@ def _columns(text: str) -> list[tuple[str, str]]:
     """A comma separates entries only before the next `FIELD=`, because a column's name may hold a comma."""
     entries = [entry.partition("=") for entry in re.split(r",(?=[^,=]+=)", text)]
     if not all(field.strip() and column.strip() for field, _, column in entries):
-        raise argparse.ArgumentTypeError(f"should be FIELD=COLUMN, as in prompt=Question,chosen=Better, not '{text}'")
+        raise argparse.ArgumentTypeError("should be FIELD=COLUMN, as in prompt=Question,chosen=Better")
     return [(field.strip(), column.strip()) for field, _, column in entries]
 
 
@@ -65,7 +66,7 @@ def parse_with_tokenizer(parser: argparse.ArgumentParser, words: list[str]) -> t
     """Return the options, with `inputs` as a list of files and `files` as how to read them, and the tokenizer."""
     options, rest = parser.parse_known_args(words)
     if rest and not rest[0].startswith("--tokenizer."):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(unrecognized(rest, words))
     keys = {key.removeprefix("tokenizer."): value for key, value in parse_overrides(rest).items()}
     if options.vocab_file:
         keys["vocab_file"] = options.vocab_file

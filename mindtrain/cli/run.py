@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 
+from mindtrain.cli.arguments import refuse_stray_word
 from mindtrain.cli.common import add_recipe_arguments, log_to, own_log_handlers, read_recipe
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.parallel.cards import on_virtual_cards
@@ -17,6 +18,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_recipe_arguments(parser)
     add_card_arguments(parser)
     options, overrides = parser.parse_known_args(words)
+    refuse_stray_word(overrides, words)
     recipe, ranks = read_recipe(options, overrides), launched_ranks() or 1
     refuse_cpu(options, overrides)
     if needs_cards(options):

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from mindtrain.config import places
+from mindtrain.config.kinds import without_text
 from mindtrain.config.yaml_text import parse_with_nodes
 from mindtrain.errors import InputError, suggestion
 from mindtrain.limits import RECIPE_BYTES, RECIPE_FILES
@@ -135,6 +136,6 @@ def with_fallback_config(values: Mapping[str, Any]) -> Mapping[str, Any]:
     model = {key: value for key, value in model.items() if value is not None}
     fallback = model.pop("fallback_config", {})
     if not isinstance(fallback, dict):
-        raise InputError(f"model.fallback_config: should be a mapping, not {fallback!r:.60}.")
+        raise InputError(f"model.fallback_config: should be a mapping, not {without_text(fallback)}.")
     is_pretrained = values.get("pretrained_model_dir") not in (None, "", "None")
     return {**values, "model": model if is_pretrained else merge({"model_config": fallback}, model)}

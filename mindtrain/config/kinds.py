@@ -22,6 +22,13 @@ def is_of_kind(value: Any, annotation: Any) -> bool:
     return bool(_kinds_of_value(value) & _kinds_taken(annotation))
 
 
+def without_text(value: Any) -> str:
+    """Return a number or a switch as it is, and only the kind of any value that could hold a secret."""
+    if value is None or isinstance(value, int | float):
+        return repr(value)
+    return f"the {next((kind for kind, classes in _KINDS.items() if isinstance(value, classes)), 'value')} given"
+
+
 def _kinds_of_value(value: Any) -> set[str]:
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return {"text", "switch"}

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from mindtrain.config.spellings import translated_override
+from mindtrain.config.words import name_in
 from mindtrain.config.yaml_text import PATH_ENDINGS, parse_yaml
 from mindtrain.errors import InputError
 
@@ -28,10 +29,16 @@ FLAGS = {
     "strategy_load_checkpoint": "parallel.strategy_ckpt_load_file",
 }
 _PROMPTS = "predict_data"
+# A key with one of these in it has swallowed its value, as when "--key value" is passed as one word.
+_SEPARATOR = re.compile(r"[\s:：＝]")
+_BASE64 = re.compile(r"[\w+/-]+==|(?=.*[A-Z+/])[\w+/-]+=")
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """Turn command-line words into dotted keys and their values, in the order in which they apply."""
+    """Turn command-line words into dotted keys and their values, in the order in which they apply.
+
+    No error repeats a value, because it may be a secret.
+    """
     groups: list[list[str]] = []
     for word in words:
         if word.startswith("--"):
@@ -39,13 +46,13 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
         elif groups:
             groups[-1].append(word)
         else:
-            raise InputError(f"Unexpected argument '{word}'. Overrides are written --key value.")
+            raise InputError("Unexpected argument before the first override. Overrides are written --key value.")
     pairs: list[tuple[str, Any]] = []
     for name, *texts in groups:
+        if _SEPARATOR.search(name):
+            raise InputError(f"{name_in(f'--{name}')}: a key and its value are two words, or are joined by '='.")
         if name == "options":
-            if unassigned := [text for text in texts if "=" not in text]:
-                raise InputError(f"--options takes key=value, not '{unassigned[0]}'.")
-            pairs += [(key, value) for key, _, value in (text.partition("=") for text in texts)]
+            pairs += [_assignment(text, number) for number, text in enumerate(texts, 1)]
         elif name == _PROMPTS and texts:
             pairs.append((name, texts))
         elif len(texts) == 1:
@@ -57,6 +64,13 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
         overrides.pop(key, None)
         overrides[key] = _prompts(text) if key == _PROMPTS else _value(key, text)
     return overrides
+
+
+def _assignment(text: str, number: int) -> tuple[str, str]:
+    key, sign, value = text.partition("=")
+    if not sign or _SEPARATOR.search(key) or _BASE64.fullmatch(text):
+        raise InputError(f"--options takes key=value, but word {number} after it is not of that form.")
+    return key, value
 
 
 def _prompts(typed: str | list[str]) -> list[Any]:
@@ -81,7 +95,10 @@ def _value(key: str, text: str) -> Any:
         value = parse_yaml(text)
     except yaml.YAMLError as error:
         if text[0] in "[{":
-            raise InputError(f"--{key}: '{text[:200]}' is not a valid list or mapping.") from error
+            # PyYAML's own error quotes the text, so it is kept out of a traceback too.
+            mark = getattr(error, "problem_mark", None)
+            place = f" The fault is at character {min(mark.index + 1, len(text))} of {len(text)}." if mark else ""
+            raise InputError(f"--{key}: the value is not a valid list or mapping.{place}") from None
         return text
     is_plain = isinstance(value, bool | int | float) or text in ("None", "null", "~")
     is_literal = text[0] in "[{'\"" or (is_plain and not re.search(r"[#&!]|---", text))

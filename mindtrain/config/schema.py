@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
-from mindtrain.config.kinds import is_of_kind
+from mindtrain.config.kinds import is_of_kind, without_text
 from mindtrain.config.places import place_of
 from mindtrain.errors import InputError, suggestion
 
@@ -135,7 +135,9 @@ def parse(section: type[Parsed], values: Any, key: str = "") -> Parsed:
             path, owner = _locate(section, found["loc"])
             at = ".".join(filter(None, [key, *path]))
             place = "" if found["type"] == "missing" else place_of(at, found["input"])
-            by_key.setdefault(at, []).append(_describe(found, owner) + f" ({place})" * bool(place))
+            by_key.setdefault(at, []).append(
+                _describe(found, owner, is_in_file=bool(place)) + f" ({place})" * bool(place)
+            )
         raise InputError(*(f"{at}: {texts[0]}" if at else texts[0] for at, texts in by_key.items())) from None
 
 
@@ -164,7 +166,8 @@ def _section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
 
 
-def _describe(error: Mapping[str, Any], owner: type[Section]) -> str:
+def _describe(error: Mapping[str, Any], owner: type[Section], is_in_file: bool) -> str:
+    """Text that no recipe file holds came from an override. It may be a secret, so only its kind is given."""
     if error["type"] == "extra_forbidden":
         takes = {field.alias or name: field.annotation for name, field in owner.model_fields.items()}
         takes |= {other: takes.get(own, Any) for other, own in owner.spellings.items()}
@@ -173,6 +176,8 @@ def _describe(error: Mapping[str, Any], owner: type[Section]) -> str:
     if error["type"] == "missing":
         return "this key is required."
     if error["type"] == "value_error":
-        return f"{error['ctx']['error']}."
+        reason = str(error["ctx"]["error"])
+        quoted = f", not '{error['input']}'"
+        return f"{reason if is_in_file else reason.replace(quoted, '')}."
     expected = "should be a mapping" if error["type"] == "model_type" else error["msg"].removeprefix("Input ")
-    return f"{expected}, not {repr(error['input'])[:80]}."
+    return f"{expected}, not {repr(error['input'])[:80] if is_in_file else without_text(error['input'])}."

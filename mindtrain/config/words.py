@@ -11,7 +11,9 @@ _ASSIGNMENT = re.compile(r"[a-z_][\w.]*=(?=[^=])")
 def name_in(word: str) -> str:
     """Return the `--option` or `key=` that a word starts with, or nothing. Dots stand for the rest."""
     found = _OPTION.match(word) or _ASSIGNMENT.match(word)
-    return found[0] + "..." * (found[0] != word) if found else ""
+    if not found:
+        return ""
+    return found[0] if found[0] in (word, word.partition("=")[0]) else f"{found[0]}..."
 
 
 def describe(word: str, words: Sequence[str]) -> str:

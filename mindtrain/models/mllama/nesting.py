@@ -3,6 +3,7 @@
 import re
 from typing import Any, Literal, TypeVar
 
+from mindtrain.config.kinds import without_text
 from mindtrain.config.schema import Positive, Section, parse
 from mindtrain.config.upstream import set_aside
 from mindtrain.errors import InputError, Problems
@@ -92,7 +93,7 @@ def _part(written: dict[str, Any], name: str, problems: Problems) -> dict[str, A
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
     if not isinstance(value or {}, dict):
-        raise InputError(f"{key}: should be a mapping, not {value!r:.60}.")
+        raise InputError(f"{key}: should be a mapping, not {without_text(value)}.")
     return dict(value or {})
 
 
