@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from mindtrain.config.words import describe
@@ -17,10 +17,11 @@ _QUOTED_VALUE = re.compile(
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"allow_abbrev": False})
+        options["allow_abbrev"] = False  # An abbreviation of an option may be a recipe's key.
+        super().__init__(*arguments, **options)
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
-        words = sys.argv[1:] if args is None else args
+    def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else list(args)
         options, rest = self.parse_known_args(words, namespace)
         if rest:
             self.error(unrecognized(rest, words))
