@@ -10,7 +10,7 @@ from pathlib import Path
 import mindspore as ms
 from mindspore import communication
 
-from mindtrain import internals
+from mindtrain import cann, internals
 from mindtrain.config.offload import memory_optimize_level
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
 from mindtrain.errors import InputError
@@ -44,8 +44,11 @@ def device_problems(context: Context) -> list[str]:
     if context.device_target != "Ascend":
         return []
     if not has_ascend():
+        # Without CANN, MindSpore cannot see the cards that a machine does have.
+        advice = cann.advice()
+        finding = f"MindSpore finds no Ascend NPU. {advice}" if advice else "this machine has no Ascend NPU."
         return [
-            "context.device_target: this machine has no Ascend NPU. Train here with --device_target CPU, "
+            f"context.device_target: {finding} Train here with --device_target CPU, "
             "run a small job on virtual cards with --virtual, or compile one of any size with `mindtrain rehearse`."
         ]
     return speed_up_problems(context)
