@@ -237,7 +237,7 @@ print("got", words_of(loaded(SPELL)), "from", len(Spelling.seen))
 @contextlib.contextmanager
 def rank(until):
     """Start a process that prepares the words and pauses as it writes them, and wait for it to say something."""
-    path = os.pathsep.join(map(str, (Path(__file__).parent, Path(mindtrain.__file__).parent.parent)))
+    path = os.pathsep.join(map(str, (Path(__file__).parents[1], Path(mindtrain.__file__).parent.parent)))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         [sys.executable, "-u", "-c", RANK], env=os.environ | {"PYTHONPATH": path}, **pipes
