@@ -84,7 +84,9 @@ def _described_by(recipe: Recipe, folder: str) -> ModelChoice:
                 refuse_own_code(config_class, whole)
         if older and "num_experts" not in config_class.model_fields:
             raise InputError(f"moe_config.expert_num: {config_class.__name__} has no experts.")
-        nested = config_class.from_nested(whole, written)
+        # A key that has no effect for models in general may still be one of this family's spellings.
+        spelt = {key: value for key, value in settings.items() if key in config_class.spellings}
+        nested = config_class.from_nested(whole, spelt | written)
         if recipe.run_mode == "finetune":
             defaults = config_class.fine_tuning_defaults | defaults
         config, changes = (nested, []) if nested else _laid_over(config_class, defaults, whole, older, written)

@@ -35,6 +35,7 @@ RECORDS = [
     talk("Hi", "Hello", "<image>?", "blue", "<image>", "green", image=["small.png", "big.png"]),
 ]
 SIZES = {"wide.png": (14, 40), "tall.png": (60, 15), "small.png": (9, 11), "big.png": (50, 45)}
+LINEAR = {"rope_type": "linear", "factor": 2}
 
 
 def from_folder(folder, **settings):
@@ -287,6 +288,34 @@ def test_the_full_size_recipe_has_the_released_models_shapes():
     assert ours == {released_name(name): tuple(weight.shape) for name, weight in model.named_parameters()}
 
 
+def config_of(**settings):
+    sizes = dict(type="MllamaConfig", vocab_size=8, hidden_size=8, intermediate_size=8, num_heads=2, num_layers=40)
+    return choose_model(load_recipe("mllama/tiny", {"model": {"model_config": sizes | settings}})).config
+
+
+@pytest.mark.parametrize("place", ["vision", "vision_config"])
+def test_the_towers_keys_take_effect_under_its_other_names(place):
+    tower = config_of(**{place: {"hidden_size": 64}}, vision_model={"model_config": {"patch_size": 7}}).vision
+    assert (tower.hidden_size, tower.patch_size) == (64, 7)
+
+
+def test_a_config_object_keeps_its_tower_in_a_recipe():
+    config = config_of(vision_config={"hidden_size": 64})
+    assert choose_model(load_recipe("mllama/tiny", {"model.model_config": config})).config.vision.hidden_size == 64
+
+
+def test_the_context_length_is_also_read_in_transformers_spelling():
+    keys = {"max_position_embeddings": 4096}
+    assert config_of(**keys).max_position_embedding == config_of(text_config=keys).max_position_embedding == 4096
+
+
+def test_mindformers_rope_keys_drop_nothing_that_is_written():
+    for keys in ({"scaling_factor": 1.0}, {"extend_method": "None"}, {"extend_method": "NTK"}):
+        assert config_of(rope_scaling=LINEAR, **keys).rope_scaling.factor == 2
+    with pytest.raises(InputError, match="scaling_factor: it needs an extend_method"):
+        config_of(scaling_factor=4)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -295,6 +324,12 @@ def test_the_full_size_recipe_has_the_released_models_shapes():
         ({"model.model_config.stage": 3}, "model.model_config.stage: should be 1 or 2"),
         ({"model.model_config.text_model.arch.type": "Llama"}, "text_model.arch.type: should be MllamaForCausalLM"),
         ({"model.model_config.vision_model": 3}, "model.model_config.vision_model: should be a mapping"),
+        ({"model.model_config.vision.junk": 1}, f"{VISION}.junk: unknown key"),
+        ({"model.model_config.text.hidden_size": 64}, "model.model_config.text: unknown key"),
+        ({f"{TEXT}.vision.hidden_size": 64}, f"{TEXT}.vision: the vision tower's keys belong under {VISION}"),
+        ({"model.model_config.vision.hidden_size": 64}, f"hidden_size: it is 64, but {VISION}.hidden_size is 32"),
+        ({"model.model_config.text_config.num_hidden_layers": 3}, "text_config.num_hidden_layers: it is 3, but"),
+        ({f"{TEXT}.rope_scaling": LINEAR}, f"{TEXT}.rope_scaling: extend_method LLAMA3 sets it too"),
         ({f"{VISION}.vision_output_dim": 64}, "vision_output_dim should be hidden_size x (taps + 1), which is 96"),
         ({f"{VISION}.intermediate_layers_indices": [1, 3]}, "intermediate_layers_indices has 3, past 2 layers"),
         ({f"{VISION}.max_num_tiles": 2}, "supported_aspect_ratios should be all grids"),

@@ -23,7 +23,8 @@ _TYPES = {
     "text_model": ("MllamaForCausalLM", "MllamaTextConfig", "mllama_text_model"),
     "vision_model": ("MllamaVisionModel", "MllamaVisionConfig", "mllama_vision_model"),
 }
-_HUGGING_FACE_SPELLING = {"text_model": "text_config", "vision_model": "vision_config"}
+_OTHER_PLACES = {"text_model": ("text_config",), "vision_model": ("vision_config", "vision")}
+"""Where else a part's keys may stand: under transformers' name for it, or under that of our config's own field."""
 
 
 class _Extension(Section):
@@ -51,44 +52,73 @@ def parse_nested(
 ) -> Config:
     """The whole model's keys win over its parts'."""
     written, problems = dict(written), Problems()
-    text = _part(written, "text_model", problems)
+    text = _part(written, "text_model", config_class, problems)
     if text.get("checkpoint_name_or_path"):
         problems.add(f"{_TEXT_KEY}.checkpoint_name_or_path: weights load as a whole. Name them in load_checkpoint.")
-    vision = set_aside(_part(written, "vision_model", problems), _VISION_KEY, "MllamaVisionConfig", problems)
-    vision = _respelt(vision_class, vision, _VISION_KEY)
+    if text.pop("vision", None) is not None:
+        problems.add(f"{_TEXT_KEY}.vision: the vision tower's keys belong under {_VISION_KEY}.")
+    vision = _part(written, "vision_model", vision_class, problems)
+    vision = set_aside(vision, _VISION_KEY, "MllamaVisionConfig", problems)
     with problems.collect():
         published_vision = _published_vision(vision_class, published, _TAPS in vision)
         tower = parse(vision_class, published_vision | vision, _VISION_KEY)
     problems.raise_any()
 
     own = _respelt(config_class, set_aside(written, SETTINGS_KEY, "MllamaTextConfig", problems), SETTINGS_KEY)
-    text = _respelt(config_class, set_aside(text, _TEXT_KEY, "MllamaTextConfig", problems), _TEXT_KEY)
+    text = set_aside(text, _TEXT_KEY, "MllamaTextConfig", problems)
+    problems.raise_any()
     published_text = _mapping(published.get("text_config"), f"{KEY}: text_config")
     values = settings_from(config_class, published_text, {*text, *own}) | text | own | {"vision": tower}
     extension = {key: values.pop(key) for key in _Extension.model_fields if key in values}
     stretch = parse(_Extension, extension, _TEXT_KEY)
     config = _parse_by_origin(config_class, values, own)
-    if extension:
-        config = _parse_by_origin(config_class, values | stretch.as_rope_keys(getattr(config, "rope_theta")), own)  # noqa: B009
-    return config
+    if not extension:
+        return config
+    rope = stretch.as_rope_keys(getattr(config, "rope_theta"))  # noqa: B009
+    if "extend_method" not in extension:
+        if stretch.scaling_factor != 1:
+            raise InputError(f"{_TEXT_KEY}.scaling_factor: it needs an extend_method, such as PI. Or remove it.")
+        return config
+    if (text | own).get("rope_scaling"):
+        if rope["rope_scaling"]:
+            raise InputError(
+                f"{SETTINGS_KEY if 'rope_scaling' in own else _TEXT_KEY}.rope_scaling: extend_method "
+                f"{stretch.extend_method} sets it too. Remove it, or set extend_method to None."
+            )
+        del rope["rope_scaling"]
+    return _parse_by_origin(config_class, values | rope, own)
 
 
-def _part(written: dict[str, Any], name: str, problems: Problems) -> dict[str, Any]:
-    """Take one part's settings out of `written`, without the keys that only name its classes."""
+def _part(written: dict[str, Any], name: str, schema: type[Section], problems: Problems) -> dict[str, Any]:
+    """Take one part's settings out of `written`, in `schema`'s spelling and without the keys that name classes."""
     key, (architecture, *config_types) = f"{SETTINGS_KEY}.{name}", _TYPES[name]
 
     class Part(Section):
         arch: dict[Literal["type"], str] = {}
 
     section = _mapping(written.pop(name, None), key)
-    settings = _mapping(written.pop(_HUGGING_FACE_SPELLING[name], None), key)
-    settings |= _mapping(section.pop("model_config", None), f"{key}.model_config")
+    places = {f"{key}.model_config": section.pop("model_config", None)}
+    places |= {f"{SETTINGS_KEY}.{other}": written.pop(other, None) for other in _OTHER_PLACES[name]}
+    settings = _joined(schema, places, problems)
     if (named := parse(Part, section, key).arch.get("type", architecture)) != architecture:
         problems.add(f"{key}.arch.type: should be {architecture}, not '{named}'.")
     for label in ("type", "model_type"):
         if (named := settings.pop(label, None) or config_types[0]) not in config_types:
             problems.add(f"{key}.model_config.{label}: should be {' or '.join(config_types)}, not '{named}'.")
     return set_aside(settings, f"{key}.model_config", "model_config", problems)
+
+
+def _joined(schema: type[Section], places: dict[str, Any], problems: Problems) -> dict[str, Any]:
+    """Join the mappings that hold one part's keys. None of them wins, so they must agree."""
+    settings: dict[str, Any] = {}
+    written_at: dict[str, str] = {}
+    for place, keys in places.items():
+        for name, value in _respelt(schema, _mapping(keys, place), place).items():
+            if settings.get(name) is None:
+                settings[name], written_at[name] = value, place
+            elif value not in (None, settings[name]):
+                problems.add(f"{place}.{name}: it is {value}, but {written_at[name]}.{name} is {settings[name]}.")
+    return settings
 
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
