@@ -26,6 +26,8 @@ from mindtrain.tasks.network import Network, TaskNetwork
 from mindtrain.tasks.offload import mark_offloaded
 
 _USUAL_TASK = "causal_lm"
+_FIXED_TASK_DEFAULTS = {"reward": {"disable_dropout": False}}
+"""The defaults that differ where a model's class fixes its task. MindRLHF's reward models train with dropout."""
 _DTYPE_KEYS = {
     "compute": "compute_dtype",
     "norm": "layernorm_compute_dtype",
@@ -39,18 +41,17 @@ _DTYPE_KEYS = {
 def task_section(asked: Component | None, model_class: type[Model]) -> Component:
     """Return the recipe's `task`. Unless it names a type, it has the one that follows from the model."""
     fixed = model_class.fixed_task
+    implied = {"type": fixed or _USUAL_TASK, **_FIXED_TASK_DEFAULTS.get(fixed or "", {})}
     if asked is None:
-        return Component(type=fixed or _USUAL_TASK)
+        return Component.model_validate(implied)
     if has_own_loss(model_class):
         raise InputError(f"task: {model_class.__name__} computes its own loss in `construct`, so it takes no task.")
-    if not asked.type:
-        return asked.model_copy(update={"type": fixed or _USUAL_TASK})
-    if fixed and asked.type != fixed:
+    if fixed and asked.type not in ("", fixed):
         raise InputError(
             f"task.type: it is {asked.type}, but {model_class.__name__} is for {fixed}. "
             "Remove model.arch to use the plain model."
         )
-    return asked
+    return Component.model_validate(implied | asked.options | {"type": asked.type or implied["type"]})
 
 
 def choose_task(asked: Component | None, model_class: type[Model]) -> Task:

@@ -42,7 +42,7 @@ class RewardModelling(Scoring):
     Args:
         center_rewards_coefficient: The weight of a loss on the square of a pair's summed scores, which keeps them near
             0.
-        disable_dropout: Turns off all dropout, LoRA's included. It has no effect on a `*RewardModel` class.
+        disable_dropout: Turns off all dropout, LoRA's included. For a `*RewardModel` class the default is False.
     """
 
     columns = ("last_token_numbers", "pair_weights")
@@ -63,7 +63,7 @@ class RewardModelling(Scoring):
                 f"task.center_rewards_coefficient: {model_class.__name__} has MindRLHF's loss, which has no such term. "
                 "Remove model.arch to use the plain model."
             )
-        return PerTokenRewardModelling()
+        return PerTokenRewardModelling(self.disable_dropout)
 
     def exported_settings(self, special_ids: dict[str, int | None]) -> dict[str, Any]:
         """transformers finds a text's last token by the config's pad id, so that must be the saved tokenizer's."""
@@ -87,12 +87,22 @@ class RewardModelling(Scoring):
 
 @register("task", "mindrlhf_reward")
 class PerTokenRewardModelling(Scoring):
-    """MindRLHF's loss, at each position from where the answers part. It is the task of the `*RewardModel` types."""
+    """MindRLHF's loss, at each position from where the answers part. It is the task of the `*RewardModel` types.
+
+    Args:
+        disable_dropout: Turns off all dropout, LoRA's included. MindRLHF trains with it on.
+    """
 
     figures = (Figure("pair_loss", 1.0), Figure("accuracy", 0.0), Figure("margin", 0.0))
     columns = ("lengths", "token_weights", "row_weights")
     dataset = "RewardModelDataset"
     template = "reward"
+
+    def __init__(self, disable_dropout: bool = False) -> None:
+        self.disable_dropout = disable_dropout
+
+    def make_columns(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"seeds": np.zeros_like(batch["seeds"])} if self.disable_dropout else {}
 
     def loss(self, outputs: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         losses = softplus(-_margins(outputs)) * _of_pairs(batch["token_weights"])

@@ -15,6 +15,7 @@ from mindtrain.rows import IGNORED
 
 DPO, REWARD, TRAIN = {"task.type": "dpo"}, {"task.type": "reward"}, "train_dataset"
 PAIR = {"prompt": "Q", "chosen": "Yes.", "rejected": "No."}
+REWARD_CLASS = {"model.arch.type": "LlamaRewardModel"}
 PACKING = {"type": "PackingHandler"}
 
 
@@ -58,9 +59,28 @@ def test_a_reward_model_reads_just_what_transformers_makes_of_the_chat_template(
 
 
 def test_the_reward_model_types_keep_mindrlhfs_wording_even_with_the_task_named():
-    for keys in ({"model.arch.type": "LlamaRewardModel"} | REWARD, {"task.type": "mindrlhf_reward"}):
+    for keys in (REWARD_CLASS | REWARD, {"task.type": "mindrlhf_reward"}):
         job = ready_job(chat_recipe([PAIR], SIMPLE, None, keys))
         assert "### 问题" in job.datasets[TRAIN].show(0) and "token_weights" in job.task.columns
+
+
+@pytest.mark.parametrize(
+    ("keys", "drops"),
+    [
+        (REWARD_CLASS, True),
+        (REWARD_CLASS | REWARD, True),
+        (REWARD_CLASS | {"task.disable_dropout": True}, False),
+        (REWARD_CLASS | {"task.disable_dropout": False}, True),
+        ({"task.type": "mindrlhf_reward"}, True),
+        ({"task.type": "mindrlhf_reward", "task.disable_dropout": True}, False),
+        (REWARD, False),
+    ],
+)
+def test_mindrlhfs_loss_keeps_dropout_unless_told_not_to(keys, drops):
+    job = ready_job(chat_recipe([PAIR], SIMPLE, None, keys))
+    network, rows = job.meta_model, np.arange(1)
+    sent = dict(zip(network.columns, network.inputs(job.datasets[TRAIN].batch(rows, rows, step=1))))
+    assert sent["seeds"].any() == drops
 
 
 @pytest.mark.parametrize("strategy", ["pack", "best_fit"])
