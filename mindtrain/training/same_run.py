@@ -110,7 +110,7 @@ def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
 
 
 def _task_settings(saved: dict[str, Any] | None, now: dict[str, Any] | None, job: Job) -> Iterator[Comparison]:
-    implied = {"type": task_section(None, job.choice.model_class).type}
+    implied = task_section(None, job.choice.model_class).model_dump()
     saved, now = saved or implied, now or implied
     return ((f"task.{key}", saved[key], now[key]) for key in saved if key in now)
 

@@ -14,6 +14,9 @@ from mindtrain.cli import main
 from mindtrain.config.recipe import load_recipe, with_overrides
 from mindtrain.errors import InputError
 from mindtrain.training.callbacks import Callback
+from mindtrain.training.job import prepare_job
+from mindtrain.training.run_record import task_record
+from mindtrain.training.same_run import _task_settings
 
 RESUME, SETTINGS = "--resume_training=True", "model.model_config"
 
@@ -62,6 +65,13 @@ def test_every_difference_is_listed_by_check_and_run_and_can_be_accepted_by_name
 )
 def test_a_resume_of_another_run_is_refused(begun, capsys, change, named):
     assert begun.run(RESUME, change) == 2 and named in capsys.readouterr().err
+
+
+def test_turning_off_the_dropout_of_a_reward_class_is_a_change():
+    recipe = load_recipe("bloom/tiny")
+    before = prepare_job(recipe, None, reads_inputs=False)
+    after = prepare_job(with_overrides(recipe, {"task.disable_dropout": True}), None, reads_inputs=False)
+    assert ("task.disable_dropout", False, True) in _task_settings(task_record(before), task_record(after), after)
 
 
 def test_accepted_data_that_leaves_nothing_to_train_on_is_refused(begun, capsys):
