@@ -304,9 +304,9 @@ class Dataset(Section):
     repeat: Count = 1
     """The passes over the data that count as one epoch."""
     num_parallel_workers: Count | None = None
-    """The workers that tokenise text or decode images. Unset, text gets a process a core, up to 32, and images one."""
-    python_multiprocessing: bool = False
-    """Makes the workers that `num_parallel_workers` asks for processes, and not threads."""
+    """The workers that tokenise text or decode images. Unset, text gets one a core, up to 32, and images one."""
+    python_multiprocessing: bool | None = None
+    """Whether the workers are processes, and not threads. Unset, they are for text with no `num_parallel_workers`."""
     prefetch_size: Count = 1
     """The batches that are prepared ahead of the step that needs them."""
     numa_enable: bool = False

@@ -29,10 +29,11 @@ _MAX_WORKERS = 32
 
 
 def with_all_cores(source: DataSource) -> DataSource:
-    """Default to one worker process for each core, because the other ranks wait while one prepares the data."""
+    """Default to one worker for each core, because the other ranks wait while one prepares the data."""
     if source.section.num_parallel_workers is not None:
         return source
-    section = source.section.model_copy(update={"python_multiprocessing": True})
+    processes = source.section.python_multiprocessing is not False
+    section = source.section.model_copy(update={"python_multiprocessing": processes})
     return replace(source, section=section, workers=min(usable_cores(), _MAX_WORKERS))
 
 

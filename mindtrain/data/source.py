@@ -50,6 +50,11 @@ class DataSource:
     new_tokens: Mapping[str, int] = field(default_factory=dict)
     """What the recipe adds to every tokenizer, with the ids."""
 
+    @property
+    def uses_processes(self) -> bool:
+        """Whether the workers are processes, and not threads."""
+        return bool(self.section.python_multiprocessing)
+
 
 class Records(Protocol):
     def __len__(self) -> int: ...

@@ -71,7 +71,7 @@ class Tokeniser:
     def blocks(self, records: Records, source: DataSource) -> Iterator[Block]:
         tasks = in_groups(each_record(records, f"Tokenising {source.key}"), _RECORDS_PER_TASK)
         source.summary.records = 0
-        for block, account in map_in_order(self._block, tasks, source.workers, source.section.python_multiprocessing):
+        for block, account in map_in_order(self._block, tasks, source.workers, source.uses_processes):
             account.add_to(source.summary, records, source)
             yield block
 

@@ -2,16 +2,17 @@
 
 import os
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from cache_helpers import SPELL, loaded, unloaded, words_of, write_words
+from cache_helpers import SPELL, loaded, words_of, write_words
 
+from mindtrain.config.recipe import load_recipe, with_overrides
 from mindtrain.data import packing, tables
-from mindtrain.data.preparing import with_all_cores
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError
+from mindtrain.models.selection import choose_model
+from mindtrain.training.datasets import build_datasets
 
 LENIENT = {"max_dropped_share": 1}
 
@@ -103,9 +104,21 @@ def test_a_task_too_deep_to_send_is_still_done():
     assert list(map_in_order(len, [[], deep, [1, 2], []], 2, processes=True)) == [0, 1, 2, 0]
 
 
-@pytest.mark.parametrize(("asked", "expected"), [(None, (5, True)), (1, (1, False))])
-def test_every_core_is_used_unless_the_recipe_says_how_many(asked, expected, monkeypatch):
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, (5, True)),
+        ({"python_multiprocessing": False}, (5, False)),
+        ({"num_parallel_workers": 2}, (2, False)),
+        ({"num_parallel_workers": 2, "python_multiprocessing": True}, (2, True)),
+    ],
+)
+def test_every_core_gets_a_process_unless_the_recipe_says_otherwise(keys, expected, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(5)))
-    source = unloaded().source
-    source = with_all_cores(replace(source, section=source.section.model_copy(update={"num_parallel_workers": asked})))
-    assert (source.workers, source.section.python_multiprocessing) == expected
+    recipe = load_recipe("llama/tiny", {"train_dataset": {"data_loader": {"type": "HFDataLoader"}} | keys})
+    # Applying overrides writes out every default, and that must not count as the user's choice.
+    recipe = with_overrides(recipe, {"train_dataset.data_loader.dataset_dir": "words.jsonl"})
+    datasets, problems = build_datasets(recipe, choose_model(recipe), None, None, None)
+    assert not problems
+    source = datasets["train_dataset"].loader.source
+    assert (source.workers, source.uses_processes) == expected

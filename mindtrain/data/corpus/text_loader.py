@@ -112,7 +112,7 @@ class TextCorpusDataLoader(Loader):
 
     def _tokenised(self, maker: RowMaker, pieces: Iterable[Piece]) -> Table:
         source = self.source
-        rows = maker.rows(pieces, source.workers, source.section.python_multiprocessing)
+        rows = maker.rows(pieces, source.workers, source.uses_processes)
         groups = in_groups(itertools.islice(rows, self.num_samples), _ROWS_PER_BLOCK)
         table = table_of_blocks({"input_ids": Ragged.of(group)} for group in groups)
         if not self.num_samples:

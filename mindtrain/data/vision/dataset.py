@@ -40,7 +40,7 @@ class ModalToTextSFTDataset(CausalLanguageModelDataset):
         super().load()
         processor, source = self.loader.processor, self.source
         self.shape = replace(self.shape, images=processor.max_images or max(self.loader.most_images, 1))
-        self.decoder = Decoder(processor.tiling, self.images_of, source.workers, source.section.python_multiprocessing)
+        self.decoder = Decoder(processor.tiling, self.images_of, source.workers, source.uses_processes)
 
     def images_of(self, row: int) -> RecordImages:
         return self.loader.images_of(self.rows.place(row)[0])
