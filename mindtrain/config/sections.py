@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from mindtrain import limits
 from mindtrain.config.adapters import Patterns, PetConfig, Tokens
@@ -160,7 +160,7 @@ class Parallel(Section):
     full_batch: bool = True
     """True has every rank read the whole global batch; False, only its own replica's rows."""
     dataset_strategy: Literal["full_batch", "data_parallel"] | list[list[Count]] | None = None
-    """Only checked: a list needs an entry for each of `input_columns`. `full_batch` decides the real split."""
+    """A name stands for `full_batch` True or False. A list is only checked, for an entry for each input column."""
     search_mode: Literal["sharding_propagation", "recursive_programming", "dynamic_programming"] = (
         "sharding_propagation"
     )
@@ -189,6 +189,23 @@ class Parallel(Section):
     @property
     def strategy_to_load(self) -> str:
         return self.strategy_ckpt_config.load_file or self.strategy_ckpt_load_file
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_full_batch(cls, keys: Any) -> Any:
+        """In MindSpore, a `dataset_strategy` that is a name does nothing but set `full_batch`."""
+        match keys:
+            case {"dataset_strategy": "data_parallel"} if keys.get("full_batch") in (None, "None"):
+                return {**keys, "full_batch": False}
+        return keys
+
+    @field_validator("dataset_strategy")
+    @classmethod
+    def _agrees_with_full_batch(cls, strategy: Any, info: ValidationInfo) -> Any:
+        meant = strategy == "full_batch"
+        if isinstance(strategy, str) and info.data.get("full_batch", meant) != meant:
+            raise ValueError(f"{strategy} means full_batch: {meant}, but that is {not meant}. Make the two agree")
+        return strategy
 
     @field_validator("parallel_mode")
     @classmethod

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import mindspore as ms
 import pytest
 
 from mindtrain import registry
@@ -126,6 +127,11 @@ def test_flags_dotted_keys_and_options():
             {"parallel.dataset_strategy": [[2, 1]]},
             "parallel.dataset_strategy: it has 1 entries, but input_columns lists 5",
         ),
+        ({"parallel.dataset_strategy": "full_batch"}, "dataset_strategy: full_batch means full_batch: True, but"),
+        (
+            {"parallel.dataset_strategy": "data_parallel", "parallel.full_batch": True},
+            "parallel.dataset_strategy: data_parallel means full_batch: False, but that is True",
+        ),
         ({"parallel.gradients_mean": True}, "parallel.gradients_mean"),
         ({"layer_scale": True}, "layer_scale: a learning rate for each layer is not supported"),
         (
@@ -244,3 +250,13 @@ def test_a_changed_or_copied_folder_takes_the_place_of_the_last(imported):
     assert top_of("Low") == 2
     imported("two", plugin=schedule_source("Low", 3))
     assert top_of("Low") == 3 and str(Path("one").resolve()) not in sys.path
+
+
+@pytest.mark.parametrize("name", ["full_batch", "data_parallel"])
+def test_a_named_dataset_strategy_means_what_it_does_in_mindspore(name):
+    ms.set_auto_parallel_context(dataset_strategy=name)
+    expected = ms.get_auto_parallel_context("full_batch")
+    ms.reset_auto_parallel_context()
+    recipe = load_recipe("qwen3/tiny", {"parallel.dataset_strategy": name, "parallel.full_batch": None})
+    Path("resolved.yaml").write_text(dump_recipe(recipe))
+    assert prepare_job(load_recipe("resolved.yaml"), None, reads_inputs=False).layout.full_batch == expected
