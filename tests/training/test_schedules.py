@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from mindtrain import registry
 from mindtrain.config.schema import Component
@@ -24,6 +26,15 @@ def test_rates_through_warm_up_and_decay(keys, after_warmup):
     assert rates([0, 1, 4, 6, 8, 12, 20], warmup_steps=4, warmup_lr_init=4, **keys) == pytest.approx(
         [4, 5, *after_warmup]
     )
+
+
+@pytest.mark.parametrize("cycles", [0.25, 0.5, 1, 1.5])
+def test_a_cosines_cycles_are_whole_periods_as_in_transformers(cycles):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=8)
+    (factor,) = transformers.get_cosine_schedule_with_warmup(optimizer, 4, 12, cycles).lr_lambdas
+    # From total_steps on, transformers' cosine goes on turning. MindFormers' stays at lr_end, and so does ours.
+    expected = [8 * factor(step) for step in range(12)] + [0, 0]
+    assert rates(range(14), type="cosine", warmup_steps=4, num_cycles=cycles) == pytest.approx(expected)
 
 
 def test_a_ratio_wins_over_steps_even_at_zero():

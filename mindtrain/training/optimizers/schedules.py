@@ -61,7 +61,8 @@ class CosineWithWarmUpLR(ConstantWarmUpLR):
 
     Args:
         lr_end: The rate that the cosine falls to.
-        num_cycles: The periods of the cosine after the warm-up; 0.5 is one fall from the peak to `lr_end`.
+        num_cycles: The periods of the cosine after the warm-up; 0.5 is one fall from the peak to `lr_end`, and 1
+            falls and climbs back. From `total_steps` on, the rate is `lr_end`.
         decay_steps: The step at which the rate drops to `lr_end` and stays. The cosine before it is not shortened.
         decay_ratio: That step as a share of `total_steps`. It wins over `decay_steps`.
     """
