@@ -55,7 +55,9 @@ KINDS = {
     "handler": Kind("Handlers", "an entry of `data_loader.handler`", ("source", "key_in_recipe")),
     "tokenizer": Kind("Tokenizers", "`tokenizer`", ("source",)),
     "transform": Kind("Transforms", "`modal_to_text_transform`", ("source",)),
-    "template": Kind("Templates", "`model_transform_template`", ("model", "found_at", "pretrained_model_dir")),
+    "template": Kind(
+        "Templates", "`model_transform_template`", ("source", "model", "found_at", "pretrained_model_dir")
+    ),
     "processor": Kind("Processors", "`processor`"),
     "dataset": Kind("Datasets", "`train_dataset_task` or `eval_dataset_task`", ("source",)),
     "task": Kind("Tasks", "`task`"),

@@ -8,12 +8,22 @@ import numpy as np
 
 from mindtrain import registry
 from mindtrain.config.schema import Component, parse, with_default_type
+from mindtrain.config.sections import Dataset
+from mindtrain.data.source import DataSource
 from mindtrain.data.tokenizers.processor import TEMPLATE_KEY
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.rows import Prompts
 from mindtrain.training.job import Job
+from mindtrain.training.vocabulary import tokenizer_settings
 
 _KEY = "train_dataset.modal_to_text_transform.model_transform_template"
+
+
+def prompt_source(job: Job) -> DataSource:
+    """Return the `source` that a tokenizer or a template is given for prompts. It stands for the training data."""
+    section = job.recipe.train_dataset or Dataset(data_loader=Component(type="MindDataset"))
+    config, settings = job.choice.config, tokenizer_settings(job.recipe, job.choice)
+    return DataSource("train_dataset", section, config.vocab_size, **settings, model=config)
 
 
 def prompt_template(job: Job) -> Component | None:
@@ -32,9 +42,8 @@ class Pictures:
         own = prompt_template(job)
         template, key = (own, TEMPLATE_KEY) if own else (parse(Component, keys, _KEY), _KEY)
         folder = str(saved or job.recipe.pretrained_model_dir)
-        self.processor = registry.build(
-            "template", template, key, model=job.choice.config, found_at=key, pretrained_model_dir=folder
-        )
+        provided = {"model": job.choice.config, "found_at": key, "pretrained_model_dir": folder}
+        self.processor = registry.build("template", template, key, source=prompt_source(job), **provided)
         self._limits_images = own is not None
         """The training data's `max_num_images` only sizes its own rows, so it does not limit a prompt."""
 

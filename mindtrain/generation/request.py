@@ -7,23 +7,20 @@ from typing import Any
 import numpy as np
 
 from mindtrain import registry
-from mindtrain.config.schema import Component
 from mindtrain.config.sections import Dataset
 from mindtrain.data.files.file_options import FileOptions
 from mindtrain.data.long_texts import SPARE_TOKENS
-from mindtrain.data.source import DataSource
 from mindtrain.data.templates.base import TAUGHT_WITH, taught_with
 from mindtrain.data.templates.choosing import NAMES
 from mindtrain.data.tokenizers.classes import tokenizer_from
 from mindtrain.data.tokenizers.processor import TEMPLATE_KEY
 from mindtrain.data.vision.processor import ImageColumns
 from mindtrain.errors import InputError, MissingInput
-from mindtrain.generation.pictures import Pictures, prompt_template
+from mindtrain.generation.pictures import Pictures, prompt_source, prompt_template
 from mindtrain.generation.prompts import Prompt, read_prompts
 from mindtrain.generation.templating import PromptEncoder
 from mindtrain.tasks.predicting import longest_text
 from mindtrain.training.job import Job
-from mindtrain.training.vocabulary import tokenizer_settings
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -95,15 +92,8 @@ def request_for(
 
 def tokenizer_and_template(job: Job) -> tuple[Any, str]:
     """The tokenizer is the one that the recipe names; or else the checkpoint's, or the pretrained folder's."""
-    recipe = job.recipe
-    section = recipe.train_dataset or Dataset(data_loader=Component(type="MindDataset"))
-    source = DataSource(
-        "train_dataset",
-        section,
-        job.choice.config.vocab_size,
-        **tokenizer_settings(recipe, job.choice),
-        model=job.choice.config,
-    )
+    recipe, source = job.recipe, prompt_source(job)
+    section = source.section
     handler = _instruction_handler(section)
     own_keys = registry.build("processor", recipe.processor, "processor").tokenizer_keys
     named = tokenizer_from(own_keys or handler.get("tokenizer"), "processor.tokenizer", source)

@@ -8,6 +8,7 @@ import yaml
 from mindtrain import registry
 from mindtrain.config.overrides import parse_overrides
 from mindtrain.config.recipe import dump_recipe, load_recipe
+from mindtrain.data.vision.processor import MllamaProcessor
 from mindtrain.errors import InputError
 from mindtrain.generation.pictures import Pictures
 from mindtrain.training.job import prepare_job
@@ -54,6 +55,21 @@ def test_nested_sections_keep_theirs(key):
     outer = {"type": "BaseXModalToTextProcessor"} if key == "processor" else {}
     job = job_of({key: outer | {"model_transform_template": {"max_num_images": 3}}}, "mllama/tiny")
     assert Pictures(job).processor.max_images == 3
+
+
+@pytest.mark.parametrize("key", [TRANSFORM, "processor"])
+def test_a_template_is_given_the_source_in_training_and_in_prediction(key, monkeypatch):
+    class Sourced(MllamaProcessor):
+        def __init__(self, source, **shared):
+            super().__init__(**shared)
+            self.vocab_size = source.model.vocab_size
+
+    monkeypatch.setitem(registry.registered("template"), "Sourced", Sourced)
+    outer = {"type": "BaseXModalToTextProcessor"} if key == "processor" else {}
+    job = job_of({key: outer | {"model_transform_template": {"type": "Sourced"}}}, "mllama/tiny")
+    assert Pictures(job).processor.vocab_size == 576
+    if key == TRANSFORM:
+        assert job.datasets["train_dataset"].loader.processor.vocab_size == 576
 
 
 def test_the_shared_loader_of_a_mix_has_the_first_members_type():

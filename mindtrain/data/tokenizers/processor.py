@@ -44,6 +44,6 @@ class BaseXModalToTextProcessor(TextProcessor):
     ) -> None:
         super().__init__(tokenizer)
         if model_transform_template:
-            provided = ("model", "found_at", "pretrained_model_dir")
+            provided = ("source", "model", "found_at", "pretrained_model_dir")
             registry.options("template", model_transform_template, TEMPLATE_KEY, provided)
         self.template = model_transform_template

@@ -63,7 +63,9 @@ class BaseXModalToTextTransform:
             )
         self.max_length, key = max_length, f"{key}.model_transform_template"
         provided = {"model": source.model, "found_at": key, "pretrained_model_dir": source.pretrained_model_dir}
-        self.processor: MllamaProcessor = registry.build("template", model_transform_template, key, **provided)
+        self.processor: MllamaProcessor = registry.build(
+            "template", model_transform_template, key, source=source, **provided
+        )
         if self.processor.mode != "train":
             raise InputError(f"{key}.mode: '{self.processor.mode}' makes prompts with no labels. Use 'train'.")
 
