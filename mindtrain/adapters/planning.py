@@ -2,7 +2,7 @@
 
 from mindtrain.adapters.matching import Tensors, chosen_sites, frozen_by, imported_sites, saved_by
 from mindtrain.adapters.names import Names, module_of
-from mindtrain.adapters.sites import Site, sites_of
+from mindtrain.adapters.sites import Site, is_head_tied, sites_of
 from mindtrain.config.adapters import KEY
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
@@ -28,7 +28,7 @@ def plan_adaptation(model: Model, recipe: Recipe, choice: ModelChoice) -> tuple[
 
     names, sites = Names(model), sites_of(model)
     tables = {site.place: site for site in sites if site.name in (EMBEDDING, HEAD)}
-    is_tied = HEAD in tables and table_of(HEAD) not in specs
+    is_tied = is_head_tied(model, sites)
     tensors = {name: names.tensors(name, is_tied) for name in specs}
     frozen |= frozen_by(recipe.freeze, tensors)
     plan = Adaptation(vocabulary=choice.vocabulary)

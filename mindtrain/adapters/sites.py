@@ -14,6 +14,7 @@ from mindtrain.layers.base import Layer, Projection
 from mindtrain.layers.embedding import Embedding
 from mindtrain.layers.linear import ColumnLinears, Linear
 from mindtrain.layers.weights import Role, stored_specs
+from mindtrain.models.adaptation import HEAD, table_of
 from mindtrain.models.base import Model
 
 
@@ -86,6 +87,12 @@ def sites_of(model: Model) -> list[Site]:
     names = Names(model)
     layers = model.backbone.cells_and_names()
     return [site for place, cell in layers if not isinstance(cell, Projection) for site in _in(place, cell, names)]
+
+
+def is_head_tied(model: Model, sites: list[Site]) -> bool:
+    """Whether the head reads the embedding's table. A head that scores texts is no site, and so is never tied."""
+    has_own_table = any(table_of(HEAD) in stored_specs(weight) for weight in model.get_parameters())
+    return not has_own_table and any(site.name == HEAD for site in sites)
 
 
 def _in(place: str, layer: nn.Cell, names: Names) -> Iterator[Site]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mindtrain.adapters.sites import Target, sites_of, targets_among
-from mindtrain.checkpoint.sources import WeightSource, specs_of
+from mindtrain.adapters.sites import Target, is_head_tied, sites_of, targets_among
+from mindtrain.checkpoint.sources import WeightSource
 from mindtrain.checkpoint.vocabulary import TABLES, Wrapping
 from mindtrain.models.adaptation import EMBEDDING, HEAD, Adaptation, new_rows_of, table_of
 from mindtrain.models.base import Model
@@ -15,14 +15,13 @@ class MergedWeights(Wrapping):
 
     def __init__(self, under: WeightSource, model: Model, plan: Adaptation) -> None:
         super().__init__(under)
-        self.plan, self.is_tied = plan, table_of(HEAD) not in specs_of(model)
+        sites = sites_of(model)
+        self.plan, self.is_tied = plan, is_head_tied(model, sites)
         self.absent = getattr(under, "absent", ())
         self.targets: dict[str, list[Target]] = {}
-        sites = sites_of(model)
         for target in targets_among(sites, plan.targets):
             self.targets.setdefault(target.site.weight, []).append(target)
-        has_head = any(site.name == HEAD for site in sites)
-        self.unties = self.is_tied and has_head and not self.targets.keys().isdisjoint(TABLES)
+        self.unties = self.is_tied and not self.targets.keys().isdisjoint(TABLES)
         """Whether the adapter makes a tied head differ from the embedding."""
 
     def read(self, name: str, region: Region) -> np.ndarray:

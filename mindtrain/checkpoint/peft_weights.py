@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from mindtrain.adapters.sites import Site, sites_of, targets_among
+from mindtrain.adapters.sites import Site, is_head_tied, sites_of, targets_among
 from mindtrain.checkpoint.importing import ImportedWeights
 from mindtrain.checkpoint.peft_folder import DIR_KEY, ROWS, TABLE_A, TABLE_B, WEIGHTS_FILE, A, B, peft_tensors
 from mindtrain.checkpoint.sources import specs_of
 from mindtrain.checkpoint.tensor_file import StoredTensor
 from mindtrain.errors import InputError
 from mindtrain.layers.weights import Role
-from mindtrain.models.adaptation import EMBEDDING, HEAD, PeftAdapter, new_rows_of, table_of
+from mindtrain.models.adaptation import EMBEDDING, HEAD, PeftAdapter, new_rows_of
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, as_index
 
@@ -46,7 +46,7 @@ class PeftWeights:
                 self.added[name] = self._of(site, ROWS, *specs[name].shape)[0].read
         wanted = {name: specs[name] for name in (*plan.trained, *plan.carried)}
         tables = {site.name: f"{site.modules[0]}.weight" for site in sites if site.name in (EMBEDDING, HEAD)}
-        if table_of(HEAD) not in specs and tables.get(HEAD) in whole:
+        if is_head_tied(model, sites) and tables[HEAD] in whole:
             whole.setdefault(tables[EMBEDDING], whole[tables[HEAD]])
         # A reward head that the folder lacks starts as it would without the adapter.
         self.whole = ImportedWeights(model, whole, self._path, wanted) if wanted else None

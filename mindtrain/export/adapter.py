@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mindtrain import hub
-from mindtrain.adapters.sites import Site, Target, sites_of, targets_among
+from mindtrain.adapters.sites import Site, Target, is_head_tied, sites_of, targets_among
 from mindtrain.checkpoint import store
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.new_folder import require_empty
@@ -76,7 +76,7 @@ class _PeftForm:
         self.readers: dict[str, Callable[[], np.ndarray]] = {}
         sites = sites_of(model)
         self.tables = {site.name: site.modules[0] for site in sites if site.name in (EMBEDDING, HEAD)}
-        self.is_tied = HEAD in self.tables and table_of(HEAD) not in specs_of(model)
+        self.is_tied = is_head_tied(model, sites)
         self.targets = targets_among(sites, self.plan.targets)
         if both := sorted({*self.plan.targets} & {*self.plan.new_rows}):
             raise InputError(
