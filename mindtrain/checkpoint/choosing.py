@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from mindtrain.checkpoint import store
+from mindtrain.checkpoint import run_files, store
 from mindtrain.checkpoint.adapted import AdaptedCheckpoint, Base, StartingAdapter
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import MANIFEST, BaseRecord, Manifest, Origin, read_manifest
@@ -125,7 +125,7 @@ def _is_only_for_resuming(recipe: Recipe) -> bool:
 
 def last_run_named(output_dir: Path, key: str, path: Path) -> bool:
     """Whether the recipe of the last run in `output_dir` had this path under `key`."""
-    named = read_recipe(file) if (file := output_dir / store.RECIPE).is_file() else {}
+    named = read_recipe(file) if (file := output_dir / run_files.RECIPE).is_file() else {}
     for part in key.split("."):
         named = named.get(part, {})
     return bool(named) and path.resolve() == Path(str(named)).expanduser().resolve()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mindtrain.checkpoint import store
+from mindtrain.checkpoint import run_files, store
 from mindtrain.checkpoint.manifest import MANIFEST, write_atomically
 from mindtrain.config.operations import checked_address, is_address
 from mindtrain.config.sections import Recipe
@@ -19,7 +19,7 @@ from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
 
-_RECORD_NAMES = (store.METRICS, store.RECIPE, store.SIZES)
+_RECORD_NAMES = (run_files.METRICS, run_files.RECIPE, run_files.SIZES)
 _RECORDS = re.compile("|".join(name.replace(".", r"(\.\d+)?\.") for name in _RECORD_NAMES))
 """Matches a run's records, and the numbered ones of earlier runs."""
 _SET_ASIDE = f"{MANIFEST}.set_aside"

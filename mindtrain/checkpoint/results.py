@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from mindtrain.checkpoint import store
+from mindtrain.checkpoint import run_files, store
 from mindtrain.errors import InputError
 
 _WAY_OUT = "To use a checkpoint all the same, name its own folder."
@@ -32,7 +32,7 @@ def result_at(path: Path, must_be_final: bool = False) -> Path | None:
         return None
     if found[0] not in store.before_divergence(found):
         raise InputError(f"The run in {path} diverged. {store.last_good(root, run)} {_WAY_OUT}")
-    if must_be_final and run and (reached := _last_step(output_dir / store.METRICS)) > step:
+    if must_be_final and run and (reached := _last_step(output_dir / run_files.METRICS)) > step:
         raise InputError(
             f"The run in {path} has reached step {reached}, but its newest checkpoint is {found[0]}: "
             f"it is still running, or was killed. {_WAY_OUT}"

@@ -18,9 +18,6 @@ logger = logging.getLogger(__name__)
 FOLDER = "checkpoint"
 RUN_ID = "run_id"
 """This file, beside the folder of checkpoints, holds the id of the run that began last."""
-METRICS = "metrics.jsonl"
-RECIPE = "resolved_recipe.yaml"
-SIZES = "model_sizes.json"
 UNFINISHED = ".unfinished"
 """This file marks a folder that is being saved or removed. One that only lacks a manifest may be a copy under way."""
 _NAME = re.compile(r"(?P<prefix>.+)-(?P<step>\d{8,})")

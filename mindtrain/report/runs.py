@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from mindtrain.checkpoint import run_files
 from mindtrain.errors import InputError
 from mindtrain.report.series import Points, Series
 from mindtrain.training.operator_times import SUMMARY, Profile
@@ -40,16 +41,16 @@ class Run:
 
 def read_run(place: Path) -> Run:
     """`place` is an output_dir, or one of its metrics files."""
-    metrics = place if place.is_file() else place / "metrics.jsonl"
-    folder, is_latest = metrics.parent, metrics.name == "metrics.jsonl"
+    metrics = place if place.is_file() else place / run_files.METRICS
+    folder, is_latest = metrics.parent, metrics.name == run_files.METRICS
     if not metrics.is_file() and not (folder / "eval.json").is_file():
-        raise InputError(f"{place}: there is no metrics.jsonl here. Give a run's output_dir.")
+        raise InputError(f"{place}: there is no {run_files.METRICS} here. Give a run's output_dir.")
     run = Run(str(folder if is_latest else place))
     try:
         if metrics.is_file():
             _read_metrics(metrics, run)
-        run.recipe = _read_recipe(folder / f"resolved_recipe{''.join(metrics.suffixes[:-1])}.yaml", run)
-        if (sizes := folder / f"model_sizes{''.join(metrics.suffixes[:-1])}.json").is_file():
+        run.recipe = _read_recipe(_beside(metrics, run_files.RECIPE), run)
+        if (sizes := _beside(metrics, run_files.SIZES)).is_file():
             run.sizes = _numbers(_parsed(sizes.read_bytes()))
         if is_latest and (folder / "eval.json").is_file():
             run.evaluation = _numbers(_parsed((folder / "eval.json").read_bytes()))
@@ -75,6 +76,12 @@ def _parsed(text: bytes) -> dict[str, Any]:
 def _numbers(values: dict[str, Any]) -> dict[str, float]:
     numbers = {name: value for name, value in values.items() if value is None or isinstance(value, int | float)}
     return {name: float(v) if v is not None and abs(v) < 1e300 else math.nan for name, v in numbers.items()}
+
+
+def _beside(metrics: Path, name: str) -> Path:
+    """Return another of the same run's files. Those of an earlier run all have one number before their suffix."""
+    file = metrics.with_name(name)
+    return file.with_suffix("".join(metrics.suffixes[:-1]) + file.suffix)
 
 
 def _read_metrics(path: Path, run: Run) -> None:

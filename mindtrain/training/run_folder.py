@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import SoftFileLock, Timeout
 
-from mindtrain.checkpoint import store
+from mindtrain.checkpoint import run_files, store
 from mindtrain.checkpoint.manifest import write_atomically
 from mindtrain.checkpoint.results import step_of
 from mindtrain.config.recipe import dump_recipe
@@ -62,7 +62,7 @@ class RunFolder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.path = recipe, recipe.output_path
-        self.metrics, self._recipe_file = self.path / store.METRICS, self.path / store.RECIPE
+        self.metrics, self._recipe_file = self.path / run_files.METRICS, self.path / run_files.RECIPE
         self._run_file, self._lock_file = self.path / store.RUN_ID, self.path / ".lock"
 
     @contextlib.contextmanager
@@ -112,14 +112,14 @@ class RunFolder:
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if self.metrics.exists() else []
         if lines and self.last_run != run:
             number = next(n for n in itertools.count(1) if not self.metrics.with_suffix(f".{n}.jsonl").exists())
-            for file in filter(Path.exists, (self._recipe_file, self.path / store.SIZES, self.metrics)):
+            for file in filter(Path.exists, (self._recipe_file, self.path / run_files.SIZES, self.metrics)):
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
             logger.info(f"An earlier run's metrics are kept as {self.metrics.with_suffix(f'.{number}.jsonl')}.")
             lines = []
         write_atomically(self.metrics, "".join(f"{line}\n" for line in lines if step_of(line) <= step))
         self.name_run(run)
         write_atomically(self._recipe_file, dump_recipe(self.recipe))
-        write_atomically(self.path / store.SIZES, as_json(sizes) + "\n")
+        write_atomically(self.path / run_files.SIZES, as_json(sizes) + "\n")
 
     def name_run(self, run: str) -> None:
         write_atomically(self._run_file, f"{run}\n")
