@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: DeepseekV3Config
     vocab_size: 129280
+    max_position_embeddings: 163840
     hidden_size: 7168
     num_hidden_layers: 61
     num_attention_heads: 128

@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: GlmConfig
     vocab_size: 151552
+    max_position_embeddings: 131072
     hidden_size: 4096
     num_hidden_layers: 40
     num_attention_heads: 32

@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: Glm4Config
     vocab_size: 151552
+    max_position_embeddings: 32768
     hidden_size: 4096
     num_hidden_layers: 40
     num_attention_heads: 32

@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: Glm4MoeConfig
     vocab_size: 151552
+    max_position_embeddings: 131072
     hidden_size: 4096
     num_hidden_layers: 46
     num_attention_heads: 96

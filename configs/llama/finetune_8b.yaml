@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: LlamaConfig
     vocab_size: 128256
+    max_position_embeddings: 131072
     hidden_size: 4096
     num_hidden_layers: 32
     num_attention_heads: 32

@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: MistralConfig
     vocab_size: 32000
+    max_position_embeddings: 32768
     hidden_size: 4096
     num_hidden_layers: 32
     num_attention_heads: 32

@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: Qwen2MoeConfig
     vocab_size: 151936
+    max_position_embeddings: 32768
     hidden_size: 3584
     num_hidden_layers: 28
     num_attention_heads: 28

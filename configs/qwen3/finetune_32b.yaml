@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: Qwen3Config
     vocab_size: 151936
+    max_position_embeddings: 40960
     hidden_size: 5120
     num_hidden_layers: 64
     num_attention_heads: 64

@@ -9,6 +9,7 @@ model:
   fallback_config:
     type: Qwen3MoeConfig
     vocab_size: 151936
+    max_position_embeddings: 40960
     hidden_size: 2048
     num_hidden_layers: 48
     num_attention_heads: 32

@@ -67,7 +67,7 @@ class Translated(Section):
     position_embedding_type: Literal["rope", "partial_rope", "yarn", "llama3"] | None = None
     """`yarn` and `llama3` choose that RoPE scaling. The other two change nothing."""
     max_position_embedding: Count | None = None
-    """The length that the model was trained on, which only `extend_method: DYNAMIC_NTK` reads."""
+    """Stands for `max_position_embeddings`. `extend_method: DYNAMIC_NTK` takes it as the original length."""
     add_bias_linear: bool | None = None
     """Gives a bias to the projections of attention and of dense MLPs."""
     untie_embeddings_and_output_weights: bool | None = None
@@ -99,6 +99,8 @@ def in_our_keys(written: Mapping[str, Any], published: Mapping[str, Any], defaul
     problems, values = Problems(), dict(written)
     with problems.collect():
         keys, values = _taken_out(Translated, set_aside(written, _KEY, "decoder", problems))
+        if keys.max_position_embedding:
+            values.setdefault("max_position_embeddings", keys.max_position_embedding)
         known = {SPELLINGS.get(key, key): value for key, value in (*published.items(), *values.items()) if value}
         implied = _mlp_width(keys, known) | _biases(keys, values)
         if keys.untie_embeddings_and_output_weights is not None:
@@ -147,8 +149,10 @@ def _rope(keys: Translated, known: Mapping[str, Any], default_theta: float) -> d
     kind = _ROPE_TYPES.get(keys.extend_method or "") or ("yarn" if "beta_fast" in scaling else None)
     kind = kind or (asked if asked in ("yarn", "llama3") else None)
     if keys.extend_method == "NTK":
-        stated = parse(_Ntk, {"rope_theta": known.get("rope_theta", default_theta), **scaling}, _KEY)
-        return {"rope_theta": stated.rope_theta * stated.factor}
+        base = {key: known[key] for key in ("rope_theta", "max_position_embeddings") if key in known}
+        stated = parse(_Ntk, {"rope_theta": default_theta, **base, **scaling}, _KEY)
+        positions = stated.max_position_embeddings and int(stated.max_position_embeddings * max(stated.factor, 1))
+        return {"rope_theta": stated.rope_theta * stated.factor, "max_position_embeddings": positions}
     if kind is None:
         if scaling.get("factor", 1) != 1:
             raise InputError(f"{_KEY}.scaling_factor: it needs an extend_method, such as PI or YARN. Or remove it.")
@@ -166,3 +170,4 @@ def _rope(keys: Translated, known: Mapping[str, Any], default_theta: float) -> d
 class _Ntk(Section):
     rope_theta: Positive
     factor: Positive
+    max_position_embeddings: Count | None = None

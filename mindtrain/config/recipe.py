@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from mindtrain.config import lengths
 from mindtrain.config.adapters import with_pet_config_moved
 from mindtrain.config.files import find_recipe, read_recipe, with_fallback_config
 from mindtrain.config.generation import GenerationKeys
@@ -60,15 +61,17 @@ class FaultyRecipe(InputError):
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Load a recipe from a path or a shipped name. `overrides` maps dotted keys to values."""
-    values = with_pet_config_moved(with_prediction_keys_moved(read_recipe(find_recipe(str(name)))))
+    return recipe_from(read_recipe(find_recipe(str(name))), overrides or {})
+
+
+def recipe_from(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    """Return the recipe that these values make, as a file would have them, with the overrides applied."""
+    values = with_pet_config_moved(with_prediction_keys_moved(written))
     move_dataset_copies(values)
-    overrides = overrides or {}
     is_layout_typed = any(key.startswith(_LAYOUT_SECTIONS) for key in overrides)
     if values.get("replan_to_fit") is None and _is_laid_out_for_mindformers(values) and not is_layout_typed:
         values["replan_to_fit"] = True
-    for key, value in overrides.items():
-        apply_override(values, key, value)
-    return parse_recipe(values)
+    return _overridden(values, overrides)
 
 
 def _is_laid_out_for_mindformers(values: Mapping[str, Any]) -> bool:
@@ -78,9 +81,17 @@ def _is_laid_out_for_mindformers(values: Mapping[str, Any]) -> bool:
 
 
 def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    values = recipe.model_dump(by_alias=True)
+    return _overridden(recipe.model_dump(by_alias=True), overrides)
+
+
+def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> Recipe:
+    # The new length goes in first, so that an override of a handler's cut is taken as it was typed.
+    if lengths.KEY in overrides:
+        values[lengths.KEY] = overrides[lengths.KEY]
+    values = lengths.with_one_length(values)
     for key, value in overrides.items():
         apply_override(values, key, value)
+    lengths.require_overrides_kept(values, overrides)
     return parse_recipe(values)
 
 
@@ -124,7 +135,7 @@ def _translated(values: Mapping[str, Any], problems: Problems) -> dict[str, Any]
             _set_aside_within(kept, "model.model_config", config_class, problems)
     move_run_keys(kept)
     move_model_keys(kept, problems)
-    return kept
+    return lengths.with_one_length(kept)
 
 
 def _set_aside_within(values: Any, key: str, owner: str, problems: Problems) -> None:

@@ -373,6 +373,8 @@ class Recipe(OperationKeys):
     """True goes on from the newest sound checkpoint, with its optimiser and step; a name picks the checkpoint."""
     accept_changes: list[str] = []
     """The keys or sections that may differ from those of the run that is resumed."""
+    seq_length: Count | None = None
+    """The tokens in a row. It replaces the lengths of the model and of every loader, handler and transform."""
     trust_remote_code: bool = False
     """Lets a tokenizer run the Python code in its folder."""
     register_path: str = ""

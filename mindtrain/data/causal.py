@@ -12,6 +12,7 @@ from mindtrain.data.preview import show_sample
 from mindtrain.data.row_sets import CorpusRows, RowSet, SampleRows, spread
 from mindtrain.data.samples import Sample, SampleReader
 from mindtrain.data.source import DataSource, Loader, Records
+from mindtrain.data.stored_length import require_stored_length
 from mindtrain.data.text_for_tokens import with_loader_for_text
 from mindtrain.errors import InputError
 from mindtrain.rows import IGNORED, Batch, RowShape
@@ -65,6 +66,7 @@ class CausalLanguageModelDataset:
             )
         self._fingerprint: str | None = None
         reader = SampleReader.of(records, source)
+        require_stored_length(source, self.loader, records, "input_ids", self._extra_tokens(records, reader))
         length = self._asked_length or self._stored_length(records, reader)
         are_alike = self.loader.same_length and (self.loader.wrote_separators or not source.lengths_vary)
         is_corpus = self.loader.is_running_text or (are_alike and set(records[0]) == {"input_ids"})
@@ -80,8 +82,13 @@ class CausalLanguageModelDataset:
     def _stored_length(self, records: Records, reader: SampleReader) -> int:
         if not self.loader.same_length or self.source.lengths_vary:
             raise InputError(f"model.model_config.seq_length: {self.source.key} does not say how long a row is.")
-        is_shifted = reader.labels_are_shifted or "targets" in records[0]
-        return np.size(records[0]["input_ids"]) - (not is_shifted)
+        return np.size(records[0]["input_ids"]) - self._extra_tokens(records, reader)[0]
+
+    def _extra_tokens(self, records: Records, reader: SampleReader) -> tuple[int, ...]:
+        """Return by how many tokens a stored row may exceed its `seq_length`. Other tools often leave the last out."""
+        if reader.labels_are_shifted or "targets" in records[0]:
+            return (0,)
+        return (1,) if self.loader.wrote_separators else (1, 0)
 
     def __len__(self) -> int:
         return len(self.rows)

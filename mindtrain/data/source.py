@@ -49,6 +49,8 @@ class DataSource:
     summary: Summary = field(default_factory=Summary)
     new_tokens: Mapping[str, int] = field(default_factory=dict)
     """What the recipe adds to every tokenizer, with the ids."""
+    is_length_fixed: bool = False
+    """Whether the top-level `seq_length` is set. Rows that are stored at another length are then refused."""
 
     @property
     def uses_processes(self) -> bool:

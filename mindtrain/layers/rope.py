@@ -54,6 +54,16 @@ class RopeScaling(Section):
     def longest_exact(self) -> int | None:
         return self.original_max_position_embeddings if self.rope_type == "dynamic" else None
 
+    def stretched(self, positions: int) -> int:
+        """Return the positions that a model has under this scaling, given its `max_position_embeddings`."""
+        original = self.original_max_position_embeddings or positions
+        if self.rope_type == "linear":
+            return max(positions, int(self.factor * positions))
+        # Llama 3's configs state the stretched length, which is not their factor times the original one.
+        if self.rope_type == "yarn" or (self.rope_type == "llama3" and positions <= original):
+            return max(positions, int(self.factor * original))
+        return positions
+
     def magnitude(self, weight: float = 1.0) -> float:
         """Return YaRN's correction to the size of q and of k."""
         return 1 + 0.1 * weight * math.log(max(self.factor, 1))

@@ -55,6 +55,11 @@ class ModelConfig(GenerationKeys):
     """The number of transformer layers."""
     seq_length: Count | None = None
     """The tokens in a row. If the data's loader or handlers give it too, the two must agree."""
+    max_position_embeddings: Count | None = Field(None, exclude=True)
+    """The positions of a model with RoPE. A longer row is refused, unless `rope_scaling` stretches them that far.
+
+    It changes no result, so a checkpoint does not record it.
+    """
     ignore_token_id: Integer = IGNORED
     """The label that marks, in tokenised data, a token that is not trained on."""
     initializer_range: NonNegative = 0.02
@@ -132,6 +137,15 @@ class ModelConfig(GenerationKeys):
     def length_limits(self) -> dict[str, int]:
         """Return the most tokens for which this model is computed exactly, under each key that sets such a limit."""
         return {}
+
+    @property
+    def position_limit(self) -> int | None:
+        """The longest row that the model has positions for. ALiBi has no such limit."""
+        return None
+
+    def how_to_extend(self, length: int) -> str:
+        """Say how a recipe gives the model positions for rows of `length`, to follow the words "Lower it, or"."""
+        return "choose a model that has more."
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         """Say what stops this model from running on `layout` with these rows."""

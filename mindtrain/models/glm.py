@@ -68,7 +68,7 @@ class GlmConfig(DecoderConfig):
     def from_transformers(cls, published: dict[str, Any], written: set[str]) -> dict[str, Any]:
         """In ChatGLM's own folders, seq_length is the longest text that the model takes, and not a row's length."""
         values = super().from_transformers(from_chatglm(published), written)
-        return {key: value for key, value in values.items() if key != "seq_length"}
+        return {"max_position_embeddings": values.pop("seq_length", None)} | values
 
 
 @register("config", "Glm4Config", "glm4")

@@ -128,6 +128,7 @@ class _Builder:
             workers=min(section.num_parallel_workers or 1, usable_cores()),
             sample_size=self.sample_size,
             lengths_vary=recipe.model.is_dynamic or section.dynamic_batch,
+            is_length_fixed=recipe.seq_length is not None,
             **of_model,
         )
 

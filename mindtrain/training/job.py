@@ -51,7 +51,7 @@ from mindtrain.training.datasets import (
     strategy_problems,
 )
 from mindtrain.training.eval_callbacks import eval_callback_problems
-from mindtrain.training.job_limits import require_batch_within_limits, require_within_limits
+from mindtrain.training.job_limits import position_problems, require_batch_within_limits, require_within_limits
 from mindtrain.training.optimizers.building import is_elementwise
 from mindtrain.training.recipe_metrics import build_metrics, in_mode, metric_problems, recipe_to_run
 from mindtrain.training.reference_weights import require_reference
@@ -185,7 +185,7 @@ def prepare_job(
         return _with_data_loaded(job) if is_thorough and job.rows else job
     if sample_size and (job.resume_candidates or _checkpoint_on_held_out_rows(job)):
         job = _with_datasets(job, None, rows)  # A fingerprint covers every record, so a sample will not do.
-    loaded = _with_rows_of_datasets(_with_data_loaded(job))
+    loaded = _with_positions_checked(_with_rows_of_datasets(_with_data_loaded(job)))
     return _with_columns_checked(loaded if loaded.rows == job.rows else with_meta_model(loaded, chip))
 
 
@@ -198,7 +198,7 @@ def _described(blank: Job, devices: int | None, chip: str, rows: RowShape | None
     job = _with_sums_that_compile(_with_layout_and_model(_with_keys_checked(blank), devices, chip))
     job = _with_datasets(job, sample_size, rows)
     if job.choice is not None and not (job.recipe.predicts and job.layout is None):
-        job = with_meta_model(_with_rows(job, rows), chip)
+        job = _with_positions_checked(with_meta_model(_with_rows(job, rows), chip))
     if job.meta_model is not None:
         job = job.with_problems(*metric_problems(job))
     if not job.problems.found or not (mended := mend(blank.recipe.model_dump(by_alias=True), job.problems.found)):
@@ -306,6 +306,17 @@ def _with_rows_of_datasets(job: Job) -> Job:
     if len(lengths := [shape.seq_length for shape in shapes]) > 1 and lengths[0] != lengths[1]:
         job = job.with_problems(f"{EVAL}: its seq_length is {lengths[1]}, but that of {TRAIN} is {lengths[0]}.")
     return replace(job, rows=widest(shapes))
+
+
+def _with_positions_checked(job: Job) -> Job:
+    """A length that is only assumed, until the data is read, is not held against the model."""
+    lengths = [job.choice.config.seq_length]
+    if job.recipe.predicts and job.rows and lengths[0]:
+        lengths = [job.rows.seq_length]  # A key such as max_decode_length may keep the texts shorter.
+    for key, dataset in job.datasets.items():
+        stated = getattr(getattr(dataset, "loader", None), "seq_length", None)
+        lengths.append(dataset.shape.seq_length if key in job.samplers else stated)
+    return job.with_problems(*position_problems(job.choice.config, lengths))
 
 
 def _with_columns_checked(job: Job) -> Job:

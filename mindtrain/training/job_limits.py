@@ -1,11 +1,12 @@
-"""Refusing absurd sizes before anything is built or read in proportion to them."""
+"""Refusing sizes that are absurd, or beyond the model, before anything is built or read in proportion to them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel
 
 from mindtrain import limits
 from mindtrain.errors import InputError
+from mindtrain.models.base import ModelConfig
 from mindtrain.parallel.layout import Layout
 from mindtrain.rows import RowShape
 
@@ -37,6 +38,16 @@ def require_batch_within_limits(rows: RowShape, layout: Layout | None) -> None:
         key = "runner_config.batch_size"
         _require_at_most(limits.BATCH_ROWS, layout.global_batch, key, "rows a step")
         _require_at_most(limits.BATCH_TOKENS, layout.global_batch * rows.seq_length, key, "tokens a step")
+
+
+def position_problems(config: ModelConfig, lengths: Iterable[int | None]) -> list[str]:
+    """Say so if the longest of the lengths that are known is beyond the model's positions."""
+    length, limit = max(filter(None, lengths), default=0), config.position_limit
+    if limit is None or length <= limit:
+        return []
+    return [
+        f"seq_length: {length} is more than the model's {limit} positions. Lower it, or {config.how_to_extend(length)}"
+    ]
 
 
 def _require_at_most(limit: int, size: int, key: str, what: str) -> None:

@@ -19,7 +19,7 @@ EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
 # Recipe -> a model of other sizes, and the parameters that the recipe adds to it.
 OTHERS = {
     "qwen3/finetune_8b": (transformers.Qwen3Config(**DECODER, head_dim=16, tie_word_embeddings=True), 0),
-    "llama/finetune_8b": (transformers.LlamaConfig(**DECODER), 0),
+    "llama/finetune_8b": (transformers.LlamaConfig(**DECODER, max_position_embeddings=4096), 0),
     "qwen3_moe/finetune_30b_a3b": (transformers.Qwen3MoeConfig(**DECODER, **EXPERTS, head_dim=16), 0),
     "bloom/reward_7b": (transformers.BloomConfig(vocab_size=320, hidden_size=64, n_layer=3, n_head=8), 64),
     "mllama/finetune_11b": (transformers.MllamaConfig(vision_config=TOWER, text_config=TEXT), 0),

@@ -19,7 +19,6 @@ WITHOUT_EFFECT = {
     "model_config.qkv_concat": _AS_LOADED,
     "model_config.input_sliced_sig": "Whether rows are already shifted is read from the data.",
     "model_config.moe_grouped_gemm": _DISPATCH,
-    "model_config.max_position_embeddings": "Rotary angles are computed from positions, with no table.",
     "model_config.bos_token_id": "Special tokens come from the tokenizer.",
     "model_config.pad_token_id": "Masks come from lengths, never from comparing ids with the pad id.",
     "decoder.gmask_token_id": "Special tokens come from the tokenizer.",

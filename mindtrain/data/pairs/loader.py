@@ -14,6 +14,7 @@ from mindtrain.data.pair_columns import is_tokenised
 from mindtrain.data.pairs.records import FACTS_FILE, FORMAT, VERSION
 from mindtrain.data.preparing import prepared, with_all_cores
 from mindtrain.data.source import DataSource, Loader, Records, each_record
+from mindtrain.data.stored_length import require_stored_length
 from mindtrain.data.templates.choosing import TemplateName
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.splits import files_for
@@ -76,6 +77,7 @@ class PairLoader(Loader):
         return prepared(records, [self._handler], self.source)
 
     def _whole(self, records: Records) -> Records:
+        require_stored_length(self.source, self.inner, records, "chosen_input_ids", (0,))
         if any(self._written.values()) and self.source.pair_use == "taught":
             raise InputError(
                 f"{self.inner.key}: `prepare pairs` worded these for a reward model, with no end to an answer. "

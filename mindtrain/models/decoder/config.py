@@ -1,5 +1,6 @@
 """Settings under their Hugging Face names, with MindFormers' as other spellings."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -234,6 +235,34 @@ class DecoderConfig(ModelConfig):
 
     def length_limits(self) -> dict[str, int]:
         return {"rope_scaling": longest} if (longest := self.rope_scaling.longest_exact) else {}
+
+    @property
+    def stated_positions(self) -> int | None:
+        return self.max_position_embeddings
+
+    @property
+    def position_limit(self) -> int | None:
+        """Dynamic scaling has a limit of its own, in `length_limits`."""
+        stated, scaling = self.stated_positions, self.rope_scaling
+        return scaling.stretched(stated) if stated and not scaling.longest_exact else None
+
+    def how_to_extend(self, length: int) -> str:
+        scaling, stated = self.rope_scaling, self.stated_positions or length
+        restate = f"set {SETTINGS_KEY}.max_position_embeddings to {length}"
+        if scaling.rope_type == "llama3":
+            return f"{restate} to train the positions that it has never seen."
+        kind = "linear" if scaling.rope_type == "linear" else "yarn"
+        original = (scaling.original_max_position_embeddings or stated) if scaling.rope_type == "yarn" else stated
+        wider = {"rope_type": kind, "factor": math.ceil(length / original)}
+        if kind == "yarn":
+            wider["original_max_position_embeddings"] = original
+        # The recipe's mapping replaces the one in config.json, so the advice repeats the rest of that.
+        kept = scaling.model_dump(exclude_defaults=True) if scaling.rope_type == kind else {}
+        keys = ", ".join(f"{key}: {value}" for key, value in (kept | wider).items())
+        return (
+            f"stretch them with --{SETTINGS_KEY}.rope_scaling '{{{keys}}}'. "
+            f"To train new positions with no such scaling, as with a larger rope_theta, {restate}."
+        )
 
     def problems(self, layout: Layout, rows: RowShape) -> list[str]:
         found = layout.indivisible(self.sizes_split_by_mp(layout), self.attention.heads, bool(self.sparse_layers))

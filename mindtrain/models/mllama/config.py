@@ -113,7 +113,7 @@ class MllamaConfig(DecoderConfig):
     freeze_vision: bool = True
     """Freezes the vision tower. The projector after it always trains."""
     max_position_embedding: Count = 131072
-    """The context length, in tokens, that an export states."""
+    """The context length, in tokens, which bounds a row and which an export states."""
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 500000.0
     attention_bias: Literal[False] = False
@@ -140,6 +140,10 @@ class MllamaConfig(DecoderConfig):
     def embedding_rows(self) -> int:
         """The image token, and some spare ones, can be read but not predicted."""
         return self.vocab_size + _EXTRA_EMBEDDINGS
+
+    @property
+    def stated_positions(self) -> int:
+        return self.max_position_embedding
 
     def size_changes(self, published: dict[str, Any]) -> list[SizeChange]:
         vision = dict(published.get("vision_config") or {})

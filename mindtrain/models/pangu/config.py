@@ -11,9 +11,7 @@ from mindtrain.config.schema import Count, Dtype, Index
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.models.gpt.config import DropoutRate, GptConfig
 from mindtrain.models.pangu.attention import PanguAttentionSizes
-from mindtrain.parallel.layout import Layout
 from mindtrain.registry import register
-from mindtrain.rows import RowShape
 
 _ARGUMENTS = (
     "data_parallel_num", "model_parallel_num", "batch_size", "seq_length", "vocab_size", "embedding_size",
@@ -207,9 +205,12 @@ class PANGUALPHAConfig(GptConfig):
         key, folder = f"{SETTINGS_KEY}.load_ckpt_path", Path(self.load_ckpt_path).expanduser()
         return {name: (key, folder / f"{stem}.npy") for name, stem in tables.items() if self.load_ckpt_path}
 
-    def problems(self, layout: Layout, rows: RowShape) -> list[str]:
-        too_long = f"{SETTINGS_KEY}.seq_length: {self.seq_length} is more than the model's {self.positions} positions."
-        return super().problems(layout, rows) + [too_long] * (self.seq_length > self.positions)
+    @property
+    def position_limit(self) -> int:
+        return self.positions
+
+    def how_to_extend(self, length: int) -> str:
+        return f"set {SETTINGS_KEY}.n_positions to {length} and train from scratch: a learned table cannot stretch."
 
 
 @register("config", "GPT2Config", "gpt2")
