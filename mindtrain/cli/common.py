@@ -21,8 +21,10 @@ from mindtrain.errors import InputError, MindtrainError
 Report = dict[str, Any]
 
 
-def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="RECIPE", help="a YAML file, or a shipped recipe's name")
+def add_recipe_arguments(parser: argparse.ArgumentParser, needs_config: bool = True) -> None:
+    parser.add_argument(
+        "--config", required=needs_config, metavar="RECIPE", help="a YAML file, or a shipped recipe's name"
+    )
     parser.epilog = (
         "Any key of the recipe can be set as --a.b.c VALUE, list indices included. "
         f"These stand for nested keys: {', '.join(f'--{flag}' for flag in FLAGS)}."
@@ -73,8 +75,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    add_recipe_arguments(parser)
+def add_report_arguments(parser: argparse.ArgumentParser, needs_config: bool = True) -> None:
+    add_recipe_arguments(parser, needs_config)
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
     parser.add_argument("--devices", type=positive, help="the cluster's size (default: what the recipe's degrees make)")
     parser.add_argument(
@@ -100,8 +102,12 @@ def run_report(
     describe: Callable[[Report], Iterator[str]],
     downloads: bool = False,
     check_rest: Callable[..., None] | None = None,
+    without_config: Callable[[argparse.Namespace, list[str], list[str]], Recipe] | None = None,
 ) -> int:
-    """Run a command that fills in a report. What it had worked out before a failure is still shown."""
+    """Run a command that fills in a report. What it had worked out before a failure is still shown.
+
+    `without_config` makes the recipe when --config is not given, from the options, the words left over and all words.
+    """
     report: Report = {**blank, "errors": [], "notes": []}
     as_json, exit_code = "--json" in words, 0
     if as_json:
@@ -110,9 +116,13 @@ def run_report(
         log_to(_Warnings(report["notes"]), "%(message)s")
         try:
             options, overrides = parser.parse_known_args(words)
-            refuse_stray_word(overrides, words)
             with _stdout_to_stderr():
-                recipe = read_recipe(options, overrides, partial(check_rest, options=options) if check_rest else None)
+                if without_config and options.config is None:
+                    recipe = without_config(options, overrides, words)
+                else:
+                    refuse_stray_word(overrides, words)
+                    check = partial(check_rest, options=options) if check_rest else None
+                    recipe = read_recipe(options, overrides, check)
                 fill(with_local_inputs(recipe, downloads), options, report)
         except MindtrainError as error:
             report["errors"], exit_code = error.problems, error.exit_code

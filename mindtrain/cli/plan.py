@@ -1,14 +1,19 @@
-"""`mindtrain plan`: rank the layouts that fit a cluster, and write the best as a recipe."""
+"""`mindtrain plan`: rank the layouts that fit a cluster, for a recipe or a model, and write the best as a recipe."""
 
 import argparse
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindtrain.cli.common import Report, add_report_arguments, describe_subject, run_report
+from mindtrain.cli.arguments import refuse_stray_word
+from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
+from mindtrain.config.files import shipped_recipes
+from mindtrain.config.overrides import parse_overrides
 from mindtrain.config.recipe import dump_recipe, with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
+from mindtrain.rows import RowShape
 
 if TYPE_CHECKING:
     from mindtrain.planning.plan import Plan
@@ -17,49 +22,61 @@ _MOST_REHEARSED = 3
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
-    add_report_arguments(parser)
+    parser.usage = "%(prog)s (MODEL | --config RECIPE) [--seq_length N] [--devices N] [options]"
+    parser.description = f"{parser.description}. MODEL is a folder or a hub name, which is given a default recipe"
+    add_report_arguments(parser, needs_config=False)
+    parser.add_argument("--global_batch_size", type=positive, help="the rows of a step (default: the recipe's)")
     parser.add_argument("--top", type=int, default=5, help="how many layouts to show (default: %(default)s)")
     parser.add_argument("--rehearse", action="store_true", help="confirm the best with the compiler")
-    return run_report(parser, words, {"fits": None, "plans": [], "recipe": None}, _fill, _describe)
+    blank: Report = {"fits": None, "plans": [], "recipe": None}
+    return run_report(parser, words, blank, _fill, _describe, without_config=_recipe_for_model)
+
+
+def _recipe_for_model(options: argparse.Namespace, rest: list[str], words: list[str]) -> Recipe:
+    """MODEL is taken from the words that the parser left, since the parser would take an override's value for it."""
+    model, *overrides = rest or [""]
+    if not model or model.startswith("-"):
+        raise InputError("Name a model first, as in `mindtrain plan Qwen/Qwen3-8B`, or a recipe with --config.")
+    if model.endswith((".yaml", ".yml")) or (model in shipped_recipes() and not Path(model).is_dir()):
+        raise InputError("MODEL is a model's folder or hub name. Give a recipe with --config.")
+    refuse_stray_word(overrides, words)
+
+    from mindtrain.parallel.layout import CARDS_A_SERVER
+    from mindtrain.planning.default_recipe import default_recipe
+
+    options.devices = options.devices or CARDS_A_SERVER
+    return default_recipe(model, options.devices, parse_overrides(overrides))
 
 
 def _fill(recipe: Recipe, options: argparse.Namespace, report: Report) -> None:
     from mindtrain.parallel.cards import CardMemory
-    from mindtrain.parallel.layout import PARTITION_RULE, Layout, as_written, can_partition
-    from mindtrain.planning.remedies import fits_with_lora
-    from mindtrain.planning.search import MOST_DEVICES, Search, without_layout
-    from mindtrain.planning.subject import Subject
+    from mindtrain.parallel.layout import Layout, as_written
+    from mindtrain.planning.default_recipe import default_global_batch, with_default_length
+    from mindtrain.planning.layouts import Layouts, NothingFits
     from mindtrain.rehearsal.rehearse import for_ascend
-    from mindtrain.training.job import prepare_job
+    from mindtrain.training.job_limits import require_batch_within_limits
     from mindtrain.training.run_folder import make_output_dir
 
     if not recipe.trains:
         raise InputError("run_mode: plan lays out training, so it needs train or finetune.")
-    recipe = for_ascend(recipe)
+    is_default = options.config is None
+    recipe = for_ascend(with_default_length(recipe) if is_default else recipe)
     written = as_written(recipe, options.devices)
-    devices = options.devices or written.ranks
-    job = prepare_job(with_overrides(recipe, without_layout(recipe)), 1, options.chip, reads_inputs=False)
-    job.problems.raise_any()
-    search, subject = Search(job, written.global_batch, options.chip), Subject.of(job)
-    plans = list(itertools.islice(search.ranked(devices), max(options.top, _MOST_REHEARSED * options.rehearse, 1)))
-    # With no plan, the card is that of plain data parallelism, which has the fewest groups and so the most room.
-    card = plans[0].card if plans else CardMemory.of(recipe, options.chip, Layout(devices, 1, 1, dp=devices))
-    report |= subject.as_report() | card.as_report()
-    report |= {"devices": devices, "global_batch_size": written.global_batch, "fits": bool(plans)}
-    if not plans:
-        report["smallest_devices"] = smallest = search.smallest_cluster()
-        advice = (
-            f"The smallest cluster that fits has {smallest}."
-            if smallest
-            else f"Nor does any of up to {MOST_DEVICES:,}."
-        )
-        if fits_with_lora(search, devices):
-            advice += f" With --pet_config.pet_type lora, it would fit on {devices}."
-        rules = "Data shards must divide the global batch, and each needs a row for every pipeline stage."
-        raise MindtrainError(
-            f"No layout of {devices} {card.chip} device(s) fits {subject} at a global batch of {written.global_batch}. "
-            f"{advice} {rules}" + ("" if can_partition(devices) else f" {PARTITION_RULE}")
-        )
+    devices, batch = options.devices or written.ranks, options.global_batch_size or written.global_batch
+    # A batch that nobody chose grows with the cluster, so the smallest that fits is one that this command would accept.
+    grows = is_default and not options.global_batch_size and batch == default_global_batch(devices)
+    layouts = Layouts(recipe, options.chip, None if grows else batch)
+    require_batch_within_limits(RowShape(layouts.seq_length), Layout(batch, 1, 1))
+    report |= layouts.subject.as_report() | {"devices": devices, "global_batch_size": batch}
+    report["seq_length"] = layouts.seq_length
+    try:
+        plans = layouts.best(devices, max(options.top, _MOST_REHEARSED * options.rehearse, 1))
+    except NothingFits as error:
+        # The card is that of plain data parallelism, which has the fewest groups and so the most room.
+        report |= CardMemory.of(recipe, options.chip, Layout(devices, 1, 1, dp=devices)).as_report()
+        report |= {"fits": False, "smallest_devices": error.smallest_devices}
+        raise
+    report |= plans[0].card.as_report() | {"fits": True}
     report["plans"] = [_as_report(plan) for plan in plans]
     report["chosen"] = _confirmed(recipe, plans, options.chip, report) if options.rehearse else 0
     report |= plans[report["chosen"]].card.as_report()
@@ -115,6 +132,8 @@ def _runs(counts: list[int]) -> str:
 
 def _describe(report: Report) -> Iterator[str]:
     yield from describe_subject(report)
+    if "seq_length" in report:
+        yield f"Step: {report['global_batch_size']:,} rows of {report['seq_length']:,} tokens"
     if report["plans"]:
         yield f"Layouts of {report['devices']} device(s), by estimated step time. No card has checked these times."
     for number, plan in enumerate(report["plans"], 1):

@@ -1,7 +1,7 @@
 """`AlpacaInstructDataHandler`: instructions and conversations become tokenised samples, or preference pairs."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 from mindtrain.config.schema import Count
 from mindtrain.data.cache.cache_keys import key_of_tokenizer
@@ -27,7 +27,8 @@ class AlpacaInstructDataHandler:
     Args:
         seq_length: The most tokens in a sample; a longer one is cut. Unset, it is the model's.
         template: How a record is worded: by MindFormers' `alpaca` prompt, by the tokenizer's `chat` template, as it
-            stands (`none`), or in MindRLHF's words for `reward` pairs.
+            stands (`none`), or in MindRLHF's words for `reward` pairs. `auto` is `chat` if the tokenizer has a chat
+            template, and otherwise `alpaca`.
         tokenizer: The [tokenizer](#tokenizers). Unset, it is that of the dataset section.
     """
 
@@ -36,7 +37,7 @@ class AlpacaInstructDataHandler:
         source: DataSource,
         key_in_recipe: str,
         seq_length: Count | None = None,
-        template: TemplateName = "alpaca",
+        template: TemplateName | Literal["auto"] = "alpaca",
         tokenizer: dict[str, Any] | None = None,
     ) -> None:
         self.teaches = not source.reads_pairs or source.pair_use == "taught"
@@ -56,7 +57,10 @@ class AlpacaInstructDataHandler:
     def template(self) -> Template:
         source, tokenizer = self.source, self.bare_tokenizer
         self._saved_tokenizer_key = key_of_tokenizer(tokenizer)
-        return template_named(self.template_name, tokenizer, self.key, source.conversations, self.teaches)
+        name = self.template_name
+        if name == "auto":
+            name = "chat" if tokenizer.chat_template else "alpaca"
+        return template_named(name, tokenizer, self.key, source.conversations, self.teaches)
 
     @property
     def tokenizer(self) -> Any:

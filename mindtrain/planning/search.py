@@ -172,10 +172,13 @@ class Search:
             if candidate and _degrees(candidate.balancer.layout) not in given and (found := self._plan(*candidate)):
                 heapq.heappush(known, (found.seconds / found.layout.global_batch, found.peak_mib, order, found))
 
+    def fits_on(self, devices: int) -> bool:
+        return any(itertools.starmap(self._plan, self._candidates(devices)))
+
     def smallest_cluster(self) -> int | None:
         """Return the fewest devices on which the job fits, trying 1, 2 and 4 cards, and then whole servers."""
         sizes = itertools.chain((1, 2, 4), range(CARDS_A_SERVER, MOST_DEVICES + 1, CARDS_A_SERVER))
-        return next((size for size in sizes if any(itertools.starmap(self._plan, self._candidates(size)))), None)
+        return next((size for size in sizes if self.fits_on(size)), None)
 
 
 def _degrees(layout: Layout) -> tuple[int, ...]:
