@@ -229,8 +229,9 @@ def test_keys_that_expire_fail_the_last_upload_and_a_restart_makes_up_for_it(buc
     kept = {path.parent.name for path in Path("output/checkpoint").glob("*/manifest.json")}
     assert kept == {"CKP-00000006", "CKP-00000009", "CKP-00000012"}
     monkeypatch.setenv("OBS_CREDENTIALS_FILE", "keys.json")
+    Path("output/checkpoint/CKP-00000006/rank_0.safetensors").unlink()
     assert train("--resume_training", True) == 0
-    assert saved(bucket) == ["CKP-00000012"] and bucket.get("run/metrics.jsonl").count(b"\n") == 12
+    assert saved(bucket) == ["CKP-00000009", "CKP-00000012"] and bucket.get("run/metrics.jsonl").count(b"\n") == 12
 
 
 def test_half_uploaded_checkpoints_are_passed_over_and_another_run_is_never_overwritten(bucket, train, capsys):

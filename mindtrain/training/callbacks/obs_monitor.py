@@ -4,6 +4,7 @@ The ranks upload one checkpoint at a time, each its own shard, and agree between
 Only then does the manifest go, so a checkpoint in the bucket that has one is whole.
 """
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -13,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mindtrain.checkpoint import store
+from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import MANIFEST
 from mindtrain.checkpoint.mirror import Mirror
 from mindtrain.checkpoint.retention import Standing
 from mindtrain.config.schema import Integer
-from mindtrain.errors import MindtrainError
+from mindtrain.errors import InputError, MindtrainError
 from mindtrain.heartbeat import phase
 from mindtrain.registry import register
 from mindtrain.training.callbacks.base import Callback
@@ -66,11 +68,15 @@ class ObsMonitor(Callback):
         self.standings: dict[str, Standing] = {}
         """These are remembered because a checkpoint may be pruned from rank 0's disk sooner than from the bucket."""
         self.seen: set[str] | None = None
+        self.earlier: list[str] = []
+        """The names of the checkpoints that the run saved before it was resumed, and may not have uploaded."""
 
     def on_train_begin(self, trainer: "Trainer") -> None:
         if mirror := trainer.checkpoints.mirror:
             self.mirror = mirror
             self._note_standings(trainer)
+            own = [name for name, each in self.standings.items() if each.run == trainer.checkpoints.run_id]
+            self.earlier = trainer.hosts.gather(own)[0]
             self.running = self.background.submit(self._until_it_works, partial(self._begin, trainer))
             logger.info(f"Uploading {trainer.output_dir} to {self.mirror.bucket.address} as the run goes.")
 
@@ -89,9 +95,9 @@ class ObsMonitor(Callback):
             with phase(f"uploading to {self.mirror.bucket.address}"):
                 while self._advance(trainer, block=True):
                     pass
-                if trainer.rank == 0:  # Only now is the last checkpoint known to supersede the one before.
-                    for series in trainer.callbacks.series:
-                        self._prune(trainer, series)
+                # Only now is the last checkpoint known to supersede the one before.
+                for series in trainer.callbacks.series:
+                    trainer.hosts.patiently(partial(self._prune, trainer, series))
         except MindtrainError as error:
             raise MindtrainError(
                 f"The last upload failed, so the outputs are complete only in {trainer.output_dir}. {error}"
@@ -131,12 +137,15 @@ class ObsMonitor(Callback):
         if self.seen is None:
             self.seen = set(trainer.hosts.gather(self.uploaded)[0])
         for series in trainer.callbacks.series:
-            for folder in reversed(series.complete):
+            earlier = (series.root / name for name in self.earlier if name.rpartition("-")[0] == series.prefix)
+            for folder in reversed([*earlier, *series.complete]):
                 if folder.name in self.seen:
                     continue
                 self.seen.add(folder.name)
                 if trainer.hosts.any(trainer.checkpoints.disks.is_leader and not store.is_complete(folder)):
                     continue  # It has already been pruned in favour of a newer one.
+                if folder not in series.complete and self._lacks_a_shard(trainer, folder):
+                    continue  # It was on the disk of a node that has been replaced.
                 series.spared = folder
                 yield partial(self._upload_shards, trainer, self._own_files(trainer, folder))
                 yield partial(self._publish, trainer, series, folder) if trainer.rank == 0 else lambda: None
@@ -146,6 +155,14 @@ class ObsMonitor(Callback):
         if self.records_are_due:
             self.records_are_due = False
             yield partial(self._upload_shards, trainer, [])
+
+    def _lacks_a_shard(self, trainer: "Trainer", folder: Path) -> bool:
+        disks, shards = trainer.checkpoints.disks, []
+        with contextlib.suppress(InputError):  # A damaged manifest then leaves the list empty.
+            if disks.is_leader:
+                shards = [f"{store.FOLDER}/{folder.name}/{file}" for file in Checkpoint(folder).files]
+        found = disks.holders(shards)
+        return trainer.hosts.any(disks.is_leader and not (shards and found.keys() >= set(shards)))
 
     def _own_files(self, trainer: "Trainer", folder: Path) -> list[Path]:
         disks = trainer.checkpoints.disks
@@ -171,7 +188,7 @@ class ObsMonitor(Callback):
             self.standings |= {folder.name: standing for folder, standing in found.items()}
 
     def _prune(self, trainer: "Trainer", series: CheckpointSeries) -> None:
-        if self.prunes:
+        if self.prunes and trainer.rank == 0:
             known = ((name, self.standings[name]) for name in self.uploaded if name in self.standings)
             own = {name: each for name, each in known if name == store.checkpoint_name(series.prefix, each.step)}
             superseded = series.superseded(trainer, own)
