@@ -8,9 +8,7 @@ Every second kill is aimed at a checkpoint that is being written. The others com
 import argparse
 import contextlib
 import json
-import os
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,10 +18,10 @@ from pathlib import Path
 
 import psutil
 import yaml
+from faulty_jobs import ROOT, bare_msrun, job_environment
 
 from mindtrain.training.throughput import TIMED
 
-RUN = Path(__file__).parent.parent / "run.py"
 STEPS_A_KILL = 12
 
 
@@ -64,30 +62,12 @@ def write_recipe(folder: Path, steps: int, async_save: bool, dpo: bool = False) 
 
 
 def start(recipe: Path, output: Path, workers: int) -> subprocess.Popen:
-    command = [str(RUN), "--config", str(recipe), "--output_dir", str(output)]
-    if workers == 1:
-        command.insert(0, sys.executable)
-    else:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        counts = [
-            f"--worker_num={workers}",
-            f"--local_worker_num={workers}",
-            "--master_addr=127.0.0.1",
-            f"--master_port={port}",
-        ]
-        command = [
-            str(Path(sys.executable).with_name("msrun")),
-            *counts,
-            f"--log_dir={output}_logs",
-            "--join=True",
-            *command,
-        ]
-    # msrun starts whichever `python` comes first on the path.
-    environment = os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+    starter = (
+        [sys.executable, str(ROOT / "run.py")] if workers == 1 else bare_msrun(workers, f"--log_dir={output}_logs")
+    )
+    command = [*starter, "--config", str(recipe), "--output_dir", str(output)]
     with open(f"{output}.log", "a") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, cwd=output.parent, env=environment)
+        return subprocess.Popen(command, stdout=log, stderr=log, cwd=output.parent, env=job_environment())
 
 
 def processes_of(job: subprocess.Popen) -> list[psutil.Process]:

@@ -15,6 +15,8 @@ if not (3, 10) <= sys.version_info[:2] <= (3, 12):
         f"error: this is Python {sys.version_info[0]}.{sys.version_info[1]}, but mindtrain needs 3.10, 3.11 or 3.12."
     )
 
+importlib.import_module("mindtrain.time_outs").raise_time_outs()
+
 __all__ = ["InputError", "MindtrainError", "load_recipe", "register", "register_with_mindformers", "train"]
 
 if TYPE_CHECKING:

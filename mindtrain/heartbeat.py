@@ -1,23 +1,25 @@
-"""The heartbeat: a log line that says what a process is doing, whenever it has been silent for a while.
+"""Saying what a process is doing: in the log, whenever it has been silent for a while, and to its launcher.
 
-A child process keeps the time and prints the line, because a thread cannot run while a library holds the GIL. That
-child runs this file as a script, so the file imports only the standard library.
+A child process keeps the time and prints the log's line, because a thread cannot run while a library holds the GIL.
 """
 
 import contextlib
+import functools
 import logging
 import os
-import select
 import subprocess
 import sys
-import time
+import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-MARK = " is still "
-_SPOKE, _PROGRESSED = "", "+"
-_child: subprocess.Popen[bytes] | None = None
-_current = "starting"
+from mindtrain import heartbeat_clock
+from mindtrain.progress import Activity, Publisher
+
+_clock: subprocess.Popen[bytes] | None = None
+_activity = Activity()
+_publisher = functools.cache(Publisher)
+_changing = threading.RLock()
 
 
 def interval() -> float:
@@ -27,19 +29,33 @@ def interval() -> float:
         return 25.0
 
 
-def _tell(line: str) -> None:
-    if _child and _child.stdin:
+def _tell_clock(line: str) -> None:
+    if _clock and _clock.stdin:
         with contextlib.suppress(OSError, ValueError):
-            _child.stdin.write(line.replace("\n", " ").encode(errors="replace") + b"\n")
+            _clock.stdin.write(line.replace("\n", " ").encode(errors="replace") + b"\n")
 
 
-def note_output() -> None:
-    _tell(_SPOKE)
+def _change(**fields: Any) -> None:
+    global _activity
+    with _changing:
+        _activity = _activity._replace(**fields)
+        _publisher().publish(_activity)
+
+
+# A process that is forked while another thread holds the lock would wait for it for ever.
+os.register_at_fork(before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_changing.release)
 
 
 def note_progress() -> None:
     """Say that a long task has moved on, so that a launcher does not take this process for hung."""
-    _tell(_PROGRESSED)
+    # During a step, an upload that is retried in the background says nothing about the step.
+    if _activity.computes or threading.current_thread() is threading.main_thread():
+        _change(notes=_activity.notes + 1)
+
+
+def note_output() -> None:
+    _tell_clock("")
+    note_progress()
 
 
 class NotedStream:
@@ -64,56 +80,47 @@ class _NotingOutput(logging.Handler):
 @contextlib.contextmanager
 def beating(speaker: str, patience: float = 1.0) -> Iterator[None]:
     """Run the heartbeat during this block, at `patience` times the usual interval. A nested call does nothing."""
-    global _child
-    if _child:
+    global _clock
+    if _clock:
         yield
         return
-    command = [sys.executable, "-I", "-S", __file__, speaker, str(patience * interval())]
+    command = [sys.executable, "-I", "-S", heartbeat_clock.__file__, speaker, str(patience * interval())]
     # The child has its own process session, so Ctrl+C does not reach it. It exits when its parent does.
-    _child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    _clock = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
     logger, handler = logging.getLogger("mindtrain"), _NotingOutput()
     logger.addHandler(handler)
     try:
-        yield
+        with phase("starting"):
+            yield
     finally:
         logger.removeHandler(handler)
-        child, _child = _child, None
-        child.kill()
-        child.communicate()
+        clock, _clock = _clock, None
+        clock.kill()
+        clock.communicate()
 
 
 @contextlib.contextmanager
-def phase(doing: str) -> Iterator[None]:
-    """Name what the process is doing during this block. `doing` completes the sentence "Rank 0 is still ..."."""
-    global _current
-    outer, _current = _current, doing
-    _tell(doing)
+def phase(doing: str, computes: bool = True) -> Iterator[None]:
+    """Name what the process is doing during this block. `doing` completes the sentence "Rank 0 is still ...".
+
+    Without `computes`, using the processor does not count as progress.
+    """
+    outer = _activity
+    _tell_clock(doing)
+    _change(doing=doing, computes=computes, notes=outer.notes + 1)
     try:
         yield
     finally:
-        _current = outer
-        _tell(outer)
+        _tell_clock(outer.doing)
+        _change(doing=outer.doing, computes=outer.computes, notes=_activity.notes + 1)
 
 
-def _keep_time(speaker: str, seconds: float) -> None:
-    parent, doing, unread = os.getppid(), _current, b""
-    began = spoke = time.monotonic()
-    # The pipe may not close when the parent dies, because a process that it forked may hold it open.
-    while os.getppid() == parent:
-        if select.select([0], [], [], min(0.5, seconds / 4))[0]:
-            if not (received := os.read(0, 1 << 16)):
-                return
-            *lines, unread = (unread + received).split(b"\n")
-            for line in map(bytes.decode, lines):
-                if line == _SPOKE:
-                    spoke = time.monotonic()
-                elif line != _PROGRESSED:
-                    doing, began = line, time.monotonic()
-        if (now := time.monotonic()) - spoke >= seconds:
-            os.write(1, f"{time.strftime('%F %T')} - {speaker}{MARK}{doing} ({now - began:.0f} s).\n".encode())
-            spoke = now
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(BrokenPipeError):
-        _keep_time(sys.argv[1], float(sys.argv[2]))
+@contextlib.contextmanager
+def waiting_for_ranks(computes: bool = False) -> Iterator[None]:
+    """Mark a call that another rank can hold up. `computes` says that the processor also does real work in it."""
+    outer = _activity
+    _change(is_waiting=True, computes=computes)
+    try:
+        yield
+    finally:
+        _change(is_waiting=outer.is_waiting, computes=outer.computes, waits=_activity.waits + 1)

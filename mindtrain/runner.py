@@ -10,6 +10,7 @@ from collections.abc import Callable
 from mindtrain import registry
 from mindtrain.checkpoint.mirror import Mirror
 from mindtrain.cluster.inputs import with_local_inputs
+from mindtrain.config.operations import is_address
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
@@ -17,12 +18,13 @@ from mindtrain.generation.evaluating import AnswerEvaluation, evaluate_answers
 from mindtrain.generation.questions import read_questions
 from mindtrain.heartbeat import NotedStream, beating, phase
 from mindtrain.kernels.choice import DEFAULT_CHIP
-from mindtrain.parallel.device import device_problems, known_chip, serve_as_scheduler
-from mindtrain.parallel.layout import launched_ranks
+from mindtrain.parallel.device import device_problems, join_ranks, known_chip, serve_as_scheduler
+from mindtrain.parallel.host_group import ALONE, HostGroup
+from mindtrain.parallel.layout import launched_ranks, plan_layout
 from mindtrain.planning.answering import require_room_to_answer
 from mindtrain.planning.fit import CPU, meta_job, refuse_what_cannot_fit, states_its_rows
 from mindtrain.planning.host import workers_known_here
-from mindtrain.planning.replanning import replanned
+from mindtrain.planning.replanning import changes_to_fit, replanned
 from mindtrain.training.job import Job, prepare_job
 from mindtrain.training.profiling import profile_problems
 from mindtrain.training.recipe_metrics import answer_metrics, build_metrics, recipe_to_run
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(recipe: Recipe, ranks: int) -> Job:
-    """Fetch what the run needs, and refuse it if anything is wrong. No device is touched."""
+    """Fetch what the run needs, and refuse it if anything is wrong. This uses no device and no collective."""
     if os.environ.get("MS_SIMULATION_LEVEL"):
         raise InputError(
             "MS_SIMULATION_LEVEL is set, so nothing would be computed. Unset it, or use `mindtrain rehearse`."
@@ -79,21 +81,52 @@ def _prepare_answers(job: Job) -> AnswerEvaluation | None:
     return evaluation
 
 
+def _as_it_will_run(recipe: Recipe) -> Recipe:
+    """An evaluation that only scores answers is laid out as a prediction."""
+    if recipe.run_mode != "eval":
+        return recipe
+    if recipe.metric and recipe.register_path:
+        registry.import_user_code(recipe.register_path)
+    return recipe_to_run(recipe, build_metrics(recipe)[0])
+
+
 def schedule(recipe: Recipe) -> None:
     """Serve as msrun's scheduler, for the same layout as the workers have."""
-    if recipe.run_mode == "eval" and recipe.metric and recipe.register_path:
-        registry.import_user_code(recipe.register_path)
-    serve_as_scheduler(recipe_to_run(recipe, build_metrics(recipe)[0]) if recipe.run_mode == "eval" else recipe)
+    serve_as_scheduler(_as_it_will_run(recipe))
+
+
+def _join(recipe: Recipe, ranks: int) -> tuple[Recipe, HostGroup]:
+    """Join the other ranks before anything slow is done, because the scheduler waits only so long for them.
+
+    The card's memory pool is sized as it joins, for the layout. So this returns the recipe with its layout settled.
+    """
+    if ranks == 1 or os.environ.get("MS_SIMULATION_LEVEL") or device_problems(recipe.context):
+        return recipe, ALONE
+    try:
+        if recipe.register_path:
+            registry.import_user_code(recipe.register_path)  # It may set MindSpore up in its own way.
+        if recipe.replan_to_fit:
+            local = with_local_inputs(recipe, downloads=is_address(recipe.pretrained_model_dir))
+            recipe = with_overrides(recipe, changes_to_fit(local, ranks, known_chip() or DEFAULT_CHIP))
+        layout = plan_layout(running := _as_it_will_run(recipe), ranks)
+    except InputError:
+        return recipe, ALONE  # `prepare` reports this, along with whatever else is wrong.
+    return recipe, HostGroup(join_ranks(running, layout), ranks)
 
 
 def run(recipe: Recipe, work: Callable[[Job], object] | None = None) -> None:
     """Train, fine-tune or evaluate, as the recipe's `run_mode` says; or hand the prepared job to `work`."""
+    ranks = launched_ranks() or 1
     with beating(f"Rank {os.environ.get('RANK_ID', 0)}"):
-        _run(prepare(recipe, launched_ranks() or 1), work)
+        recipe, hosts = _join(recipe, ranks)
+        with phase("waiting for every rank to prepare the job"):
+            job = hosts.patiently(lambda: prepare(recipe, ranks))
+            answering = hosts.patiently(lambda: _prepare_answers(job))
+        _run(job, answering, work)
 
 
-def _run(job: Job, work: Callable[[Job], object] | None) -> None:
-    recipe, answering = job.recipe, _prepare_answers(job)
+def _run(job: Job, answering: AnswerEvaluation | None, work: Callable[[Job], object] | None) -> None:
+    recipe = job.recipe
     if recipe.context.device_target == "CPU" and not (work or recipe.predicts):
         logger.info(
             f"On a CPU the global batch stays {job.layout.global_batch}: {job.layout.ranks} worker(s) split it, other "

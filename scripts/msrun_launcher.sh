@@ -14,12 +14,14 @@ usage: bash $0 CMD
        bash $0 CMD WORKER_NUM
        bash $0 CMD WORKER_NUM MASTER_PORT LOG_DIR JOIN CLUSTER_TIME_OUT
        bash $0 CMD WORKER_NUM LOCAL_WORKER MASTER_ADDR MASTER_PORT NODE_RANK LOG_DIR JOIN CLUSTER_TIME_OUT
-CMD is one quoted argument, such as "run.py --config qwen3/tiny". MAX_RESTARTS sets --max_restarts.
+CMD is one quoted argument, such as "run.py --config qwen3/tiny".
+MAX_RESTARTS sets --max_restarts, and HANG_TIME_OUT sets --hang_time_out.
 USAGE
     exit 2
     ;;
 esac
 [ $# -gt 2 ] || options+=(--log_dir output/msrun_log)
+[ -z "${HANG_TIME_OUT:-}" ] || options+=(--hang_time_out "$HANG_TIME_OUT")
 if command -v npu-smi >/dev/null; then
   options+=(--bind_core True)
 fi

@@ -45,9 +45,10 @@ def free_port():
 
 def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
+    return result
 
 
 def self_signed(host):

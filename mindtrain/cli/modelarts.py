@@ -49,7 +49,6 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
             ["run", *(word for option in options if _name(option) not in launch_names for word in option)]
         )
     described = [f"--{name}={value}" for name, value in modelarts.launch_options(os.environ).items()]
-    modelarts.forget_rank_table()
     return run_command(["launch", *described, *(word for option in options for word in option)])
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -12,23 +13,37 @@ from pathlib import Path
 
 import psutil
 
-from mindtrain import heartbeat
+from mindtrain import heartbeat, heartbeat_clock
 from mindtrain.cluster import supervisor
+from mindtrain.cluster.hangs import Hang, Status
 from mindtrain.cluster.plan import Ending, Plan
+from mindtrain.cluster.watching import ProcessWatch, abort, is_alive, split_off_stacks
 from mindtrain.errors import InputError
 
 _TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 18, 20, 120
 
 
-def excerpt(log: Path | None) -> str:
-    """Return the part of a log to show: from its traceback or our own error message on, or else its last lines."""
-    if log is None or not log.exists():
+def _tail(log: Path) -> str:
+    if not log.exists():
         return ""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        lines = file.read().decode(errors="replace").splitlines()[-_TRACEBACK_LINES:]
+        return file.read().decode(errors="replace")
+
+
+def excerpt(log: Path) -> str:
+    """Return the part of a log to show: from its traceback or our own error message on, or else its last lines.
+
+    If the process crashed, its Python stacks follow.
+    """
+    written, stacks = split_off_stacks(_tail(log))
+    lines = written.splitlines()[-_TRACEBACK_LINES:]
     errors = [number for number, line in enumerate(lines) if line.startswith(("Traceback (most recent", "error: "))]
-    return "".join(f"\n    {line}" for line in lines[errors[0] if errors else -_TAIL_LINES :])
+    return _indented(lines[errors[0] if errors else -_TAIL_LINES :] + stacks)
+
+
+def _indented(lines: list[str]) -> str:
+    return "".join(f"\n    {line}" for line in lines)
 
 
 def _new_folder(plan: Plan) -> Path:
@@ -56,6 +71,9 @@ class Attempt:
         self._shown_bytes: dict[str, int] = {}
         self._last_beat = (b"", 0.0)
         self._ending: Ending | None = None
+        self._watches = {str(rank): ProcessWatch(f"Rank {rank}", rank) for rank in plan.local_ranks}
+        for watch in self._watches.values():
+            environment = environment | watch.environment
 
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         if not (msrun := shutil.which("msrun", path=path)):
@@ -73,9 +91,10 @@ class Attempt:
             "tail_worker_log": plan.workers,
         }
         python = "python3" if shutil.which("python3", path=path) else "python"
-        watched = [python, supervisor.__file__, str(self.folder), str(os.getpid()), str(plan.node), *plan.command]
+        watched = [python, supervisor.__file__, str(self.folder), str(os.getpid()), str(plan.node)]
+        environment = environment | {supervisor.COMMAND_VARIABLE: json.dumps(plan.command)}
         with (self.folder / "msrun.log").open("wb") as log:
-            self._msrun = subprocess.Popen(
+            self._msrun = psutil.Popen(
                 [msrun, *(f"--{name}={value}" for name, value in options.items()), *plan.msrun_options, *watched],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -115,7 +134,7 @@ class Attempt:
             self._shown_bytes[name] = self._shown_bytes.get(name, 0) + len(text)
             is_shown = name in map(str, self.plan.shown_ranks)
             for line in text.split(b"\n"):
-                doing = line.partition(heartbeat.MARK.encode())[2].rpartition(b" (")[0]
+                doing = line.partition(heartbeat_clock.MARK.encode())[2].rpartition(b" (")[0]
                 is_news = (
                     doing != self._last_beat[0] or time.monotonic() - self._last_beat[1] > heartbeat.interval() / 2
                 )
@@ -141,8 +160,29 @@ class Attempt:
                 self._ending = Ending(2 if msrun_code == 2 else 1, message)
         return self._ending
 
+    def _worker(self, rank: str) -> psutil.Process | None:
+        """Return the process that runs the command. The first of a rank's processes is its supervisor."""
+        return next(iter(self._processes.get(rank, [])[1:]), None)
+
+    def statuses(self) -> list[Status]:
+        running = () if self._ending else (rank for rank in self._watches if not self._recorded(rank, "ended"))
+        return [self._watches[rank].status(self._worker(rank) or self._msrun) for rank in running]
+
+    def end_hung(self, hang: Hang) -> None:
+        """If the hung rank is this node's, take its stack, and make that the attempt's ending."""
+        rank = next((rank for rank, watch in self._watches.items() if watch.who == hang.who), None)
+        if rank is None or self._ending:
+            return
+        log, stacks = self._logs.get(rank, self.folder / "msrun.log"), []
+        if worker := self._worker(rank):
+            abort(worker)
+            stacks = split_off_stacks(_tail(log))[1]
+        where = f" Its Python stack:{_indented(stacks)}" if stacks else " It gave no Python stack."
+        advice = "If the job was only slow, raise --hang_time_out."
+        self._ending = Ending(1, f"{hang.account} {advice} Its log is {log}.{where}")
+
     def _ending_of(self, name: str) -> Ending | None:
-        is_watched = bool(self._processes[name]) and _is_alive(self._processes[name][0])
+        is_watched = bool(self._processes[name]) and is_alive(self._processes[name][0])
         if not (ended := self._recorded(name, "ended")):
             if is_watched:
                 return None
@@ -159,10 +199,9 @@ class Attempt:
     def ask_to_stop(self) -> bool:
         """Send the workers SIGTERM, on which they save. Return False if they have not all started."""
         self._find_new_processes()
-        for rank in self.plan.local_ranks:
-            for worker in self._processes.get(str(rank), [])[1:]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    worker.terminate()
+        for worker in filter(None, map(self._worker, self._watches)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.terminate()
         return self._processes.keys() >= set(map(str, self.plan.local_ranks))
 
     def close(self) -> None:
@@ -174,8 +213,8 @@ class Attempt:
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._msrun.poll() is None:
                 # It is suspended so that it starts no more workers.
-                (msrun := psutil.Process(self._msrun.pid)).suspend()
-                family += msrun.children(recursive=True)
+                self._msrun.suspend()
+                family += self._msrun.children(recursive=True)
         self._find_new_processes()
         for process in itertools.chain(*self._processes.values()):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -189,16 +228,11 @@ class Attempt:
                 process.kill()
         self._msrun.wait()
         deadline = time.monotonic() + 60  # A killed worker takes a while to release its card.
-        while any(map(_is_alive, family)) and time.monotonic() < deadline:
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
         self._show_logs(to_the_end=True)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        for watch in self._watches.values():
+            watch.close()
 
 
 def say(line: str) -> None:

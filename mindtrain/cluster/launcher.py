@@ -1,15 +1,16 @@
 """Running a job on this node until it has finished, has been stopped, or has failed too often."""
 
 import contextlib
+import math
 import os
-import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mindtrain.cluster.attempt import Attempt, say
+from mindtrain.cluster.checking import Check
+from mindtrain.cluster.meeting import Interrupted, Meeting
 from mindtrain.cluster.peers import Peers
 from mindtrain.cluster.plan import Ending, Plan
 from mindtrain.errors import InputError, MindtrainError
@@ -18,6 +19,8 @@ from mindtrain.restarts import RESUME_VARIABLE
 from mindtrain.stop_signals import handling_stop_signals
 
 _POLL_SECONDS = 0.1
+_SECONDS_TO_PASS_A_REFUSAL_ON = 10
+"""A node that left without meeting the others would have them wait for it until `--cluster_time_out`."""
 
 
 @contextlib.contextmanager
@@ -28,63 +31,84 @@ def _noting_signals() -> Iterator[list[str]]:
         yield received
 
 
-def launch(plan: Plan, check: list[str] | None, after_attempt: Callable[[Path], None]) -> int:
+def launch(plan: Plan, check_command: list[str] | None, after_attempt: Callable[[Path], None]) -> int:
     """Run the job, and restart it as the plan allows.
 
-    `check` is a command that must succeed first. `after_attempt` is called with each attempt's folder of logs.
+    `check_command` must first succeed on every node. `after_attempt` is called with each attempt's folder of logs.
     """
-    with _noting_signals() as signals:
-        if check and (code := _run_check(check, signals)):
-            return code
-        resuming = {RESUME_VARIABLE: os.environ.get(RESUME_VARIABLE, str(time.time()))}
-        # The launcher's heartbeat is a little slower than the workers', whose lines are more informative.
-        with beating("The launcher", patience=1.15):
-            for restarts in range(plan.max_restarts + 1):
-                with (
-                    contextlib.closing(Peers(plan, lambda: bool(signals))) as peers,
-                    contextlib.closing(Attempt(plan, peers.meet(), resuming if restarts else {})) as attempt,
-                ):
+    resuming = {RESUME_VARIABLE: os.environ.get(RESUME_VARIABLE, str(time.time()))}
+    # The launcher's heartbeat is a little slower than the workers', whose lines are more informative.
+    with _noting_signals() as signals, beating("The launcher", patience=1.15):
+        for restarts in range(plan.max_restarts + 1):
+            attempt = None
+            with contextlib.ExitStack() as held:
+                # The nodes meet while they check, because one may have far more to download than another.
+                check = held.enter_context(contextlib.closing(Check(plan, check_command)))
+                meeting = held.enter_context(contextlib.closing(Meeting(plan)))
+                if (master := _meet(meeting, check, signals)) is None:
+                    return check.refusal
+                with phase("waiting for the check" + " on every node" * (plan.nodes > 1)):
+                    ending = _watch(check, peers := Peers(plan, meeting.links), signals)
+                if ending.code == 0 and not peers.is_stopping:
+                    check_command = None
+                    meeting.release_port()
+                    attempt = held.enter_context(
+                        contextlib.closing(Attempt(plan, master, resuming if restarts else {}))
+                    )
                     say(f"Started {plan.local_workers} of {plan.workers} worker(s). Logs are in {attempt.folder}.")
-                    ending = _watch(attempt, peers, signals)
+                    with phase("waiting for the workers"):
+                        ending = _watch(attempt, peers := Peers(plan, meeting.links), signals)
+            if attempt:
                 with phase("uploading the logs"):
                     after_attempt(attempt.folder)
-                if ending.code != 1 or signals or peers.is_stopping or restarts == plan.max_restarts:
-                    break
-                print(f"warning: {ending.message}", file=sys.stderr)
-                say(f"Restart {restarts + 1} of {plan.max_restarts}, from the last checkpoint.")
-    if ending.code == 0:
+            if ending.code != 1 or signals or peers.is_stopping or restarts == plan.max_restarts:
+                break
+            print(f"warning: {ending.message}", file=sys.stderr)
+            say(f"Restart {restarts + 1} of {plan.max_restarts}, from the last checkpoint.")
+    if attempt and ending.code == 0:
         say(f"The job finished on all {plan.workers} worker(s).")
         return 0
     if signals or peers.is_stopping:
-        raise MindtrainError(f"The job was stopped by {signals[0] if signals else 'another node'}. {ending.message}")
+        stopper = signals[0] if signals else "another node"
+        raise MindtrainError(
+            f"The job was stopped by {stopper}. {ending.message if attempt else 'No worker had started.'}"
+        )
+    if check.refusal:
+        return check.refusal
     raise (InputError if ending.code == 2 else MindtrainError)(ending.message)
 
 
-def _run_check(command: list[str], signals: list[str]) -> int:
-    """Run the check in its own process, so that the launcher holds neither the data's memory nor a card."""
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as check:
-        while check.poll() is None and not signals:
-            time.sleep(_POLL_SECONDS)
+def _meet(meeting: Meeting, check: Check, signals: list[str]) -> tuple[str, int] | None:
+    """Return where the scheduler is to listen, or None if the check has refused the job meanwhile."""
+    deadline = math.inf
+
+    def is_interrupted() -> bool:
+        nonlocal deadline
+        if check.refusal:
+            deadline = min(deadline, time.monotonic() + _SECONDS_TO_PASS_A_REFUSAL_ON)
+        return bool(signals) or time.monotonic() > deadline
+
+    try:
+        return meeting.hold(is_interrupted)
+    except Interrupted:
         if signals:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(check.pid, signal.SIGKILL)
-            raise MindtrainError(f"Stopped by {signals[0]} before any worker had started.")
-    if check.returncode < 0:
-        raise MindtrainError(f"Checking the recipe was killed by signal {-check.returncode}.")
-    return check.returncode
+            raise
+        return None
 
 
-def _watch(attempt: Attempt, peers: Peers, signals: list[str]) -> Ending:
+def _watch(processes: Check | Attempt, peers: Peers, signals: list[str]) -> Ending:
     deadline = None
-    with phase("waiting for the workers"):
-        while True:
-            own = attempt.poll()
-            if signals and deadline is None:
-                peers.stop()
+    while True:
+        if peers.hang:
+            processes.end_hung(peers.hang)
+        own = processes.poll()
+        if signals and deadline is None:
+            peers.stop()
+            if can_save := processes.ask_to_stop():
                 say(f"{signals[0]}: the workers will save and stop. A second signal kills them.")
-                deadline = time.monotonic() + attempt.plan.stop_time_out * attempt.ask_to_stop()
-            gives_up = deadline is not None and (len(signals) > 1 or time.monotonic() >= deadline)
-            killed = Ending(1, "Its workers were killed before they had saved.") if gives_up else None
-            if ending := peers.job_ending(own or killed) or killed:
-                return ending
-            time.sleep(_POLL_SECONDS)
+            deadline = time.monotonic() + peers.plan.stop_time_out * can_save
+        gives_up = deadline is not None and (len(signals) > 1 or time.monotonic() >= deadline)
+        killed = Ending(1, "Its workers were killed before they had saved.") if gives_up else None
+        if ending := peers.job_ending(own or killed, processes.statuses()) or killed:
+            return ending
+        time.sleep(_POLL_SECONDS)

@@ -1,7 +1,6 @@
 """Reading this process's role and its job's size from ModelArts' variables. docs/modelarts.md says what is assumed."""
 
 import enum
-import os
 from collections.abc import Mapping
 
 from mindtrain.errors import InputError
@@ -54,9 +53,3 @@ def places(environment: Mapping[str, str]) -> dict[str, str]:
     """Return `data_url` and `train_url` from the environment. A job may be set up to pass them there, or as options."""
     given = {name: environment.get(name) or environment.get(name.upper()) for name in ("data_url", "train_url")}
     return {name: place for name, place in given.items() if place}
-
-
-def forget_rank_table() -> None:
-    """Remove the rank variables that a preset engine sets, because they would contradict msrun's."""
-    for name in ("RANK_TABLE_FILE", "RANK_ID", "RANK_SIZE", "ASCEND_DEVICE_ID", "DEVICE_ID"):
-        os.environ.pop(name, None)

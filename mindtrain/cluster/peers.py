@@ -1,192 +1,138 @@
-"""Coordinating the launchers of a job's nodes, so that they start each attempt together and agree on its result.
+"""How the launchers of a job's nodes agree that it has hung, or on how it ended. Node 0 decides, and tells the rest."""
 
-They connect on the master port before MindSpore's scheduler takes it, and keep those connections open. Each message is
-a line of JSON, and its text is only ever printed.
-"""
-
-import contextlib
-import json
-import socket
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
 
+from mindtrain.cluster.hangs import AwakeClock, Hang, Status, find_hang, find_laggard
+from mindtrain.cluster.links import MAX_MESSAGE_BYTES, Link, Message
 from mindtrain.cluster.plan import Ending, Plan
-from mindtrain.errors import InputError, MindtrainError
-from mindtrain.heartbeat import phase
+from mindtrain.terminal import printable
 
-_TICK_SECONDS = 0.2
 _GRACE_SECONDS = 1.0
 """How long node 0 waits, after the first report of a failure, in case another node reports an earlier one."""
-_MAX_MESSAGE_BYTES = 1 << 20
-
-
-class _Link:
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.unread, self.is_open = connection, b"", True
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 9)):
-            if hasattr(socket, name):  # Keep-alive finds a node that lost power, which closes no connection.
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-
-    def send(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):
-            self.connection.settimeout(10)
-            self.connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self) -> dict[str, Any]:
-        """Return all the messages that have arrived, merged into one mapping."""
-        message: dict[str, Any] = {}
-        try:
-            self.connection.setblocking(False)
-            received = self.connection.recv(_MAX_MESSAGE_BYTES)
-            *lines, self.unread = (self.unread + received).split(b"\n")
-            self.is_open = bool(received) and len(self.unread) < _MAX_MESSAGE_BYTES
-            for line in lines:
-                message |= json.loads(line)
-        except BlockingIOError:
-            pass
-        except (OSError, ValueError, TypeError):
-            self.is_open = False
-        return message
+_LONGEST_REPORT_INTERVAL = 10.0
+_MOST_CHARACTERS = MAX_MESSAGE_BYTES // 16
 
 
 class Peers:
-    def __init__(self, plan: Plan, is_interrupted: Callable[[], bool]) -> None:
-        self.plan, self._is_interrupted = plan, is_interrupted
+    """The launchers during one part of an attempt: the check, or the run of the workers."""
+
+    def __init__(self, plan: Plan, links: dict[int, Link]) -> None:
+        self.plan, self._links, self._clock = plan, links, AwakeClock()
         self.is_stopping = False
         """Whether any node has been told to stop, so that none restarts."""
-        self._shape = [plan.workers, plan.local_workers]
-        self._links: dict[int, _Link] = {}
+        self.hang: Hang | None = None
+        """Once this is set, the node that has the hung process is to end it, and report that as its ending."""
         self._endings: dict[int, Ending] = {}
+        self._statuses: dict[int, list[Status]] = {}
+        self._heard_at = dict.fromkeys(links, 0.0)
+        self._reported_at = 0.0
         self._failed_at: float | None = None
-
-    def meet(self) -> tuple[str, int]:
-        """Wait for every node. Return the address and port for the scheduler."""
-        plan = self.plan
-        self._deadline = time.monotonic() + plan.cluster_time_out
-        family, address = self._resolve()
-        if plan.node > 0:
-            self._call(address)
-            return address, plan.master_port
-        try:
-            listener = socket.create_server((address, plan.master_port), family=family, backlog=plan.nodes)
-        except OSError as error:
-            raise InputError(
-                f"--master_addr, --master_port: node 0 cannot listen on {address}:{plan.master_port}: {error.strerror}."
-            ) from None
-        with listener:
-            port = listener.getsockname()[1]
-            self._answer(listener)
-        for link in self._links.values():
-            link.send(start=True)
-        return address, port
-
-    def _ticks(self, waiting_for: Callable[[], str]) -> Iterator[None]:
-        while time.monotonic() < self._deadline:
-            with phase(f"waiting for {(awaited := waiting_for())}"):
-                while awaited == waiting_for() and time.monotonic() < self._deadline:
-                    if self._is_interrupted():
-                        raise MindtrainError(f"Stopped while waiting for {awaited}.")
-                    yield
-                    time.sleep(_TICK_SECONDS)
-        raise MindtrainError(f"--cluster_time_out: gave up waiting for {waiting_for()}.")
-
-    def _resolve(self) -> tuple[socket.AddressFamily, str]:
-        """Look up the master's address, with retries.
-
-        A new node's name takes a while to appear, and msrun would try only once.
-        """
-        name = self.plan.master_addr.strip("[]")
-        for _ in self._ticks(lambda: f"the name {name} to resolve"):
-            with contextlib.suppress(socket.gaierror):
-                family, *_, place = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))  # This prefers IPv4.
-                break
-        return family, str(place[0])
-
-    def _answer(self, listener: socket.socket) -> None:
-        def absent() -> str:
-            return f"node(s) {', '.join(str(node) for node in range(1, self.plan.nodes) if node not in self._links)}"
-
-        listener.setblocking(False)
-        callers: list[_Link] = []
-        for _ in self._ticks(absent):
-            with contextlib.suppress(OSError):
-                while True:
-                    callers.append(_Link(listener.accept()[0]))
-                    callers[-1].send(shape=self._shape)
-            for link in callers:
-                if (node := link.receive().get("node", 0)) in range(1, self.plan.nodes):
-                    self._links[node] = link
-            callers = [link for link in callers if link.is_open]
-            self._links = {node: link for node, link in self._links.items() if link.is_open}
-            if len(self._links) == self.plan.nodes - 1:
-                return
-
-    def _call(self, address: str) -> None:
-        """Connect to node 0, and wait for the start.
-
-        Node 0 sends first, so nothing is sent to a scheduler that still holds the port.
-        """
-        plan, link = self.plan, None
-        for _ in self._ticks(lambda: f"node 0, at {plan.master_addr}:{plan.master_port}, and the others"):
-            if link is None or not link.is_open:
-                try:
-                    link = _Link(socket.create_connection((address, plan.master_port), timeout=5))
-                except OSError:
-                    continue
-            message = link.receive()
-            if message.get("shape", self._shape) != self._shape:
-                raise InputError(
-                    f"--worker_num, --local_worker_num: {self._shape} here, but {message['shape']} on node 0."
-                )
-            if "shape" in message:
-                link.send(node=plan.node)
-            if "start" in message:
-                self._links[0], self.is_stopping = link, "stop" in message
-                return
+        self._hung_node: int | None = None
+        self._laggard: Status | None = None
 
     def stop(self) -> None:
         if not self.is_stopping:
             self.is_stopping = True
-            for link in self._links.values():
-                link.send(stop=True)
+            self._tell_all(stop=True)
 
-    def job_ending(self, own: Ending | None) -> Ending | None:
+    def job_ending(self, own: Ending | None, statuses: list[Status]) -> Ending | None:
         """Return how the whole job ended, or None if that is not yet known.
 
-        `own` is how this node's workers ended, if they have.
+        `own` is how this node's processes ended, if they have. `statuses` are of those that are still running.
         """
         node = self.plan.node
+        self._report(own, statuses)
+        for other in self._links:
+            self._hear(other)
+        if node > 0:
+            return self._endings.get(0)
+        self._look_for_hang()
+        if ending := self._verdict():
+            self._tell_all(ending=_shortened(ending))
+        return ending
+
+    def _tell_all(self, **fields: object) -> None:
+        for link in self._links.values():
+            link.send(**fields)
+
+    def _report(self, own: Ending | None, statuses: list[Status]) -> None:
+        node = self.plan.node
+        self._statuses[node] = statuses
         if own and node not in self._endings:
             self._endings[node] = own
             if node > 0:
-                self._links[0].send(ending=asdict(own))
-        for other, link in self._links.items():
-            message = link.receive()
-            if "stop" in message:
-                self.stop()
-            if "ending" in message:
-                self._endings[other] = Ending(**message["ending"])
-            elif not link.is_open:
-                # The time is set back, because this node's workers notice the loss, and fail, a moment before the
-                # launcher does.
-                lost = Ending(1, f"Node {other} is gone: its launcher no longer answers.", time.time() - 1)
-                self._endings.setdefault(other, lost)
-        if node > 0:
-            return self._endings.get(0)
+                self._tell_all(ending=_shortened(own), statuses=[])
+        if self._clock() - self._reported_at > min(_LONGEST_REPORT_INTERVAL, self.plan.hang_time_out / 10):
+            self._reported_at = self._clock()
+            # Node 0's message only shows that it is alive.
+            self._tell_all(statuses=[replace(each, doing=_sendable(each.doing)) for each in statuses if node > 0])
+
+    def _hear(self, other: int) -> None:
+        link = self._links[other]
+        for message in link.receive():
+            self._heard_at[other] = self._clock()
+            self._take(other, message)
+            if message.ending and other == 0:
+                return  # What follows belongs to the next part of the attempt.
+        silence = self._clock() - self._heard_at[other]
+        if not link.is_open or silence > self.plan.hang_time_out:
+            how = f"has said nothing for {silence:,.0f} s" if link.is_open else "no longer answers"
+            # The time is set back, because this node's workers notice the loss, and fail, a moment before the
+            # launcher does.
+            self._endings.setdefault(other, Ending(1, f"Node {other} is gone: its launcher {how}.", time.time() - 1))
+
+    def _take(self, other: int, message: Message) -> None:
+        if message.stop:
+            self.stop()
+        if message.statuses is not None:
+            self._statuses[other] = message.statuses
+        if message.hang:
+            self.hang = replace(message.hang, account=printable(message.hang.account))
+        if message.ending:
+            self._endings[other] = replace(message.ending, message=printable(message.ending.message))
+
+    def _look_for_hang(self) -> None:
+        has_failed = any(ending.code for ending in self._endings.values())
+        if self.hang or has_failed or len(self._statuses) < self.plan.nodes:
+            return
+        running = [(node, status) for node in sorted(self._statuses) for status in self._statuses[node]]
+        statuses = [status for _, status in running]
+        self._laggard = find_laggard(statuses)
+        if hang := find_hang(statuses, self.plan.hang_time_out):
+            self.hang = replace(hang, account=_sendable(printable(hang.account)))
+            self._hung_node = next(node for node, status in running if status.who == hang.who)
+            self._tell_all(hang=self.hang)
+
+    def _verdict(self) -> Ending | None:
+        # Ending a hung process makes others fail, perhaps before its stack has been sent.
+        if self._hung_node is not None and ((ending := self._endings.get(self._hung_node)) is None or ending.code):
+            return ending
         failures = [ending for ending in self._endings.values() if ending.code]
         if failures and self._failed_at is None:
             self._failed_at = time.monotonic()
         is_grace_over = self._failed_at is not None and time.monotonic() - self._failed_at > _GRACE_SECONDS
         if not is_grace_over and len(self._endings) < self.plan.nodes:
             return None
-        ending = min(failures, key=lambda failure: failure.at, default=Ending(0))
-        for link in self._links.values():
-            link.send(ending=asdict(ending))
-        return ending
+        return self._with_laggard(min(failures, key=lambda failure: failure.at, default=Ending(0)))
 
-    def close(self) -> None:
-        for link in self._links.values():
-            link.connection.close()
+    def _with_laggard(self, ending: Ending) -> Ending:
+        """When one of MindSpore's time-outs ends a job, the rank that fails is one that was waiting."""
+        late = self._laggard
+        if ending.code != 1 or self.is_stopping or late is None or ending.message.startswith(f"{late.who} "):
+            return ending
+        cause = (
+            f"{late.who} may be the cause: it had made no progress for {late.quiet_seconds:,.0f} s, while {late.doing}."
+        )
+        return replace(ending, message=f"{ending.message}\n{printable(cause)}")
+
+
+def _sendable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8, which JSON cannot."""
+    return text.encode(errors="replace").decode()
+
+
+def _shortened(ending: Ending) -> Ending:
+    """Keep both ends of a message that is too long to send: who failed, and the last line of the traceback."""
+    text, half = _sendable(ending.message), _MOST_CHARACTERS // 2
+    return replace(ending, message=text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} ... {text[-half:]}")

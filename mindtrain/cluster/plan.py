@@ -18,9 +18,12 @@ class Plan:
     log_dir: Path
     cluster_time_out: float
     stop_time_out: float
+    hang_time_out: float
     max_restarts: int
     shown_ranks: list[int]
     msrun_options: list[str]
+    key: bytes = field(repr=False)
+    """What the job's launchers sign their messages with."""
 
     @property
     def nodes(self) -> int:

@@ -1,12 +1,14 @@
 """The script that msrun starts in place of each worker and of the scheduler.
 
-Its command line is `supervisor.py FOLDER LAUNCHER_PID NODE COMMAND...`.
+Its command line is `supervisor.py FOLDER LAUNCHER_PID NODE`. The real command comes in a variable, because it may hold
+a secret, and msrun logs the command lines that it starts.
 
 msrun does not say which worker failed first, or how, and it leaves them all running if it is killed. A supervisor runs
 the real command, records its process id and exit code in FOLDER, and kills it if the launcher disappears. It is run by
 whichever `python` msrun finds, so it imports only the standard library.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -16,6 +18,7 @@ import time
 from pathlib import Path
 
 SCHEDULER = "scheduler"
+COMMAND_VARIABLE = "MINDTRAIN_COMMAND"
 
 
 def _record(path: Path, text: str) -> None:
@@ -39,11 +42,11 @@ def _end_with(launcher: int) -> None:
     os.killpg(0, signal.SIGKILL)  # This process group is a worker and its helpers, or the scheduler and msrun.
 
 
-def main(folder: str, launcher: str, node: str, *command: str) -> int:
+def main(folder: str, launcher: str, node: str) -> int:
     name = SCHEDULER if os.environ.get("MS_ROLE") == "MS_SCHED" else os.environ["RANK_ID"]
     if name == SCHEDULER and int(node) > 0:
         return 0  # msrun starts a scheduler on every node that has the master's address, as all nodes on one host do.
-    child = subprocess.Popen(command)
+    child = subprocess.Popen(json.loads(os.environ.pop(COMMAND_VARIABLE)))
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     _record(Path(folder, f".{name}.started"), f"{os.getpid()} {child.pid}")
     threading.Thread(target=_end_with, args=(int(launcher),), daemon=True).start()

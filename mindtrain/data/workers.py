@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from mindtrain.background import on_main_thread
 from mindtrain.errors import MindtrainError
 
 Task = TypeVar("Task")
@@ -86,6 +87,7 @@ def map_in_order(
     # them.
     gc.freeze()
     try:
+        on_main_thread(lambda: pool.submit(int))  # A pool forks its workers when it is given its first task.
         for task in tasks:
             pending.append((task, pool.submit(_call_inherited if processes else work, task)))
             if len(pending) > 2 * workers:

@@ -104,7 +104,7 @@ def evaluate_answers(evaluation: AnswerEvaluation) -> None:
     with phase("compiling"):
         state = evaluation.compile(hosts, chip)
     with phase("loading the weights"):
-        state.load_weights(job.weights)
+        hosts.patiently(lambda: state.load_weights(job.weights))
     callbacks.begin(run, hosts)
     figures = evaluation.run(run.answers_file)
     save_figures(run, figures, on_ascend=chip is not None)

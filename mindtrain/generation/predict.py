@@ -1,5 +1,6 @@
 """From a recipe to `predictions.jsonl`, in one worker process."""
 
+import functools
 import itertools
 import json
 import logging
@@ -14,9 +15,11 @@ from mindtrain.generation.decoding import Answer, Decoder
 from mindtrain.generation.predictor import Predictor
 from mindtrain.generation.prompts import Prompt
 from mindtrain.generation.request import Request, read_request
-from mindtrain.generation.streaming import Stream, printable, text_of
-from mindtrain.parallel.device import start_device
+from mindtrain.generation.streaming import Stream, text_of
+from mindtrain.heartbeat import phase
+from mindtrain.parallel.device import joined_hosts, start_device
 from mindtrain.parallel.host_group import HostGroup
+from mindtrain.terminal import printable
 from mindtrain.training.job import Job
 from mindtrain.training.run_folder import make_output_dir
 
@@ -25,14 +28,17 @@ logger = logging.getLogger(__name__)
 
 def predict(job: Job) -> list[dict[str, Any]]:
     """Print each prompt's answer or score, write them to the output folder, and return them."""
-    request = read_request(job)
+    request = joined_hosts().patiently(functools.partial(read_request, job))
     job = request.job
     make_output_dir(job.recipe)
     rank, chip = start_device(job.recipe, job.layout)
-    predictor = Predictor(job, rank, job.kernels(chip))
+    hosts, predictor = HostGroup(rank, job.layout.ranks), Predictor(job, rank, job.kernels(chip))
     logger.info(f"Compiling for {chip or 'the CPU'}: {job.layout}. Weights: {job.weights.description}.")
-    predictor.compile().load_weights(job.weights)
-    decoder, results = Decoder(predictor, HostGroup(rank, job.layout.ranks)), []
+    with phase("compiling"):
+        state = predictor.compile()
+    with phase("loading the weights"):
+        hosts.patiently(lambda: state.load_weights(job.weights))
+    decoder, results = Decoder(predictor, hosts), []
     path = _new_file(job.recipe) if rank == 0 else None
     for first in range(0, len(request.prompts), decoder.batch):
         prompts = request.prompts[first : first + decoder.batch]

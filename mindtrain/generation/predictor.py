@@ -8,10 +8,12 @@ from mindspore import Tensor, nn
 
 from mindtrain import internals
 from mindtrain.generation.pictures import Pictures, with_images
+from mindtrain.heartbeat import waiting_for_ranks
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.weights import Role
 from mindtrain.models.base import Model
 from mindtrain.parallel.device import compiled_splits, declare_inputs
+from mindtrain.parallel.host_group import HostGroup
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.pipeline import keeping_sends
@@ -75,7 +77,7 @@ class Predictor:
         """Return this rank's weights, which are still all zero."""
         layout = self.job.layout
         is_compiled_whole = self.kernels.chip is not None and self.job.recipe.context.mode == ms.GRAPH_MODE
-        with compiling(self.job, self.rank, self.kernels):
+        with compiling(self.job, HostGroup(self.rank, layout.ranks), self.kernels):
             for number, graph in enumerate(self.graphs if is_compiled_whole else ()):
                 blank = self.blank(number)
                 if layout.partitioned:
@@ -91,4 +93,5 @@ class Predictor:
 
     def __call__(self, graph: int, columns: Sequence[np.ndarray]) -> np.ndarray:
         """Take a whole batch, and return the results of `own_rows`. They mean nothing without `has_results`."""
-        return own_results(self.graphs[graph](*self._passed(columns)), self.job.layout, self.rank)
+        with waiting_for_ranks(computes=self.kernels.chip is None):
+            return own_results(self.graphs[graph](*self._passed(columns)), self.job.layout, self.rank)

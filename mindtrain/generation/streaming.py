@@ -4,15 +4,7 @@ from typing import Any, TextIO
 
 from mindtrain.generation.decoding import Answer
 from mindtrain.generation.prompts import Prompt
-
-
-def printable(text: str) -> str:
-    """A prompt or a model must not be able to send the terminal a control sequence."""
-    return "".join(repr(char)[1:-1] if _is_control(char) else char for char in text)
-
-
-def _is_control(char: str) -> bool:
-    return (char < " " and char not in "\n\t") or "\x7f" <= char <= "\x9f"
+from mindtrain.terminal import printable
 
 
 def text_of(answer: Answer, tokenizer: Any) -> str:

@@ -14,8 +14,10 @@ from mindtrain import cann, internals
 from mindtrain.config.offload import memory_optimize_level
 from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
 from mindtrain.errors import InputError
+from mindtrain.heartbeat import phase, waiting_for_ranks
 from mindtrain.machine import usable_cores
 from mindtrain.parallel.cards import CardMemory, full_chip_name
+from mindtrain.parallel.host_group import ALONE, HostGroup
 from mindtrain.parallel.layout import Layout, launched_ranks, plan_layout
 from mindtrain.parallel.leaving import leave_cluster_at_exit
 from mindtrain.parallel.overlap import own_options, speed_up_options
@@ -69,31 +71,46 @@ def missing_speed_up_file(context: Context) -> str | None:
     return path if path and not Path(path).is_file() else None
 
 
-def start_device(
-    recipe: Recipe, layout: Layout, as_scheduler: bool = False, chip: str | None = None
-) -> tuple[int, str | None]:
-    """Configure MindSpore; return this process's rank, and the Ascend chip's name if there is one.
+_has_joined = False
 
-    A dry run has no card to ask, so it names the `chip` that it compiles for.
-    """
+
+def join_ranks(recipe: Recipe, layout: Layout) -> int:
+    """Open this process's device, wait for the job's other processes, and return its rank. A process joins once."""
+    global _has_joined
     context = recipe.context
     on_ascend = context.device_target == "Ascend"
     ms.set_context(mode=context.mode, jit_config={"jit_level": context.jit_config.jit_level if on_ascend else "O0"})
     ms.set_recursion_limit(context.max_call_depth)
     _set_compiler_variables(context)
+    if not _has_joined:
+        if on_ascend:
+            _start_ascend(recipe, _pool_size(recipe, layout), alone=layout.ranks == 1)
+        else:
+            _start_cpu(layout.ranks)
+        if layout.ranks > 1 or "MS_ROLE" in os.environ:
+            with phase("waiting for the other ranks to join"), waiting_for_ranks():
+                communication.init()
+            _has_joined = True
+            # GE, which O2 selects, must drop its graphs before the groups go, and only MindSpore's own exit does that.
+            if not (on_ascend and context.jit_config.jit_level == "O2"):
+                leave_cluster_at_exit()
+    return communication.get_rank() if layout.ranks > 1 and os.environ.get("MS_ROLE") != "MS_SCHED" else 0
+
+
+def joined_hosts() -> HostGroup:
+    """Return the ranks that this process has joined. Until it has, it is alone."""
+    return HostGroup(communication.get_rank(), communication.get_group_size()) if _has_joined else ALONE
+
+
+def start_device(recipe: Recipe, layout: Layout, chip: str | None = None) -> tuple[int, str | None]:
+    """Configure MindSpore to compile the job; return this process's rank, and the Ascend chip's name if there is one.
+
+    A dry run has no card to ask, so it names the `chip` that it compiles for.
+    """
+    on_ascend = recipe.context.device_target == "Ascend"
+    rank = join_ranks(recipe, layout)
     if on_ascend:
-        _start_ascend(recipe, _pool_size(recipe, layout), alone=layout.ranks == 1)
         _set_speed_up_options(speed_up_options(recipe, layout, chip or known_chip()))
-    else:
-        _start_cpu(layout.ranks)
-    if layout.ranks > 1 or "MS_ROLE" in os.environ:
-        communication.init()
-        # GE, which O2 selects, must drop its graphs before the groups go, and only MindSpore's own exit does that.
-        if not (on_ascend and context.jit_config.jit_level == "O2"):
-            leave_cluster_at_exit()
-    if as_scheduler:
-        return 0, None
-    rank = communication.get_rank() if layout.ranks > 1 else 0
     if layout.partitioned:
         ms.set_auto_parallel_context(**_parallel_options(recipe, layout, rank))
     elif layout.ranks > 1:
@@ -105,7 +122,7 @@ def serve_as_scheduler(recipe: Recipe) -> None:
     """msrun starts one extra process, which only introduces the workers to each other. It writes nothing."""
     if problems := device_problems(recipe.context):
         raise InputError(*problems)
-    start_device(recipe, plan_layout(recipe, launched_ranks()), as_scheduler=True)
+    join_ranks(recipe, plan_layout(recipe, launched_ranks()))
 
 
 _replaced_variables: dict[str, str | None] = {}

@@ -94,42 +94,44 @@ class CheckpointManager:
 
     def load(self, job: Job, state: State) -> None:
         """Fill this rank's tensors from the checkpoint that `resume` found, or else from the starting weights."""
-        self._sizes = sizes_record(job, state)
+        hosts, self._sizes = self.hosts, sizes_record(job, state)
         with phase("loading the weights"):
             if self.resumed:
                 regions = {name: held.placement.region for name, held in state.saved_tensors.items()}
                 fetch_shards(self.resumed, regions, self.disks)
-                state.resume_from(self.resumed)
+                hosts.patiently(functools.partial(state.resume_from, self.resumed))
                 if not state.left_in_base:
                     return
-            weights = job.weights or starting_weights(self.recipe, job.choice, job.meta_model)
+            weights = hosts.patiently(lambda: job.weights or starting_weights(self.recipe, job.choice, job.meta_model))
             if not self.resumed:
                 logger.info(f"Weights: {weights.description}.")
-            share = state.load_weights(weights, only_base=self.resumed is not None)
+            share = hosts.patiently(lambda: state.load_weights(weights, only_base=self.resumed is not None))
             if state.left_in_base:
-                self._identify_base(job, weights, total_of(self.hosts.gather(share)))
+                self._identify_base(job, weights, total_of(hosts.gather(share)))
 
     def _identify_base(self, job: Job, weights: Any, total: str) -> None:
         """Refuse a base that differs in any value from the one that the adapter was trained on."""
-        sampled = fingerprint(weights, left_in_base(job.meta_model)) if self.hosts.rank == 0 else None
-        self.base = BaseRecord(origin=weights.origin, fingerprint=self.hosts.gather(sampled)[0], total=total)
+        hosts, base = self.hosts, left_in_base(job.meta_model)
+        sampled = hosts.patiently(lambda: fingerprint(weights, base) if hosts.rank == 0 else None)
+        self.base = BaseRecord(origin=weights.origin, fingerprint=hosts.gather(sampled)[0], total=total)
         if (adapter := self.resumed or checkpoint_behind(weights)) and (saved := adapter.manifest.base):
             require_same_base(saved, total, saved.total, weights.origin, adapter.folder)
 
     def begin(self) -> None:
         """Make the output folder this run's, and set aside whatever in it the run is going to replace."""
-        hosts, resumed = self.hosts, self.resumed
-        with phase("waiting for the other ranks to load their weights"):
+        hosts, resumed, is_leader = self.hosts, self.resumed, self.disks.is_leader
+        with phase("making room in the output folder"):
             self.run_id = resumed.manifest.run if resumed else hosts.first_ranks(uuid.uuid4().bytes).hex()
             hosts.wait_for_all()  # Nothing may be moved while a rank is still reading it.
-        if self.disks.is_leader:
-            root = self.folder.path / store.FOLDER
-            self.set_aside = store.make_room(root, self.run_id, self.first_step, self._rejected)
-            if hosts.rank == 0:
-                self.folder.begin(self.run_id, self.first_step, self._sizes)
-            else:
-                self.folder.name_run(self.run_id)
-        hosts.wait_for_all()
+            hosts.patiently(self._take_over_disk if is_leader else lambda: None)
+
+    def _take_over_disk(self) -> None:
+        root = self.folder.path / store.FOLDER
+        self.set_aside = store.make_room(root, self.run_id, self.first_step, self._rejected)
+        if self.hosts.rank == 0:
+            self.folder.begin(self.run_id, self.first_step, self._sizes)
+        else:
+            self.folder.name_run(self.run_id)
 
     def record(self, metrics: dict[str, Any]) -> None:
         """Add a step's line to metrics.jsonl."""

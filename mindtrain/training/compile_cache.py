@@ -21,11 +21,13 @@ from mindtrain import internals, registry
 from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.parallel.device import ascend_name
+from mindtrain.parallel.host_group import HostGroup
 from mindtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
 
 FOLDER = "compile_cache"
+_COMPLETE = "complete"
 _NOT_IN_THE_GRAPH = {"output_dir", "load_checkpoint", "resume_training", "accept_changes", "callbacks", "predict_data"}
 _COMPILER_VARIABLES = ("MS_DEV_", "MS_SIMULATION_", "MS_JIT_", "ASCEND_HOME_PATH")
 _KINDS_IN_THE_GRAPH = ("model", "task", "optimizer", "wrapper")
@@ -33,12 +35,12 @@ _is_first_job = True
 
 
 @contextlib.contextmanager
-def compiling(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
+def compiling(job: Job, hosts: HostGroup, kernels: KernelChoice) -> Iterator[None]:
     """Parsing a model makes millions of objects, and Python's collector would spend a sixth of the time on them."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        with compile_cache(job, rank, kernels):
+        with compile_cache(job, hosts, kernels):
             yield
     finally:
         if was_collecting:
@@ -46,7 +48,7 @@ def compiling(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def compile_cache(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
+def compile_cache(job: Job, hosts: HostGroup, kernels: KernelChoice) -> Iterator[None]:
     """Load the graphs that are compiled within, or else save them, if the recipe asks for that."""
     global _is_first_job
     recipe, context = job.recipe, job.recipe.context
@@ -59,21 +61,30 @@ def compile_cache(job: Job, rank: int, kernels: KernelChoice) -> Iterator[None]:
     _is_first_job = False
     root = Path(context.compile_cache_path or recipe.output_path / FOLDER).expanduser().absolute()
     key = fingerprint(job, kernels)
-    folder = root / key / f"rank_{rank}"
-    key_file, complete = folder / "key", folder / "complete"
-    try:
-        if is_saved := complete.exists():
-            logger.info(f"Using the graphs in {folder}.")
-        else:
-            shutil.rmtree(folder, ignore_errors=True)  # A compile that was killed leaves some of the files.
-            folder.mkdir(parents=True)
-            key_file.write_text(key)
-    except OSError as error:
-        raise InputError(f"context.compile_cache_path: cannot write to {root}: {error.strerror}.") from None
+    folder = root / key / f"rank_{hosts.rank}"
+    key_file, complete = folder / "key", folder / _COMPLETE
+    # A rank that loaded its graphs would wait a whole compile for one that could not.
+    is_here = os.path.exists(complete)
+    if is_saved := not hosts.any(not is_here):
+        logger.info(f"Using the graphs in {folder}.")
+    else:
+        if is_here:
+            logger.info(f"Not every rank has its graphs in {root}, so all compile them again.")
+        hosts.patiently(lambda: _begin_afresh(folder, key_file, key))
     with internals.caching_graphs(folder.parent, key_file):
         yield
     if not is_saved:
         complete.touch()
+
+
+def _begin_afresh(folder: Path, key_file: Path, key: str) -> None:
+    try:
+        (folder / _COMPLETE).unlink(missing_ok=True)  # This goes first, in case the process is killed meanwhile.
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        key_file.write_text(key)
+    except OSError as error:
+        raise InputError(f"context.compile_cache_path: cannot write to {folder}: {error.strerror}.") from None
 
 
 def fingerprint(job: Job, kernels: KernelChoice) -> str:

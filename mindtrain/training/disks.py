@@ -7,7 +7,6 @@ import contextlib
 import re
 import uuid
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mindtrain.checkpoint.mirror import Mirror
@@ -77,8 +76,7 @@ class Disks:
             for ranks in disks.values()
             if one_of(ranks, name) == self.hosts.rank
         }
-        with ThreadPoolExecutor(1) as background:
-            self.hosts.all_done(background.submit(self._download, own, under), block=True)
+        self.hosts.patiently(lambda: self._download(own, under))
         own = {name for name in own if not (self.folder / name).is_file()}
         sizes = self._sizes(wanting)
         for name in sorted(set().union(*self.hosts.gather(list(own)))):

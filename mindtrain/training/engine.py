@@ -1,6 +1,7 @@
 """One rank's model and compiled steps. Training, `rehearse` and `verify` all run the graphs built here."""
 
 import atexit
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,10 +11,12 @@ from mindspore import Tensor, nn
 
 from mindtrain import internals, registry
 from mindtrain.checkpoint.sources import left_in_base
+from mindtrain.heartbeat import waiting_for_ranks
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.parallel.device import compiled_splits, declare_inputs
 from mindtrain.parallel.gradient_sums import sum_gradients_in_float32
+from mindtrain.parallel.host_group import HostGroup
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.tasks.building import build_network
 from mindtrain.training.compile_cache import compiling
@@ -65,7 +68,7 @@ class Engine:
 
     def compile(self, steps: range) -> State:
         """Compile for a run over `steps`, and return this rank's tensors, which are still all zero."""
-        with compiling(self.job, self.rank, self.kernels):
+        with compiling(self.job, HostGroup(self.rank, self.job.layout.ranks), self.kernels):
             self.graph = self._compile_step(steps) if self.job.recipe.trains else self._compile_evaluation()
             if self.job.recipe.trains and self.evaluation is not None:
                 self._compile_evaluation()
@@ -125,16 +128,22 @@ class Engine:
                 self._is_sending = True
             if step is not None:
                 feed.wait_for(step)
-            return self.graph()
+            with self.waiting():
+                return self.graph()
         if self._tuned_batches and step is not None:
             batch = next(self._tuned_batches, [])
             feed.wait_for(step)
         else:
             batch = feed.passed(step)
-        if self.is_compiled_whole or self.job.layout.micro_batches == 1:
-            return self.step(*batch)
-        # Run the step's own loop in Python: each part compiles once, however many micro-batches there are.
-        return self.step.construct(*batch)
+        with self.waiting():
+            if self.is_compiled_whole or self.job.layout.micro_batches == 1:
+                return self.step(*batch)
+            # Run the step's own loop in Python: each part compiles once, however many micro-batches there are.
+            return self.step.construct(*batch)
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """Mark a wait for the device. Where that is the CPU, a busy processor means that the step is moving on."""
+        return waiting_for_ranks(computes=self.kernels.chip is None)
 
     def read_ahead(self, step: int) -> None:
         """Raise whatever would keep the next step from getting its rows."""
@@ -153,5 +162,7 @@ class Engine:
         """Return this rank's share of the model's figures on one batch of the evaluation data."""
         assert self.evaluation is not None
         layout = self.job.layout
-        results = [self.evaluation(*map(Tensor, call)) for call in calls_for(self.feeds[EVAL].take(step), layout)]
-        return share_of_figures(results, len(self.model.figures), layout, self.rank)
+        calls = calls_for(self.feeds[EVAL].take(step), layout)
+        with self.waiting():
+            results = [self.evaluation(*map(Tensor, call)) for call in calls]
+            return share_of_figures(results, len(self.model.figures), layout, self.rank)

@@ -5,6 +5,7 @@ checkpoint keeps them because a resumed run's recipe may no longer lead to the w
 """
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -68,8 +69,7 @@ class Reference:
         if self.saved and self.saved.manifest.reference:
             self.record = self.saved.manifest.reference
         else:
-            self.weights = self._open(self.name) if self.name else job.weights
-            self.weights = self.weights or starting_weights(job.recipe, job.choice, job.meta_model)
+            self.weights = self.hosts.patiently(self._first_reference)
             self.record = ReferenceRecord(fingerprint=self._fingerprint(self.weights), place=self._place())
 
     def load(self, state: State, load_own_weights: Callable[[], None]) -> None:
@@ -86,7 +86,7 @@ class Reference:
             load_own_weights()
         else:
             with phase("loading the reference model's weights"):
-                state.load_weights(weights)
+                self.hosts.patiently(lambda: state.load_weights(weights))
         forward = ReferencePass(self.engine)
         for dataset in lacking:
             logger.info(f"{dataset.source.key}: running the reference, {weights.description}, on every pair.")
@@ -103,19 +103,32 @@ class Reference:
             if values is not None
         }
 
+    def _first_reference(self) -> WeightSource:
+        job = self.job
+        if self.name:
+            return self._open(self.name)
+        return job.weights or starting_weights(job.recipe, job.choice, job.meta_model)
+
     def _open(self, name: str) -> WeightSource:
         return open_reference(name, self.job.recipe, self.job.choice, self.job.meta_model)
+
+    def _open_if_there(self, name: str) -> WeightSource | None:
+        with contextlib.suppress(InputError):
+            return self._open(name)
+        return None
 
     def _fingerprint(self, weights: WeightSource) -> str:
         """Two fine-tunes may differ in a few rows alone, so every value counts. The ranks share out the reading."""
         hosts, specs = self.hosts, specs_of(self.job.meta_model)
+
+        def read_own_share() -> tuple[str, int]:
+            own = sorted(specs)[hosts.rank :: hosts.ranks]
+            blocks = ((name, region) for name in own for region in _blocks(specs[name].shape))
+            share = sum(share_of_total(name, weights.read(name, region)) for name, region in blocks)
+            return fingerprint(weights, specs) if hosts.rank == 0 else "", share
+
         with phase("identifying the reference model's weights"):
-            with hosts.together():
-                sampled = fingerprint(weights, specs) if hosts.rank == 0 else ""
-                own = sorted(specs)[hosts.rank :: hosts.ranks]
-                blocks = ((name, region) for name in own for region in _blocks(specs[name].shape))
-                share = sum(share_of_total(name, weights.read(name, region)) for name, region in blocks)
-            samples, shares = zip(*hosts.gather([sampled, share]))
+            samples, shares = zip(*hosts.gather(hosts.patiently(read_own_share)))
         return samples[0] + total_of(shares)
 
     def _place(self) -> str:
@@ -128,9 +141,7 @@ class Reference:
     def _find_again(self) -> WeightSource:
         """Return the weights of the saved run's reference, for pairs that the run has not met."""
         for name in [self.name] if self.name else dict.fromkeys([self.record.place, ""]):
-            weights = None
-            with contextlib.suppress(InputError):
-                weights = self._open(name)
+            weights = self.hosts.patiently(functools.partial(self._open_if_there, name))
             if (
                 not self.hosts.any(weights is None)
                 and weights

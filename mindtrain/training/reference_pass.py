@@ -61,8 +61,9 @@ class ReferencePass:
     def share(self, columns: Columns) -> np.ndarray:
         """Return what this rank adds to the log-probabilities of a batch, as [slots of the step, sequences]."""
         engine, network, layout = self.engine, self.network, self.engine.job.layout
-        results = [self.graph(*map(Tensor, call)) for call in calls_for(self._numbered(columns), layout)]
-        figures = share_of_figures(results, len(network.figures), layout, engine.rank)
+        with engine.waiting():
+            results = [self.graph(*map(Tensor, call)) for call in calls_for(self._numbered(columns), layout)]
+            figures = share_of_figures(results, len(network.figures), layout, engine.rank)
         by_row = figures[: network.answers].reshape(network.places, network.step_rows).T
         return by_row.reshape(layout.dp * layout.shard_rows, -1)
 

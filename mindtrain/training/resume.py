@@ -168,6 +168,10 @@ def _verify(checkpoint: Checkpoint, disks: Disks) -> str | None:
         if lost := sorted(set(names) - holders.keys()):
             return f"{disks.folder / lost[0]} is missing."
         readers = {name.removeprefix(under): ranks for name, ranks in holders.items()}
+    return disks.hosts.patiently(lambda: _verify_share(checkpoint, readers, rank))
+
+
+def _verify_share(checkpoint: Checkpoint, readers: Mapping[str, list[int]], rank: int) -> str | None:
     try:
         for file, ranks in readers.items():
             if rank in ranks:
@@ -186,6 +190,7 @@ def fetch_shards(checkpoint: Checkpoint, regions: Mapping[str, Region], disks: D
     """Get the shards that hold this rank's slices. A node never needs the rest, which may be far larger."""
     if under := _name_in_output(checkpoint, disks):
         names = [under + file for file in checkpoint.files_with(regions)]
-        if disks.mirror and disks.hosts.rank == 0:  # An export from this folder needs the tokenizer.
-            names += disks.mirror.bucket.listing(f"{under}{TOKENIZER_FOLDER}/")
+        if mirror := disks.mirror:  # An export from this folder needs the tokenizer.
+            tokenizer, is_first = f"{under}{TOKENIZER_FOLDER}/", disks.hosts.rank == 0
+            names += disks.hosts.patiently(lambda: list(mirror.bucket.listing(tokenizer)) if is_first else [])
         disks.fetch(names, under)

@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 
 from mindtrain import internals
+from mindtrain.background import on_main_thread
 from mindtrain.checkpoint.identity import share_of_total
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.saving import Slice
@@ -47,7 +48,8 @@ class Held:
 
     def value(self) -> np.ndarray:
         original = self.parameters[0]
-        return self.view((original if original.dtype == ms.float32 else original.float()).asnumpy())
+        is_wide = original.dtype == ms.float32
+        return self.view(on_main_thread(lambda: (original if is_wide else original.float()).asnumpy()))
 
 
 def held_like(
@@ -86,7 +88,11 @@ def fill(tensors: Mapping[str, Held], read: Callable[[str, Region], np.ndarray])
             for name, held in parts.items():
                 held.view(values)[...] = read(name, held.placement.region)
         for parameter in first.parameters:
-            internals.overwrite(parameter, values)
+            _overwrite(parameter, values)
+
+
+def _overwrite(parameter: ms.Parameter, values: np.ndarray) -> None:
+    on_main_thread(lambda: internals.overwrite(parameter, values))
 
 
 def held_state(name: str, state: StateTensor, splits: Splits, rank: int, layout: Layout) -> dict[str, Held]:
@@ -154,7 +160,7 @@ class State:
         fill(self.saved_tensors, checkpoint.read)
         for name, value in checkpoint.manifest.progress.scalars.items():
             if name in self.scalars:
-                internals.overwrite(self.scalars[name], np.full(self.scalars[name].shape, value))
+                _overwrite(self.scalars[name], np.full(self.scalars[name].shape, value))
 
     def scalar_values(self) -> dict[str, float]:
         return {name: float(parameter.asnumpy().item()) for name, parameter in self.scalars.items()}

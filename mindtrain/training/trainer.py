@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from mindspore import Tensor
 
 from mindtrain import registry
 from mindtrain.errors import MindtrainError
@@ -91,7 +92,7 @@ class Trainer:
         """Start the device, find where the run resumes, and compile. `held` releases what this takes hold of."""
         recipe, layout = self.recipe, self.job.layout
         make_output_dir(recipe)
-        with phase("waiting for the other ranks to join" if layout.ranks > 1 else "starting the device"):
+        with phase("starting the device"):
             self.rank, chip = start_device(recipe, layout)
         self.hosts = HostGroup(self.rank, layout.ranks)
         self.failure = HeldFailure(self.hosts)
@@ -133,7 +134,8 @@ class Trainer:
 
             has_failed = False
             while self.step < total and not self.watch.is_hopeless:
-                with phase(self._activity()):
+                # A rank that keeps others waiting between steps is hung, however busy it is.
+                with phase(self._activity(), computes=self.hosts.ranks == 1):
                     steps = range(self.step, self._next_pause())
                     results = self._run_steps(steps, throughput)
                     self.step = steps.stop
@@ -182,9 +184,13 @@ class Trainer:
             if steps.stop < self.job.total_steps:
                 with self.failure.holding():
                     self.engine.read_ahead(steps.stop)
-            reports = [report.asnumpy() for report in queued]
+            reports = list(map(self._awaited, queued))
             seconds = (time.perf_counter() - started) / len(steps)
         return [self._metrics(step, report, seconds, throughput) for step, report in zip(steps, reports)]
+
+    def _awaited(self, report: Tensor) -> np.ndarray:
+        with self.engine.waiting():
+            return report.asnumpy()
 
     def _metrics(self, step: int, report: np.ndarray, seconds: float, throughput: Throughput) -> dict[str, Any]:
         figures, sampler = self.engine.model.figures, self.job.samplers[TRAIN]
@@ -284,7 +290,7 @@ class Trainer:
 
     def _evaluate_batch(self, step: int, steps: int) -> np.ndarray:
         profiled = contextlib.nullcontext() if self.recipe.trains else self.profiler.around(step + 1)
-        with phase(f"evaluating batch {step + 1} of {steps}"), profiled:
+        with phase(f"evaluating batch {step + 1} of {steps}", computes=self.hosts.ranks == 1), profiled:
             with self.hosts.together():
                 self.engine.feeds[EVAL].read_ahead(step)
             return self.engine.evaluate(step)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -22,22 +23,47 @@ STEPS = 20
 LAST_SHARD = f"checkpoint/CKP-{STEPS:08d}/rank_0.safetensors"
 
 # The workers import this through register_path.
-_FAULTS = """
-import os, pathlib, signal, time
+_FAULTS = '''
+import json, os, pathlib, signal, time
+from mindtrain import runner
+from mindtrain.checkpoint import loading, saving
+from mindtrain.parallel import host_group
 from mindtrain.registry import register
 from mindtrain.training.callbacks import Callback
+from mindtrain.training.state import State
 
-if os.environ.get("SLOW_DATA") and os.environ.get("RANK_ID") == "1" and not pathlib.Path("killed").exists():
-    while "Rank 1 is still" not in pathlib.Path("launcher.log").read_text():
-        time.sleep(0.1)
+if os.environ.get("MS_ROLE") == "MS_WORKER":
+    pathlib.Path("time_outs.json").write_text(json.dumps({k: v for k, v in os.environ.items() if "TIMEOUT" in k}))
+collectives, all_reduce = [], host_group._all_reduce
+host_group._all_reduce = lambda values: (all_reduce(values), collectives.append(1))[0]
+
+
+def slow(owner, name):
+    """The first call goes on only after the ranks have met twice, so it hangs if they wait for it in one collective."""
+    function = getattr(owner, name)
+
+    def slowly(*arguments, **options):
+        if not (marker := pathlib.Path(f"was_slow_in_{name}")).exists():
+            marker.touch()
+            enough = len(collectives) + 2
+            while len(collectives) < enough:
+                time.sleep(0.05)
+        if name == "write_own_shard" and "00000012" in str(arguments[0]) and not pathlib.Path("stuck").exists():
+            pathlib.Path("stuck").touch()
+            time.sleep(600)
+        return function(*arguments, **options)
+
+    setattr(owner, name, slowly)
+
+
+if os.environ.get("SLOW_DISK") and os.environ.get("RANK_ID") == "1":
+    slow(runner, "prepare_job"), slow(State, "load_weights"), slow(saving, "write_own_shard")
+    slow(loading.Checkpoint, "verify"), slow(State, "resume_from")
 
 
 @register("callback")
 class Faults(Callback):
     def on_step_end(self, trainer, metrics):
-        if os.environ.get("KILL_AT") == str(trainer.step) and trainer.rank == 1 and not pathlib.Path("killed").exists():
-            pathlib.Path("killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
         if os.environ.get("CRAWL") and trainer.step > 4:
             time.sleep(600 if trainer.step == 19 else 0.5)
         if os.environ.get("STOP_AT") == str(trainer.step) and trainer.rank == 1:
@@ -49,7 +75,7 @@ class Faults(Callback):
         if os.environ.get("STOP_AT") and trainer.rank == 0:
             time.sleep(10)
             pathlib.Path("rank_0_ended").touch()
-"""
+'''
 
 
 @pytest.fixture(scope="module")
@@ -87,26 +113,27 @@ def test_under_bare_msrun_the_scheduler_writes_nothing(unbroken):
     assert len(list(unbroken.glob("output/tensorboard/*/*"))) == 1
 
 
-def test_a_killed_rank_is_named_and_the_restarted_job_ends_like_an_unbroken_one(unbroken):
+def test_under_bare_msrun_the_workers_time_outs_are_raised(unbroken):
+    """msrun imports MindSpore, and so hands its workers MindSpore's 600 s as if the user had set it."""
+    time_outs = json.loads((unbroken / "time_outs.json").read_text())
+    assert [time_outs[name] for name in ("MS_NODE_TIMEOUT", "HCCL_CONNECT_TIMEOUT")] == ["7200", "7200"]
+
+
+def test_a_slow_rank_is_waited_for_and_a_stuck_one_is_named_and_restarted(unbroken):
     """The folder holds an earlier, finished run, which the restart must not mistake for its own."""
     shutil.copytree(unbroken / "output", "out")
-    words = [
-        "launch",
-        "--workers",
-        "2",
-        "--max_restarts",
-        "1",
-        "--config",
-        unbroken / "recipe.yaml",
-        "--output_dir=out",
-    ]
-    faults = {"KILL_AT": "11", "SLOW_DATA": "1", "MINDTRAIN_HEARTBEAT_SECONDS": "1"}
+    words = ["launch", "--workers=2", "--max_restarts=1", "--hang_time_out=15", "--config", unbroken / "recipe.yaml"]
+    words += ["--output_dir=out", "--callbacks.0.async_save=False"]
+    faults = {"SLOW_DISK": "1", "MINDTRAIN_HEARTBEAT_SECONDS": "1"}
     with open("launcher.log", "w") as log:
         launch = [sys.executable, "-m", "mindtrain", *words]
         code = subprocess.run(launch, stdout=log, stderr=log, env=os.environ | faults, timeout=600).returncode
     printed = Path("launcher.log").read_text()
     assert code == 0, printed
-    assert "Rank 1 was killed by SIGKILL. Its log is" in printed and "Resuming from out/checkpoint/CKP_1-" in printed
+    assert len(list(Path().glob("was_slow_in_*"))) == 5
+    (account,) = re.findall(r"warning: (.*(?:\n    .*)*)", printed)
+    assert account.startswith("Rank 1 has made no progress") and "stuck while saving step 12." in account
+    assert "in slowly" in account and "Resuming from out/checkpoint/CKP_1-00000008" in printed
     assert "Rank 1 is still opening the weights and preparing the data" in printed
     assert "is still compiling" in printed
     assert untimed(metrics("out")) == untimed(metrics(unbroken / "output"))

@@ -1,7 +1,10 @@
 """`mindtrain launch` under the real msrun, with small scripts for workers, and ModelArts' variables."""
 
+import contextlib
+import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -69,7 +72,9 @@ def test_a_rank_that_raises_before_init_is_named_with_its_traceback_and_nothing_
         meet()
         time.sleep(600) if rank == 0 else {}["no such key"]
     """
-    code, _, err = ending(start(body, "--join", "False"))
+    code, _, err = ending(launcher := start(body, "--join", "False", env=os.environ | {"GLOG_v": "2"}))
+    of_msrun = next(Path("output").rglob("msrun.log")).read_text()
+    assert "supervisor.py" in of_msrun and launcher.args[-1] not in of_msrun, "an argument may be a secret"
     assert code == 1 and err.startswith("error: Rank 1 exited with code 1.")
     assert 'else {}["no such key"]' in err and "KeyError: 'no such key'" in err
     assert "KeyError" in Path(err.split("Its log is ")[1].split(":")[0]).read_text()
@@ -91,6 +96,45 @@ def test_two_nodes_blame_the_killed_rank_and_restart_together(start):
         assert err.startswith("warning: Rank 1 was killed by SIGKILL.") and "ConnectionError" not in err
     assert len(list(Path("logs").glob("attempt_*/worker_?.log"))) == 4
     assert Path("logs/worker_1.log").read_text() == "went on\n"
+
+
+def test_two_nodes_name_a_suspended_rank_with_its_stack_and_restart_though_a_stranger_calls(start):
+    """Rank 0 spins as it waits, as a real one does. Rank 1 is first busy for longer than the limit, as in a compile."""
+    body = f"""
+        from mindtrain.heartbeat import phase, waiting_for_ranks
+        if "{RESUME_VARIABLE}" in os.environ:
+            sys.exit(print("went on"))
+        def read_the_disk():
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with phase("compiling"):
+            until = time.monotonic() + 8 * rank
+            while time.monotonic() < until:
+                pass
+        with phase("running step 7", computes=False), waiting_for_ranks():
+            while rank == 0:
+                pass
+            read_the_disk()
+    """
+    options = ["--local_worker_num", 1, "--master_port", port := free_port(), "--max_restarts", 1, "--hang_time_out", 6]
+    first = start(body, *options, "--node_rank", 0)
+    forged_ending = json.dumps({"ending": {"code": 2, "message": "\x1b]0;forged\x07", "at": 0}}).encode()
+    for words in (b'{"node": 1}\n', b'{"node": 1}\n' + forged_ending + b"\n", b"[" * 100_000 + b"\n"):
+        with wait_for(lambda: call(port)) as stranger, contextlib.suppress(ConnectionError):
+            stranger.sendall(words)
+            while stranger.recv(1000):
+                pass
+    second = start(body, *options, "--node_rank", 1)
+    (_, _, turned_away), _ = endings = ending(first), ending(second)
+    assert turned_away.count("turned away a caller at 127.0.0.1") == 1
+    for code, out, err in endings:
+        assert code == 0 and "Restart 1 of 1" in out and "went on" in out and "forged" not in out + err
+        assert "warning: Rank 1 has made no progress" in err and "suspended by a signal while running step 7." in err
+        assert "in read_the_disk" in err
+
+
+def call(port):
+    with contextlib.suppress(ConnectionRefusedError):
+        return socket.create_connection(("127.0.0.1", port), timeout=60)
 
 
 def test_a_node_that_has_finished_fails_when_another_is_lost(start):
@@ -142,11 +186,29 @@ def test_a_wrong_recipe_starts_no_worker(capfd):
 
 @pytest.mark.parametrize(
     "options",
-    ["--local_worker_num 3", "--node_rank 2 --local_worker_num 4", "--sim_level 0", "--tail_worker_log first"],
+    [
+        "--local_worker_num 3",
+        "--node_rank 2 --local_worker_num 4",
+        "--sim_level 0",
+        "--tail_worker_log first",
+        "--hang_time_out 0",
+    ],
 )
 def test_options_that_cannot_work_are_named(options, capsys):
     assert main(["launch", *options.split(), "--config", "quickstart"]) == 2
     assert capsys.readouterr().err.startswith(f"error: {options.split()[0]}: ")
+
+
+@pytest.mark.parametrize("asked_for", [[], ["--rank_table_file=ours.json"]])
+def test_only_a_rank_table_that_is_asked_for_reaches_msrun(asked_for, monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr(launch_command, "launch", lambda plan, *_: started.append((plan, dict(os.environ))) or 0)
+    monkeypatch.setattr(os, "environ", {"RANK_TABLE_FILE": "stale.json", "RANK_ID": "5", "MS_TOPO_TIMEOUT": "90"})
+    assert main(["launch", *asked_for, "--config", "quickstart"]) == 0
+    ((plan, environment),) = started
+    assert not {"RANK_TABLE_FILE", "RANK_ID"} & environment.keys() and plan.msrun_options == asked_for
+    assert ("RANK_TABLE_FILE is not followed" in capsys.readouterr().out) == (not asked_for)
+    assert plan.cluster_time_out == 90
 
 
 def run_script(*arguments):

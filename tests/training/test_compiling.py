@@ -1,6 +1,8 @@
 """The two ways to compile less: one graph for like layers, and graphs kept on disk."""
 
+import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from mindtrain.kernels.choice import DEFAULT_CHIP
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import TOLERANCE
 from mindtrain.rehearsal.verify.training import verify_training
+from mindtrain.training import compile_cache
 from mindtrain.training.compile_cache import fingerprint
 from mindtrain.training.layer_graphs import kinds_of
 
@@ -80,7 +83,26 @@ def test_the_cache_is_named_after_what_shapes_the_graph():
     assert len({plain, *(named({key: value}) for key, value in edits.items())}) == 1 + len(edits)
 
 
-def test_a_second_start_runs_the_saved_graphs_unless_saving_them_was_cut_short():
+@pytest.mark.parametrize("other_rank_has_them", [True, False])
+def test_saved_graphs_are_used_only_if_every_rank_has_all_of_its_own(other_rank_has_them, monkeypatch):
+    job = ready_job("qwen3/tiny", {"context.enable_compile_cache": True, "context.compile_cache_path": "cache"})
+    hosts = SimpleNamespace(rank=0, any=lambda flag: flag or not other_rank_has_them, patiently=lambda work: work())
+
+    def finds_graphs(error=None):
+        monkeypatch.setattr(compile_cache, "_is_first_job", True)
+        with contextlib.suppress(KeyboardInterrupt), compile_cache.compiling(job, hosts, job.kernels(DEFAULT_CHIP)):
+            graph = next(Path("cache").glob("*/rank_0")) / "graph"
+            was_there = graph.exists()
+            graph.touch()
+            if error:
+                raise error
+        return was_there
+
+    monkeypatch.setenv("MS_COMPILER_CACHE_PATH", "")
+    assert [finds_graphs(KeyboardInterrupt), finds_graphs(), finds_graphs()] == [False, False, other_rank_has_them]
+
+
+def test_a_second_start_runs_the_saved_graphs():
     keys = TWO_RANKS | {f"{SETTINGS}.num_hidden_layers": 1, "do_eval": True, "num_samples": 4, "tensorboard": False}
     keys |= {"context.enable_compile_cache": True, "context.compile_cache_path": "cache"}
 
@@ -94,6 +116,5 @@ def test_a_second_start_runs_the_saved_graphs_unless_saving_them_was_cut_short()
         return ["Use the compilation cache" in log for log in logs], results
 
     were_loaded, compiled = start("first")
-    next(Path("cache").glob("*/rank_0/complete")).unlink()
     are_loaded, loaded = start("second")
-    assert (were_loaded, are_loaded) == ([False, False], [False, True]) and loaded == compiled
+    assert (were_loaded, are_loaded) == ([False, False], [True, True]) and loaded == compiled

@@ -180,7 +180,7 @@ def test_a_falling_loss_scale_is_not_divergence_until_it_stops_falling():
     assert watch.is_hopeless and "2 steps in a row" in watch.cause
 
 
-@pytest.mark.parametrize(("workers", "kills"), [(1, 2), (2, 1)])
-def test_a_killed_run_ends_bit_identical(tmp_path, workers, kills):
-    result = kill_and_resume(tmp_path, kills, workers)
+def test_a_killed_run_ends_bit_identical(tmp_path):
+    """test_cluster.py has two workers go on from a save that was cut short."""
+    result = kill_and_resume(tmp_path, kills=2, workers=1)
     assert result["same_metrics"] and result["same_state"]

@@ -21,8 +21,6 @@ from mindtrain.rehearsal.card.toolkit import standin_environment
 from mindtrain.stop_signals import handling_stop_signals
 
 _CARDS_PER_SERVER = 8
-# All ranks share a few cores, so they arrive much further apart than a cluster's do.
-_LONG_TIMEOUTS = {"MS_NODE_TIMEOUT": "1800", "MS_TOPO_TIMEOUT": "1800", "MS_RECEIVE_MSG_TIMEOUT": "300"}
 _LINGER_SECONDS, _SEARCH_SECONDS = 60, 300
 
 
@@ -41,7 +39,7 @@ def run_on_cards(command: Sequence[str], cards: Cards, log: TextIO | None = None
 
     `log` gets its output and the cards' errors, in place of the terminal.
     """
-    chip, environment = full_chip_name(cards.chip), _LONG_TIMEOUTS | standin_environment()
+    chip, environment = full_chip_name(cards.chip), standin_environment()
     with contextlib.ExitStack() as held:
         trace = held.enter_context(cards.trace.open("w", encoding="utf-8")) if cards.trace else None
         server = held.enter_context(contextlib.closing(Server(chip, Scheduler(cards.order, trace), log or sys.stderr)))
@@ -67,7 +65,7 @@ def environment_of_schedulers_cards() -> dict[str, str]:
     """Wait for msrun's scheduler to start the cards, and return the variables with which this worker reaches them."""
     job = {name: os.environ.get(name) for name in ("MS_SCHED_HOST", "MS_SCHED_PORT")} | {"MS_ROLE": "MS_SCHED"}
     deadline = time.monotonic() + _SEARCH_SECONDS
-    environment = _LONG_TIMEOUTS | standin_environment()
+    environment = standin_environment()
     while time.monotonic() < deadline:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

@@ -25,7 +25,6 @@ _TASKS_PER_TURN = 32
 _POLLING_SECONDS = 1.0
 # While one of a rank's threads waits, another may be about to launch the work that ends the wait.
 _DEADLOCK_SECONDS = 10.0
-_HCCL_EXEC_TIMEOUT = 1836
 
 
 @dataclass(eq=False)
@@ -97,10 +96,7 @@ class Server:
         if idle_seconds > _DEADLOCK_SECONDS and self.scheduler.has_work:
             # A rank that is blocked outside its card looks just like a slow one, so it is given HCCL's own timeout.
             limit = os.environ.get("HCCL_EXEC_TIMEOUT", "")
-            if (
-                self.scheduler.is_deadlocked
-                or 0 < int(limit if limit.isdecimal() else _HCCL_EXEC_TIMEOUT) < idle_seconds
-            ):
+            if self.scheduler.is_deadlocked or (limit.isdecimal() and 0 < int(limit) < idle_seconds):
                 raise CardError(self.scheduler.account_of_hang())
 
     def _fail(self, message: str) -> None:

@@ -65,7 +65,8 @@ class CheckpointSeries(Callback):
         self.prefix = store.prefix_for(self.prefix, own, taken.union(others))
         self.tokenizer = trainer.job.datasets[TRAIN].loader.tokenizer()
         # The dataset remembers this, so a checkpoint describes the files as they are now, even if they change later.
-        trainer.job.datasets[TRAIN].fingerprint()
+        with phase("taking the fingerprint of the data"):
+            trainer.hosts.patiently(trainer.job.datasets[TRAIN].fingerprint)
         self.saved_at = time.monotonic()
         if store.is_complete(self._folder(trainer.step)):
             self.saved_step, self.complete = trainer.step, [self._folder(trainer.step)]
@@ -76,7 +77,7 @@ class CheckpointSeries(Callback):
         return any(step % quota.interval == 0 for quota in self.quotas)
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        self._complete_save(trainer, block=False)
+        self._complete_pending(trainer, block=False)
         if self._prunes_after_next_step and self.saved_step != trainer.step:
             self.prune(trainer)
         if self.needs_state_at(metrics["step"]):
@@ -85,16 +86,19 @@ class CheckpointSeries(Callback):
     def on_train_end(self, trainer: "Trainer") -> None:
         is_finished = trainer.step >= trainer.job.total_steps
         self.save(trainer, is_interim=not (self.quotas or is_finished))
-        self._complete_save(trainer, block=True)
+        self._complete_pending(trainer, block=True)
         self._is_finished = is_finished
-        with trainer.hosts.together():
-            self.prune(trainer)
+        self.prune(trainer)
 
     def superseded(self, trainer: "Trainer", saved: Mapping[Name, Standing]) -> list[Name]:
         live = Standing.of_live_run(trainer.step, trainer.watch.health)
         return superseded(saved, self.quotas, live, self._is_finished)
 
     def prune(self, trainer: "Trainer") -> None:
+        """Every rank calls this together."""
+        trainer.hosts.patiently(lambda: self._prune(trainer))
+
+    def _prune(self, trainer: "Trainer") -> None:
         self._prunes_after_next_step = self.saved_step == trainer.step
         if trainer.checkpoints.disks.is_leader:
             for folder in self.superseded(trainer, store.standings(self.root, self.prefix)):
@@ -105,7 +109,7 @@ class CheckpointSeries(Callback):
         """Save the present step, unless that has been done. An interim checkpoint lasts until a newer one."""
         if self.saved_step == trainer.step:
             return
-        self._complete_save(trainer, block=True)
+        self._complete_pending(trainer, block=True)
         job, self.saved_step, self.saved_at = trainer.job, trainer.step, time.monotonic()
         header = Manifest(
             run=trainer.checkpoints.run_id,
@@ -124,13 +128,9 @@ class CheckpointSeries(Callback):
             copies = {name: replace(part, fetch=part.fetch().copy().view) for name, part in slices.items()}
             self.pending = self.background.submit(self._write, header, copies, trainer.rank, job.layout.ranks)
             return
-        self.pending = Future()
         with phase(f"saving step {trainer.step}"):
-            try:
-                self.pending.set_result(self._write(header, slices, trainer.rank, job.layout.ranks))
-            except Exception as error:
-                self.pending.set_exception(error)  # The other ranks hear of it in `_complete_save`.
-        self._complete_save(trainer, block=True)
+            part = trainer.hosts.patiently(lambda: self._write(header, slices, trainer.rank, job.layout.ranks))
+            self._complete(trainer, self._folder(trainer.step), part)
 
     def _folder(self, step: int) -> Path:
         return self.root / store.checkpoint_name(self.prefix, step)
@@ -155,31 +155,36 @@ class CheckpointSeries(Callback):
             reason = error.strerror or error
             raise MindtrainError(f"Cannot save {folder}: {reason}. {store.last_good(self.root, run)}") from None
 
-    def _complete_save(self, trainer: "Trainer", block: bool) -> None:
-        """Once every rank has written its shard, see that each disk has the manifest, and prune."""
+    def _complete_pending(self, trainer: "Trainer", block: bool) -> None:
+        """Complete the save that is running in the background, if every rank has written its shard."""
         if self.pending is None or self.saved_step is None:
             return
-        hosts, is_leader, folder = trainer.hosts, trainer.checkpoints.disks.is_leader, self._folder(self.saved_step)
         pending, self.pending = self.pending, None
         with phase(f"saving step {self.saved_step}"):
-            if not hosts.all_done(pending, block):
+            if trainer.hosts.all_done(pending, block):
+                self._complete(trainer, self._folder(self.saved_step), pending.result())
+            else:
                 self.pending = pending
-                return
-            parts = hosts.gather(part.model_dump_json()) if (part := pending.result()) else []
-            with hosts.together():
-                if is_leader and parts:
-                    with self._writing(folder, trainer.checkpoints.run_id):
-                        write_manifest(folder, [Manifest.model_validate_json(text) for text in parts])
-                if is_leader and not store.is_complete(folder):
-                    raise MindtrainError(
-                        f"{folder} is not complete: the file system did not show one rank another's shard."
-                    )
-                self.prune(trainer)
-                standing = store.standings(self.root, self.prefix).get(folder) if is_leader else None
-            if hosts.any(standing is not None and standing.has_broken_weights):
-                trainer.watch.give_up(f"a weight is not finite, or is above {LARGEST_SANE_WEIGHT:g}")
+
+    def _complete(self, trainer: "Trainer", folder: Path, own_part: Manifest | None) -> None:
+        """See that each disk has the manifest, and prune."""
+        hosts = trainer.hosts
+        parts = hosts.gather(own_part.model_dump_json()) if own_part else []
+        standing = hosts.patiently(lambda: self._complete_on_disk(trainer, folder, parts))
+        if hosts.any(standing is not None and standing.has_broken_weights):
+            trainer.watch.give_up(f"a weight is not finite, or is above {LARGEST_SANE_WEIGHT:g}")
         logger.info(f"Saved {folder}.")
         self.complete.append(folder)
+
+    def _complete_on_disk(self, trainer: "Trainer", folder: Path, parts: list[str]) -> Standing | None:
+        is_leader = trainer.checkpoints.disks.is_leader
+        if is_leader and parts:
+            with self._writing(folder, trainer.checkpoints.run_id):
+                write_manifest(folder, [Manifest.model_validate_json(text) for text in parts])
+        if is_leader and not store.is_complete(folder):
+            raise MindtrainError(f"{folder} is not complete: the file system did not show one rank another's shard.")
+        self._prune(trainer)
+        return store.standings(self.root, self.prefix).get(folder) if is_leader else None
 
     def _save_tokenizer(self, folder: Path) -> None:
         try:
