@@ -6,7 +6,7 @@ They are read from the environment, so importing the package sets them, whatever
 import os
 import sys
 
-_SECONDS = {
+DEFAULT_SECONDS = {
     # For a CPU collective, for the first rank of a new group, and for a worker's heartbeat to the scheduler.
     "MS_NODE_TIMEOUT": 7200,
     # For one reply from the scheduler.
@@ -27,7 +27,7 @@ _SET_BY_MINDSPORE = "HCCL_CONNECT_TIMEOUT", "600"
 
 def raise_time_outs() -> None:
     """Set each limit that the user has not."""
-    seconds = dict(_SECONDS)
+    seconds = dict(DEFAULT_SECONDS)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         is_busy = int(os.environ.get("MS_WORKER_NUM") or 1) > _MOST_WORKERS_OF_AN_IDLE_SCHEDULER
         seconds["MS_NODE_TIMEOUT"] = _BUSY_SCHEDULERS_SECONDS if is_busy else _SCHEDULERS_SECONDS

@@ -31,6 +31,17 @@ class Parser(argparse.ArgumentParser):
         super().error(without_values(message))
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("should be a positive whole number")
+    return int(text)
+
+
+def refuse(message: str) -> NoReturn:
+    """This replaces a parser's `error` under --json, where a mistake belongs in the report."""
+    raise InputError(without_values(message))
+
+
 def without_values(message: str) -> str:
     return without_url_secrets(_QUOTED_VALUE.sub(r"\1", message))
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mindtrain.cli.arguments import positive
 from mindtrain.cli.check_data import describe_data, describe_samples, of_data, of_request, with_questions
-from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
+from mindtrain.cli.common import Report, add_report_arguments, describe_subject, run_report
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError, MissingInput, Problems

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from mindtrain.cli.arguments import refuse_stray_word, without_values
+from mindtrain.cli.arguments import positive, refuse, refuse_stray_word
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.overrides import FLAGS, parse_overrides
 from mindtrain.config.recipe import FaultyRecipe, load_recipe
 from mindtrain.config.sections import Recipe
-from mindtrain.errors import InputError, MindtrainError
+from mindtrain.errors import MindtrainError
 
 Report = dict[str, Any]
 
@@ -69,12 +69,6 @@ def own_log_handlers() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("should be a positive whole number")
-    return int(text)
-
-
 def add_report_arguments(parser: argparse.ArgumentParser, needs_config: bool = True) -> None:
     add_recipe_arguments(parser, needs_config)
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")
@@ -111,7 +105,7 @@ def run_report(
     report: Report = {**blank, "errors": [], "notes": []}
     as_json, exit_code = "--json" in words, 0
     if as_json:
-        parser.error = _refuse  # type: ignore[assignment,method-assign]
+        parser.error = refuse  # type: ignore[assignment,method-assign]
     with own_log_handlers():
         log_to(_Warnings(report["notes"]), "%(message)s")
         try:
@@ -152,10 +146,6 @@ def describe_subject(report: Report) -> Iterator[str]:
     if "memory_cap_mib" in report:
         cap = f"{report['memory_cap_mib']:,.0f} MiB ({report['memory_cap_reason']})"
         yield f"Device: {report['chip']}, of which the job can have {cap}"
-
-
-def _refuse(message: str) -> None:
-    raise InputError(without_values(message))
 
 
 @contextlib.contextmanager

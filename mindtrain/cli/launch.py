@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from mindtrain.checkpoint.mirror import Mirror
-from mindtrain.cli.arguments import Parser, refuse_stray_word
-from mindtrain.cli.common import add_recipe_arguments, positive, read_recipe
+from mindtrain.cli.arguments import Parser, positive, refuse_stray_word
+from mindtrain.cli.common import add_recipe_arguments, read_recipe
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.cluster.job_key import job_key, shared_settings

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindtrain.cli.arguments import refuse_stray_word
-from mindtrain.cli.common import Report, add_report_arguments, describe_subject, positive, run_report
+from mindtrain.cli.arguments import positive, refuse_stray_word
+from mindtrain.cli.common import Report, add_report_arguments, describe_subject, run_report
 from mindtrain.config.files import shipped_recipes
 from mindtrain.config.overrides import parse_overrides
 from mindtrain.config.recipe import dump_recipe, with_overrides

@@ -10,14 +10,13 @@ import importlib.metadata
 import logging
 import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
 from filelock import FileLock
 
 from mindtrain.errors import MindtrainError
-from mindtrain.machine import cache_folder
+from mindtrain.machine import cache_folder, cxx_compiler
 from mindtrain.rehearsal.card import stubs
 
 logger = logging.getLogger(__name__)
@@ -99,13 +98,7 @@ def _cached_standin() -> Path:
 
 
 def _build(root: Path) -> None:
-    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    compiler = next(filter(None, map(shutil.which, candidates)), None)
-    if compiler is None:
-        raise MindtrainError(
-            f"Rehearsal needs a C++ compiler to build its stand-in for CANN, and found no {' or '.join(candidates)}. "
-            "Install one (apt install g++), or set CXX."
-        )
+    compiler = cxx_compiler()
     libraries, symbols = stubs.needs_of_plugins()
     lib64 = root / "latest" / "lib64"  # MindSpore looks for exactly these names.
     for folder in (lib64, root / "latest" / "opp"):
