@@ -9,6 +9,10 @@ from pathlib import Path
 from mindtrain.errors import MindtrainError
 
 MINDSPORE = "2.9"
+CANN_ACCEPTED = ("8.2", "8.3", "8.5", "9.0")
+"""The releases of CANN that MindSpore's own check accepts."""
+CANN = "9.0"
+"""The release that MindSpore's own operators are built with."""
 
 
 def check_mindspore() -> None:

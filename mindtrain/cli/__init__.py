@@ -21,6 +21,7 @@ _COMMANDS = {
     "prepare": "write MindRecord files from pairs of answers, or from a text corpus",
     "report": "write one HTML page of a run's metrics and profile",
     "export": "write a checkpoint as a folder that transformers loads",
+    "doctor": "check this machine: Python, MindSpore, CANN, driver, cards, disk and kernels",
 }
 
 
@@ -41,7 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # sample rows and the progress bar are not ASCII; some terminals are
     command_parser = Parser(f"mindtrain {name}", description=_COMMANDS[name])
     try:
-        if not {"-h", "--help"} & set(words):
+        # `doctor` reports a missing MindSpore among its other findings.
+        if name != "doctor" and not {"-h", "--help"} & set(words):
             check_mindspore()
         return importlib.import_module(f"mindtrain.cli.{name}").main(command_parser, words[1:])
     except MindtrainError as error:

@@ -1,14 +1,17 @@
 """These run on an NPU where there is one, and otherwise on virtual cards. Alone: bash scripts/test.sh -m ascend"""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
 
-import ascend_probe
 import pytest
 from helpers import metrics, on_virtual_cards
 
 from mindtrain.cli import main
+from mindtrain.doctor import kernels
+from mindtrain.doctor.kernel_cases import CASES
 from mindtrain.parallel.device import has_ascend
 
 pytestmark = [pytest.mark.ascend, pytest.mark.slow]
@@ -23,18 +26,59 @@ def on_ascend(*words):
 
 
 @pytest.fixture(scope="module")
-def probed(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("probe"))
-        on_ascend(ascend_probe.__file__, "errors.json")
-    return json.loads((folder / "errors.json").read_text())
+def report():
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        main(["doctor", "--json", *([] if has_ascend() else ["--virtual"])])
+    return json.loads(printed.getvalue())
 
 
-@pytest.mark.parametrize("kernel", ascend_probe.CASES)
-def test_a_fused_kernel_and_its_gradients_match_the_portable_form(probed, kernel):
-    assert probed[kernel] and all(
-        error < (1e-4 if kernel in ("adamw", "dropout", "rope") else 2e-2) for error in probed[kernel]
-    )
+@pytest.mark.parametrize("kernel", CASES)
+def test_a_fused_kernel_and_its_gradients_match_the_portable_form(report, kernel):
+    assert kernel in report["kernels"], report["findings"]
+    result = report["kernels"][kernel]
+    limit = 1e-4 if kernel in ("adamw", "cache_write", "dropout", "rope") else 2e-2
+    assert result["ok"] and max([result["forward"], *result["backward"]]) < limit
+    assert not [error for error in report["errors"] if error.startswith("Kernel")]
+
+
+PLANTED = """
+import sys
+from mindspore import ops
+from mindtrain.doctor import kernel_probe
+from mindtrain.kernels import gelu, rms_norm, rope, swiglu
+
+class OffByATenth(swiglu.FusedSwiglu):
+    def construct(self, x):
+        return self.swiglu(x, -1) * 1.1
+
+class DoesNotTurnBack(rope.FusedRope):
+    def bprop(self, x, cos, sin, out, dout):
+        return dout, cos, sin
+
+class NotANumber(gelu.FusedErfGelu):
+    def construct(self, x):
+        return ops.sqrt(x)
+
+def refuse(eps):
+    raise RuntimeError("no such operator")
+
+swiglu.FusedSwiglu, rope.FusedRope = OffByATenth, DoesNotTurnBack
+gelu.FusedErfGelu, rms_norm.FusedRmsNorm = NotANumber, refuse
+kernel_probe.main(sys.argv[1:])
+"""
+
+
+def test_planted_faults_in_kernels_are_reported(tmp_path, monkeypatch):
+    (script := tmp_path / "planted.py").write_text(PLANTED)
+    monkeypatch.setattr(kernels, "PROBE", [sys.executable, str(script)])
+    names = ["swiglu", "rope", "gelu", "adamw", "rms_norm", "loss"]
+    outcome = kernels.on_virtual_card(names, None, 900)
+    findings, figures = kernels.check_kernels(names, outcome, "it"), kernels.figures(outcome)
+    assert [finding.status for finding in findings] == ["error", "error", "error", "ok", "error"], outcome.output
+    assert figures["swiglu"]["forward"] == pytest.approx(0.1, abs=0.01)
+    assert figures["rope"]["forward"] < 1e-4 < figures["rope"]["backward"][0]
+    assert (findings[-1].found, findings[-1].output) == ("rms_norm failed on it.", ("RuntimeError: no such operator",))
+    assert findings[-1].advice.endswith("--kernels loss")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
