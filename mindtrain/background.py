@@ -1,7 +1,7 @@
 """Slow work in a thread of its own, so that the main thread is free to keep in touch with the other ranks.
 
-MindSpore is not safe to drive from two threads at once. So the work hands whatever touches the device, or forks the
-process, back to the main thread.
+MindSpore's operators are not safe to run from two threads at once. So the work hands whatever touches the device, or
+forks the process, back to the main thread.
 """
 
 import contextlib
@@ -24,11 +24,11 @@ os.register_at_fork(after_in_child=lambda: vars(_of_this_thread).clear())  # A f
 
 def on_main_thread(call: Callable[[], Result]) -> Result:
     """Within `BackgroundWork`, have the main thread make the call. Anywhere else, just make it."""
-    note_progress()
     if (requests := getattr(_of_this_thread, "requests", None)) is None:
+        note_progress()
         return call()
     outcome: Future[Result] = Future()
-    requests.put(lambda: _settle(outcome, call))
+    requests.put(lambda: _settle(outcome, lambda: on_main_thread(call)))
     return outcome.result()
 
 

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -18,6 +19,7 @@ from mindtrain.progress import Activity, Publisher
 
 _clock: subprocess.Popen[bytes] | None = None
 _activity = Activity()
+_thread_of_phase = threading.main_thread()
 _publisher = functools.cache(Publisher)
 _changing = threading.RLock()
 
@@ -48,8 +50,8 @@ os.register_at_fork(before=_changing.acquire, after_in_parent=_changing.release,
 
 def note_progress() -> None:
     """Say that a long task has moved on, so that a launcher does not take this process for hung."""
-    # During a step, an upload that is retried in the background says nothing about the step.
-    if _activity.computes or threading.current_thread() is threading.main_thread():
+    # Other threads do not count, because an upload that is retried in the background says nothing about the run.
+    if threading.current_thread() in (threading.main_thread(), _thread_of_phase):
         _change(notes=_activity.notes + 1)
 
 
@@ -105,12 +107,14 @@ def phase(doing: str, computes: bool = True) -> Iterator[None]:
 
     Without `computes`, using the processor does not count as progress.
     """
-    outer = _activity
+    global _thread_of_phase
+    outer, outer_thread, _thread_of_phase = _activity, _thread_of_phase, threading.current_thread()
     _tell_clock(doing)
     _change(doing=doing, computes=computes, notes=outer.notes + 1)
     try:
         yield
     finally:
+        _thread_of_phase = outer_thread
         _tell_clock(outer.doing)
         _change(doing=outer.doing, computes=outer.computes, notes=_activity.notes + 1)
 
@@ -124,3 +128,13 @@ def waiting_for_ranks(computes: bool = False) -> Iterator[None]:
         yield
     finally:
         _change(is_waiting=outer.is_waiting, computes=outer.computes, waits=_activity.waits + 1)
+
+
+@contextlib.contextmanager
+def polling() -> Iterator[None]:
+    """Mark a collective that is made while this rank's own work goes on. It is no sign of progress."""
+    _change(polling_since=time.monotonic())
+    try:
+        yield
+    finally:
+        _change(polling_since=None)

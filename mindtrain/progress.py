@@ -7,8 +7,10 @@ disk may be what has stalled.
 import contextlib
 import json
 import os
+import tempfile
 from typing import NamedTuple
 
+_IN_MEMORY = "/dev/shm"
 _RECORD_BYTES = 4096
 _LONGEST_DOING = 300
 
@@ -23,6 +25,8 @@ class Activity(NamedTuple):
     """How many such calls it has finished. Every rank makes the same ones, so the lowest count is furthest behind."""
     notes: int = 0
     """How many other signs of progress it has given."""
+    polling_since: float | None = None
+    """If it is polling the other ranks as its own work goes on, when that poll began, by the monotonic clock."""
 
 
 def variable_for(rank: int | str) -> str:
@@ -33,17 +37,19 @@ class ProgressFile:
     """The launcher's end. Linux opens a process's files, through /proc, only to the user who owns it."""
 
     def __init__(self) -> None:
-        self._descriptor = os.memfd_create("progress")
-        self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        # conda's Python has no os.memfd_create.
+        folder = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
     def read(self) -> Activity:
         try:
-            return Activity(*json.loads(os.pread(self._descriptor, _RECORD_BYTES, 0)))
+            return Activity(*json.loads(os.pread(self._file.fileno(), _RECORD_BYTES, 0)))
         except (ValueError, TypeError):
             return Activity()  # Nothing has been written yet, or the record is half written.
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        self._file.close()
 
 
 class Publisher:
@@ -52,11 +58,13 @@ class Publisher:
     def __init__(self) -> None:
         self._descriptor: int | None = None
         # The variable is removed, so that a program that this one starts does not report in its name.
-        if path := os.environ.pop(variable_for(os.environ.get("RANK_ID", 0)), None):
+        path = os.environ.pop(variable_for(os.environ.get("RANK_ID", 0)), None)
+        if path and os.environ.get("MS_ROLE") != "MS_SCHED":  # msrun gives the scheduler rank 0's number.
             with contextlib.suppress(OSError):
                 self._descriptor = os.open(path, os.O_WRONLY)
 
     def publish(self, activity: Activity) -> None:
         if self._descriptor is not None:
             record = json.dumps(activity._replace(doing=activity.doing[:_LONGEST_DOING]))
-            os.pwrite(self._descriptor, record.encode().ljust(_RECORD_BYTES), 0)
+            with contextlib.suppress(OSError):  # /dev/shm may be full, and that is no reason to end the job.
+                os.pwrite(self._descriptor, record.encode().ljust(_RECORD_BYTES), 0)

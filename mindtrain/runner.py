@@ -9,8 +9,7 @@ from collections.abc import Callable
 
 from mindtrain import registry
 from mindtrain.checkpoint.mirror import Mirror
-from mindtrain.cluster.inputs import with_local_inputs
-from mindtrain.config.operations import is_address
+from mindtrain.cluster.inputs import with_local_inputs, with_model_config
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
@@ -99,15 +98,17 @@ def _join(recipe: Recipe, ranks: int) -> tuple[Recipe, HostGroup]:
     """Join the other ranks before anything slow is done, because the scheduler waits only so long for them.
 
     The card's memory pool is sized as it joins, for the layout. So this returns the recipe with its layout settled.
+    Where that cannot be done yet, the rank stays alone, and joins when it has prepared the job.
     """
     if ranks == 1 or os.environ.get("MS_SIMULATION_LEVEL") or device_problems(recipe.context):
         return recipe, ALONE
     try:
         if recipe.register_path:
             registry.import_user_code(recipe.register_path)  # It may set MindSpore up in its own way.
-        if recipe.replan_to_fit:
-            local = with_local_inputs(recipe, downloads=is_address(recipe.pretrained_model_dir))
-            recipe = with_overrides(recipe, changes_to_fit(local, ranks, known_chip() or DEFAULT_CHIP))
+        if recipe.replan_to_fit and recipe.context.device_target != CPU:
+            if (described := with_model_config(recipe)) is None:
+                return recipe, ALONE
+            recipe = with_overrides(recipe, changes_to_fit(described, ranks, known_chip() or DEFAULT_CHIP))
         layout = plan_layout(running := _as_it_will_run(recipe), ranks)
     except InputError:
         return recipe, ALONE  # `prepare` reports this, along with whatever else is wrong.
@@ -119,7 +120,7 @@ def run(recipe: Recipe, work: Callable[[Job], object] | None = None) -> None:
     ranks = launched_ranks() or 1
     with beating(f"Rank {os.environ.get('RANK_ID', 0)}"):
         recipe, hosts = _join(recipe, ranks)
-        with phase("waiting for every rank to prepare the job"):
+        with phase("preparing the job"):
             job = hosts.patiently(lambda: prepare(recipe, ranks))
             answering = hosts.patiently(lambda: _prepare_answers(job))
         _run(job, answering, work)

@@ -14,7 +14,6 @@ from mindtrain.checkpoint.manifest import MANIFEST, Manifest, Piece, read_manife
 from mindtrain.checkpoint.sources import left_in_base, require_shapes, specs_of
 from mindtrain.checkpoint.tensor_file import StoredTensor, checksum, open_tensors
 from mindtrain.errors import InputError
-from mindtrain.heartbeat import note_progress
 from mindtrain.models.base import Model
 from mindtrain.parallel.slices import Region, shape_of
 
@@ -68,7 +67,6 @@ class Checkpoint:
         pieces = self._pieces_by_file.get(file, []) if file else list(chain(*self._pieces_by_file.values()))
         for name, piece in pieces[share::shares]:
             self._checked(name, piece)
-            note_progress()
 
     @functools.cached_property
     def _pieces_by_file(self) -> dict[str, list[tuple[str, Piece]]]:

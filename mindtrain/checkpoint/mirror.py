@@ -7,14 +7,13 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
 from mindtrain.checkpoint import run_files, store
 from mindtrain.checkpoint.manifest import MANIFEST, write_atomically
 from mindtrain.config.operations import checked_address, is_address
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.heartbeat import phase
+from mindtrain.locks import locked
 from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
@@ -68,7 +67,7 @@ class Mirror:
         """Fetch the run's records and its manifests. Shards wait until a rank needs them."""
         with phase(f"reading {self.bucket.address}"):
             files = self.bucket.listing()
-            with FileLock(self.folder / ".restoring"):
+            with locked(self.folder / ".restoring"):
                 self._restore(files)
 
     def _restore(self, files: dict[str, Stored]) -> None:

@@ -8,10 +8,10 @@ import shutil
 from pathlib import Path
 
 import mindspore as ms
-from filelock import FileLock
 
 from mindtrain.checkpoint.importing import open_file
 from mindtrain.errors import InputError
+from mindtrain.locks import locked
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def merged(files: dict[str, Path], strategy: str, output_dir: Path) -> Path:
     root = output_dir / "transformed_checkpoint"
     result, work = root / hashlib.sha256(repr(inputs).encode()).hexdigest()[:16], root / "in_progress"
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / ".lock"):
+    with locked(root / ".lock"):
         if not result.exists():
             logger.info(f"Merging {len(files)} ranks' files into {result}.")
             shutil.rmtree(work, ignore_errors=True)

@@ -11,7 +11,7 @@ from mindtrain.cli.arguments import Parser, positive, refuse_stray_word
 from mindtrain.cli.common import add_recipe_arguments, read_recipe
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.cluster.inputs import with_local_inputs
-from mindtrain.cluster.job_key import job_key, shared_settings
+from mindtrain.cluster.job_key import job_key, shared_script, shared_settings
 from mindtrain.cluster.launcher import launch
 from mindtrain.cluster.plan import Plan
 from mindtrain.config.sections import Recipe
@@ -64,7 +64,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         if not Path(script[0]).is_file():
             named = f"'{script[0]}'" if script[0].endswith(".py") else f"at {describe(script[0], words)}"
             raise InputError(f"There is no script {named}.")
-        plan = _plan(options, command, Path("output"), Path(script[0]).read_bytes())
+        plan = _plan(options, command, Path("output"), shared_script(*script))
         if needs_cards(options):
             return again_on_cards(["launch", *words], options, options.workers)
         return launch(plan, None, lambda _: None)

@@ -1,4 +1,4 @@
-"""One start of msrun on this node: its processes, its logs, and how it really ended, which msrun does not report."""
+"""One start of msrun on this node: its processes, and how it really ended, which msrun does not report."""
 
 import contextlib
 import itertools
@@ -13,37 +13,14 @@ from pathlib import Path
 
 import psutil
 
-from mindtrain import heartbeat, heartbeat_clock
 from mindtrain.cluster import supervisor
 from mindtrain.cluster.hangs import Hang, Status
+from mindtrain.cluster.logs import LogDisk, Logs, excerpt, stacks
 from mindtrain.cluster.plan import Ending, Plan
-from mindtrain.cluster.watching import ProcessWatch, abort, is_alive, split_off_stacks
+from mindtrain.cluster.watching import ProcessWatch, abort, is_alive
 from mindtrain.errors import InputError
 
-_TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 18, 20, 120
-
-
-def _tail(log: Path) -> str:
-    if not log.exists():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        return file.read().decode(errors="replace")
-
-
-def excerpt(log: Path) -> str:
-    """Return the part of a log to show: from its traceback or our own error message on, or else its last lines.
-
-    If the process crashed, its Python stacks follow.
-    """
-    written, stacks = split_off_stacks(_tail(log))
-    lines = written.splitlines()[-_TRACEBACK_LINES:]
-    errors = [number for number, line in enumerate(lines) if line.startswith(("Traceback (most recent", "error: "))]
-    return _indented(lines[errors[0] if errors else -_TAIL_LINES :] + stacks)
-
-
-def _indented(lines: list[str]) -> str:
-    return "".join(f"\n    {line}" for line in lines)
+_GLANCE_SECONDS, _DISK_SECONDS = 1, 10
 
 
 def _new_folder(plan: Plan) -> Path:
@@ -67,9 +44,10 @@ class Attempt:
         self.plan, self.folder = plan, _new_folder(plan)
         self._names = [*map(str, plan.local_ranks), *[supervisor.SCHEDULER] * (plan.node == 0)]
         self._processes: dict[str, list[psutil.Process]] = {}
-        self._logs: dict[str, Path] = {}
-        self._shown_bytes: dict[str, int] = {}
-        self._last_beat = (b"", 0.0)
+        self._groups: list[int] = []
+        """Each worker has its own process group, which its supervisor leads."""
+        self._logs, self._disk = Logs(plan.shown_ranks), LogDisk()
+        self._ended: dict[str, Ending] = {}
         self._ending: Ending | None = None
         self._watches = {str(rank): ProcessWatch(f"Rank {rank}", rank) for rank in plan.local_ranks}
         for watch in self._watches.values():
@@ -111,6 +89,7 @@ class Attempt:
         for name in self._names:
             if name not in self._processes and (pids := self._recorded(name, "started")):
                 self._processes[name] = []
+                self._groups += [int(pids[0])] * (name != supervisor.SCHEDULER)
                 with contextlib.suppress(psutil.NoSuchProcess):
                     self._processes[name].extend(psutil.Process(int(pid)) for pid in pids)
                 pattern = "scheduler.log" if name == supervisor.SCHEDULER else f"*_{name}.log"
@@ -121,51 +100,37 @@ class Attempt:
                         link.unlink()
                     link.symlink_to(log.relative_to(self.folder.parent))
 
-    def _show_logs(self, to_the_end: bool = False) -> None:
-        """Print the new lines of the chosen ranks.
-
-        From other ranks, print only heartbeat lines, without repeating one.
-        """
-        for name, log in self._logs.items():
-            with log.open("rb") as file:
-                file.seek(self._shown_bytes.get(name, 0))
-                text = file.read()
-            text = text if to_the_end else text[: text.rfind(b"\n") + 1]
-            self._shown_bytes[name] = self._shown_bytes.get(name, 0) + len(text)
-            is_shown = name in map(str, self.plan.shown_ranks)
-            for line in text.split(b"\n"):
-                doing = line.partition(heartbeat_clock.MARK.encode())[2].rpartition(b" (")[0]
-                is_news = (
-                    doing != self._last_beat[0] or time.monotonic() - self._last_beat[1] > heartbeat.interval() / 2
-                )
-                if line and (is_shown or (doing and is_news)):
-                    self._last_beat = (doing, time.monotonic()) if doing else self._last_beat
-                    label = f"[rank {name}] " if len(self.plan.shown_ranks) > 1 else ""
-                    say(label + line.decode(errors="replace"))
-
     def poll(self) -> Ending | None:
         """Show what is new in the logs. Return the ending once a process has failed, or every worker has finished."""
+        self._disk.answers(self._look, _GLANCE_SECONDS)
+        return self._ending
+
+    def _look(self) -> None:
         msrun_code = self._msrun.poll()
         self._find_new_processes()
-        self._show_logs()
+        self._logs.show()
         if self._ending is None:
-            endings = {name: ending for name in self._processes if (ending := self._ending_of(name))}
-            if all(str(rank) in endings and not endings[str(rank)].code for rank in self.plan.local_ranks):
-                self._ending = Ending(0)
-            elif failures := [ending for ending in endings.values() if ending.code]:
-                self._ending = min(failures, key=lambda ending: ending.at)
-            elif msrun_code is not None:
-                log = self.folder / "msrun.log"
-                message = f"msrun exited with code {msrun_code} before its workers. Its log is {log}:{excerpt(log)}"
-                self._ending = Ending(2 if msrun_code == 2 else 1, message)
-        return self._ending
+            self._ended = {name: ending for name in self._processes if (ending := self._ending_of(name))}
+            ending = self._ending_of_all(msrun_code)
+            self._ending = self._ending or ending  # A hang may have been named while the disk was stalled.
+
+    def _ending_of_all(self, msrun_code: int | None) -> Ending | None:
+        if all(rank in self._ended and not self._ended[rank].code for rank in self._watches):
+            return Ending(0)
+        if failures := [ending for ending in self._ended.values() if ending.code]:
+            return min(failures, key=lambda ending: ending.at)
+        if msrun_code is None:
+            return None
+        log = self.folder / "msrun.log"
+        message = f"msrun exited with code {msrun_code} before its workers. Its log is {log}:{excerpt(log)}"
+        return Ending(2 if msrun_code == 2 else 1, message)
 
     def _worker(self, rank: str) -> psutil.Process | None:
         """Return the process that runs the command. The first of a rank's processes is its supervisor."""
         return next(iter(self._processes.get(rank, [])[1:]), None)
 
     def statuses(self) -> list[Status]:
-        running = () if self._ending else (rank for rank in self._watches if not self._recorded(rank, "ended"))
+        running = () if self._ending else (rank for rank in self._watches if rank not in self._ended)
         return [self._watches[rank].status(self._worker(rank) or self._msrun) for rank in running]
 
     def end_hung(self, hang: Hang) -> None:
@@ -173,13 +138,15 @@ class Attempt:
         rank = next((rank for rank, watch in self._watches.items() if watch.who == hang.who), None)
         if rank is None or self._ending:
             return
-        log, stacks = self._logs.get(rank, self.folder / "msrun.log"), []
+        log, found = self._logs.get(rank, self.folder / "msrun.log"), list[str]()
         if worker := self._worker(rank):
             abort(worker)
-            stacks = split_off_stacks(_tail(log))[1]
-        where = f" Its Python stack:{_indented(stacks)}" if stacks else " It gave no Python stack."
-        advice = "If the job was only slow, raise --hang_time_out."
-        self._ending = Ending(1, f"{hang.account} {advice} Its log is {log}.{where}")
+        if not self._disk.answers(lambda: found.append(stacks(log)), _DISK_SECONDS):
+            detail = f"The disk that holds its log, {log}, does not answer."
+        else:
+            stack = f"Its Python stack:{found[0]}" if found[0] else "It gave no Python stack."
+            detail = f"If the job was only slow, raise --hang_time_out. Its log is {log}. {stack}"
+        self._ending = Ending(1, f"{hang.account} {detail}")
 
     def _ending_of(self, name: str) -> Ending | None:
         is_watched = bool(self._processes[name]) and is_alive(self._processes[name][0])
@@ -198,29 +165,25 @@ class Attempt:
 
     def ask_to_stop(self) -> bool:
         """Send the workers SIGTERM, on which they save. Return False if they have not all started."""
-        self._find_new_processes()
+        self._disk.answers(self._find_new_processes, _DISK_SECONDS)
         for worker in filter(None, map(self._worker, self._watches)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.terminate()
         return self._processes.keys() >= set(map(str, self.plan.local_ranks))
 
     def close(self) -> None:
-        """Kill msrun and all that it started.
-
-        Each worker has its own process group, so its orphans are killed with the group.
-        """
+        """Kill msrun and all that it started. A worker's orphans are killed with its process group."""
         family: list[psutil.Process] = []
         with contextlib.suppress(psutil.NoSuchProcess):
             if self._msrun.poll() is None:
                 # It is suspended so that it starts no more workers.
                 self._msrun.suspend()
                 family += self._msrun.children(recursive=True)
-        self._find_new_processes()
+        self._disk.answers(self._find_new_processes, _DISK_SECONDS)
         for process in itertools.chain(*self._processes.values()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 family += [process, *process.children(recursive=True)]
-        supervisors = (pids[0] for rank in self.plan.local_ranks if (pids := self._recorded(str(rank), "started")))
-        for group in (self._msrun.pid, *map(int, supervisors)):
+        for group in (self._msrun.pid, *self._groups):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, signal.SIGKILL)
         for process in family:
@@ -230,12 +193,6 @@ class Attempt:
         deadline = time.monotonic() + 60  # A killed worker takes a while to release its card.
         while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
-        self._show_logs(to_the_end=True)
+        self._disk.answers(lambda: self._logs.show(to_the_end=True), _DISK_SECONDS)
         for watch in self._watches.values():
             watch.close()
-
-
-def say(line: str) -> None:
-    with contextlib.suppress(OSError):  # A closed terminal is no reason to end the job.
-        print(line, flush=True)
-    heartbeat.note_output()

@@ -20,7 +20,11 @@ class Status:
     is_waiting: bool
     waits: int
     """These two are as in `progress.Activity`."""
-    is_suspended: bool
+    suspended_seconds: float
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.suspended_seconds > 0
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,12 @@ def find_laggard(statuses: Sequence[Status]) -> Status | None:
 def find_hang(statuses: Sequence[Status], limit: float) -> Hang | None:
     """A rank may wait on another in ways that it does not report, so while any makes progress, the job is alive.
 
-    The exception is a rank that has been suspended, since that needs no judgement.
+    The exception is a rank that has been suspended for as long, since that needs no judgement.
     """
     quiet = [status for status in statuses if status.quiet_seconds >= limit]
-    suspended = [status for status in quiet if status.is_suspended]
-    if not suspended and (not quiet or len(quiet) < len(statuses)):
+    if not (quiet and (len(quiet) == len(statuses) or any(status.suspended_seconds >= limit for status in quiet))):
         return None
+    suspended = [status for status in quiet if status.is_suspended]
     fewest_waits = min(status.waits for status in quiet)
     on_their_own = [status for status in quiet if not status.is_waiting]
     furthest_behind = [status for status in quiet if status.waits == fewest_waits]

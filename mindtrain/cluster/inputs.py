@@ -66,6 +66,19 @@ def with_local_inputs(recipe: Recipe, downloads: bool = True) -> Recipe:
     return with_overrides(recipe, changes) if changes else recipe
 
 
+def with_model_config(recipe: Recipe) -> Recipe | None:
+    """Return a recipe that describes the model, having downloaded no more than its config.json.
+
+    Return None if the model may be somewhere inside a bucket's `data_url`.
+    """
+    local = with_local_inputs(recipe, downloads=False)
+    folder = local.pretrained_model_dir
+    if is_address(folder):
+        config = downloaded(f"{folder.rstrip('/')}/config.json", "pretrained_model_dir", recipe)
+        return with_overrides(local, {"pretrained_model_dir": str(config.parent)})
+    return None if folder and is_address(recipe.data_url) and not Path(folder).expanduser().is_dir() else local
+
+
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Yield every string in the recipe, with its dotted key."""
     if isinstance(value, str):

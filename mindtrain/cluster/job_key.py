@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from mindtrain.config.sections import Recipe
@@ -22,17 +22,21 @@ def shared_settings(recipe: Recipe) -> bytes:
     return json.dumps(_without_folders(recipe.model_dump(mode="json", include=_SHARED_KEYS)), sort_keys=True).encode()
 
 
+def shared_script(script: str, *arguments: str) -> bytes:
+    return Path(script).read_bytes() + json.dumps(_without_folders(list(arguments))).encode()
+
+
 def _without_folders(value: Any) -> Any:
     """Keep only the last part of a path, because nodes may mount the same files in different places."""
     if isinstance(value, dict):
         return {key: _without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
-    return PurePath(value).name if isinstance(value, str) else value
+    return Path(value).name if isinstance(value, str) else value
 
 
 def job_key(shared: bytes) -> bytes:
-    """`shared` is what every node runs: the recipe's `shared_settings`, or the text of the user's script."""
+    """`shared` is what every node runs: the `shared_settings` of a recipe, or the `shared_script` of the user's own."""
     secret = os.fsencode(os.environ.get(SECRET_VARIABLE, "").strip())
     names = [os.fsencode(os.environ.get(name, "")) for name in _JOB_NAMES]
     # A slow hash makes it costly to try guesses against a message that was overheard.

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mindtrain.cluster.attempt import Attempt, say
+from mindtrain.cluster.attempt import Attempt
 from mindtrain.cluster.checking import Check
+from mindtrain.cluster.logs import say
 from mindtrain.cluster.meeting import Interrupted, Meeting
 from mindtrain.cluster.peers import Peers
 from mindtrain.cluster.plan import Ending, Plan
@@ -36,7 +37,7 @@ def launch(plan: Plan, check_command: list[str] | None, after_attempt: Callable[
 
     `check_command` must first succeed on every node. `after_attempt` is called with each attempt's folder of logs.
     """
-    resuming = {RESUME_VARIABLE: os.environ.get(RESUME_VARIABLE, str(time.time()))}
+    started_at, resume_since = float(os.environ.get(RESUME_VARIABLE) or time.time()), None
     # The launcher's heartbeat is a little slower than the workers', whose lines are more informative.
     with _noting_signals() as signals, beating("The launcher", patience=1.15):
         for restarts in range(plan.max_restarts + 1):
@@ -44,17 +45,17 @@ def launch(plan: Plan, check_command: list[str] | None, after_attempt: Callable[
             with contextlib.ExitStack() as held:
                 # The nodes meet while they check, because one may have far more to download than another.
                 check = held.enter_context(contextlib.closing(Check(plan, check_command)))
-                meeting = held.enter_context(contextlib.closing(Meeting(plan)))
+                meeting = held.enter_context(contextlib.closing(Meeting(plan, resume_since)))
                 if (master := _meet(meeting, check, signals)) is None:
                     return check.refusal
                 with phase("waiting for the check" + " on every node" * (plan.nodes > 1)):
                     ending = _watch(check, peers := Peers(plan, meeting.links), signals)
                 if ending.code == 0 and not peers.is_stopping:
                     check_command = None
+                    resume_since = started_at if meeting.resume_since is None else meeting.resume_since
+                    resuming = {} if meeting.resume_since is None else {RESUME_VARIABLE: str(resume_since)}
                     meeting.release_port()
-                    attempt = held.enter_context(
-                        contextlib.closing(Attempt(plan, master, resuming if restarts else {}))
-                    )
+                    attempt = held.enter_context(contextlib.closing(Attempt(plan, master, resuming)))
                     say(f"Started {plan.local_workers} of {plan.workers} worker(s). Logs are in {attempt.folder}.")
                     with phase("waiting for the workers"):
                         ending = _watch(attempt, peers := Peers(plan, meeting.links), signals)
@@ -108,6 +109,7 @@ def _watch(processes: Check | Attempt, peers: Peers, signals: list[str]) -> Endi
                 say(f"{signals[0]}: the workers will save and stop. A second signal kills them.")
             deadline = time.monotonic() + peers.plan.stop_time_out * can_save
         gives_up = deadline is not None and (len(signals) > 1 or time.monotonic() >= deadline)
+        gives_up |= peers.is_stopping and isinstance(processes, Check)  # Workers hear of a stop from each other.
         killed = Ending(1, "Its workers were killed before they had saved.") if gives_up else None
         if ending := peers.job_ending(own or killed, processes.statuses()) or killed:
             return ending

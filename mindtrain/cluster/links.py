@@ -28,6 +28,8 @@ class Message(BaseModel):
     node: int = 0
     """A caller's first message says which node it is."""
     start: bool = False
+    resume_since: float | None = None
+    """With `node` and with `start`, if the job has run before, when it first started."""
     stop: bool = False
     is_replaced: bool = False
     statuses: list[Status] | None = None

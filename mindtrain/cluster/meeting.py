@@ -22,8 +22,10 @@ class Interrupted(MindtrainError):
 
 
 class Meeting:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, resume_since: float | None = None) -> None:
         self.plan = plan
+        self.resume_since = resume_since
+        """When the job first started, if this is a restart. A node that replaces another learns it here."""
         self.links: dict[int, Link] = {}
         """Node 0 has a link to every other node, and each of those has one to node 0."""
         self._shape = plan.workers, plan.local_workers
@@ -48,7 +50,7 @@ class Meeting:
             ) from None
         self._answer(self._listener)
         for link in self.links.values():
-            link.send(start=True)
+            link.send(start=True, resume_since=self.resume_since)
         return address, self._listener.getsockname()[1]
 
     def release_port(self) -> None:
@@ -118,6 +120,8 @@ class Meeting:
                     earlier.send(is_replaced=True)
                     earlier.close()
                 self.links[greeting.node] = link
+                known = (since for since in (self.resume_since, greeting.resume_since) if since is not None)
+                self.resume_since = min(known, default=None)
                 continue
             link.close()
             if address not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS:
@@ -147,7 +151,8 @@ class Meeting:
             if message and message.is_replaced:
                 raise InputError(f"--node_rank: another launcher of this job has also said that it is {plan.node}.")
             if message and message.start:
+                self.resume_since = message.resume_since
                 return
             if link.peers_shape and not has_greeted:
-                link.send(node=plan.node)
+                link.send(node=plan.node, resume_since=self.resume_since)
                 has_greeted = True

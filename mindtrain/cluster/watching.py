@@ -15,6 +15,8 @@ from mindtrain.progress import ProgressFile, variable_for
 # An idle worker's own threads use less than these.
 _BUSY_SHARE_OF_A_CORE, _BUSY_BYTES_A_SECOND = 0.05, 1 << 14
 _SAMPLE_SECONDS = 2.0
+_POLL_SECONDS = 3
+"""A poll that takes longer than this is waiting for a rank that does not come, and may be spinning."""
 _ABORT_SECONDS = 10
 _FRAMES_SHOWN = 40
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
@@ -28,15 +30,18 @@ class ProcessWatch:
         self.environment = {variable_for(rank): self._file.path, "PYTHONFAULTHANDLER": "1"}
         """What the process must be started with."""
         self._activity, self._progressed_at = self._file.read(), self._clock()
-        self._sample = self._progressed_at, 0.0, 0
+        self._ran_at, self._sample = self._progressed_at, (self._progressed_at, 0.0, 0)
 
     def status(self, process: psutil.Process) -> Status:
         activity, now = self._file.read(), self._clock()
-        if activity != self._activity or (activity.computes and self._has_been_busy(process, now)):
+        is_held_up = activity.polling_since is not None and time.monotonic() - activity.polling_since > _POLL_SECONDS
+        activity = activity._replace(polling_since=None)
+        if activity != self._activity or (activity.computes and not is_held_up and self._has_been_busy(process, now)):
             self._activity, self._progressed_at = activity, now
-        is_suspended = _state(process) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        quiet_seconds = now - self._progressed_at
-        return Status(self.who, activity.doing, quiet_seconds, activity.is_waiting, activity.waits, is_suspended)
+        if _state(process) not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            self._ran_at = now
+        is_waiting, quiet_seconds = activity.is_waiting or is_held_up, now - self._progressed_at
+        return Status(self.who, activity.doing, quiet_seconds, is_waiting, activity.waits, now - self._ran_at)
 
     def _has_been_busy(self, process: psutil.Process, now: float) -> bool:
         then, earlier_seconds, earlier_bytes = self._sample

@@ -14,7 +14,7 @@ from mindspore import Tensor, ops
 
 from mindtrain.background import BackgroundWork
 from mindtrain.errors import InputError, MindtrainError
-from mindtrain.heartbeat import waiting_for_ranks
+from mindtrain.heartbeat import polling, waiting_for_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -111,10 +111,14 @@ class HostGroup:
     def _outwait(self, ends_within: Callable[[float], bool], work: Future[Any]) -> BaseException | None:
         """Return this rank's error, if any, once the work has ended on every rank."""
         while not ends_within(_POLL_SECONDS):
-            _all_reduce([1.0])
+            with polling():
+                _all_reduce([1.0])
         with waiting_for_ranks():
-            while _all_reduce([0.0])[0]:
-                pass
+            others_are_working = _all_reduce([0.0])[0]
+            if others_are_working and (error := work.exception()):
+                logger.error(f"{self._as_shared(error)} The run ends when the other ranks have caught up.")
+            while others_are_working:
+                others_are_working = _all_reduce([0.0])[0]
         return work.exception()
 
     def _as_shared(self, error: BaseException) -> MindtrainError:

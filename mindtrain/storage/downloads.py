@@ -9,11 +9,10 @@ import logging
 import os
 from pathlib import Path
 
-from filelock import FileLock
-
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.heartbeat import phase
+from mindtrain.locks import locked
 from mindtrain.machine import cache_folder
 from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
@@ -49,7 +48,7 @@ def downloaded(address: str, key: str, recipe: Recipe, must_be_folder: bool = Fa
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"download_dir: cannot create '{folder}': {error.strerror}.") from None
-        with FileLock(folder.with_suffix(".lock")):
+        with locked(folder.with_suffix(".lock")):
             _bring_up_to_date(folder, bucket, files)
     return folder / single
 

@@ -4,20 +4,24 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 
-from mindtrain import heartbeat
+from mindtrain import heartbeat, locks
 from mindtrain.cluster import hangs, watching
 from mindtrain.cluster.hangs import AwakeClock, Status, find_hang, find_laggard
 from mindtrain.cluster.watching import ProcessWatch, abort, split_off_stacks
+from mindtrain.progress import Activity, Publisher
 
 LIMIT = 100
 
 
 def ranks(*descriptions):
-    """Each is the seconds since a rank's last progress, and then any of "waiting", "behind" and "suspended"."""
+    """Each gives a rank's quiet seconds, and then any of "waiting", "behind", "suspended" and "paused"."""
     return [
         Status(
             f"Rank {rank}",
@@ -25,7 +29,7 @@ def ranks(*descriptions):
             float(words[0]),
             "waiting" in words,
             9 - words.count("behind"),
-            "suspended" in words,
+            100 * ("suspended" in words) or words.count("paused"),
         )
         for rank, words in enumerate(map(str.split, descriptions))
     ]
@@ -37,7 +41,8 @@ def ranks(*descriptions):
         (ranks(), None),
         (ranks("99", "500 waiting"), None),
         (ranks("500", "3"), None),  # Rank 0 may be waiting for a lock that rank 1 holds as it prepares the data.
-        (ranks("99 suspended", "500 waiting"), None),
+        (ranks("500 waiting paused", "0"), None),  # A debugger has just attached to a rank that waits for a compile.
+        (ranks("100", "100 waiting paused"), "Rank 1"),
         (ranks("100"), "Rank 0"),
         (ranks("500 waiting behind", "100"), "Rank 1"),
         (ranks("200 waiting", "100 waiting behind", "200 waiting"), "Rank 1"),
@@ -71,7 +76,7 @@ def test_the_time_for_which_the_launcher_itself_was_suspended_does_not_count(mon
 
 _WORKER = """
 import ctypes, sys, threading
-from mindtrain.heartbeat import note_progress, phase
+from mindtrain.heartbeat import note_progress, phase, polling
 from mindtrain.background import BackgroundWork
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 def waits_for_a_lock():
@@ -105,7 +110,7 @@ def watched(computes, monkeypatch):
                 print(code, file=worker.stdin, flush=True)
                 worker.stdout.readline()
                 now[0] += 2
-                status = watch.status(worker)
+                status = is_progress.last = watch.status(worker)
                 assert status.doing == "working"
                 return status.quiet_seconds == 0
 
@@ -122,7 +127,37 @@ def test_work_counts_as_progress_only_in_a_phase_that_computes(computes, monkeyp
         assert is_progress("note_progress()") and not is_progress("0")
         assert is_progress("sum(range(20_000_000))") == computes
         assert is_progress("open('/dev/null', 'wb').write(bytes(10**6))") == computes
-        assert is_progress(in_a_thread) == computes
+        assert not is_progress(in_a_thread)
+
+
+def test_a_poll_is_no_progress_and_a_long_one_is_a_wait_however_it_spins(monkeypatch):
+    with watched(True, monkeypatch) as (_, is_progress):
+        assert not is_progress("(poll := polling()).__enter__(), poll.__exit__(None, None, None)")
+        monkeypatch.setattr(watching, "_POLL_SECONDS", -1)
+        assert not is_progress("(poll := polling()).__enter__(), sum(range(20_000_000))")
+        assert is_progress.last.is_waiting
+
+
+def test_the_scheduler_does_not_report_as_rank_0(monkeypatch):
+    def reported(role):
+        monkeypatch.setattr(os, "environ", watch.environment | {"RANK_ID": "0", "MS_ROLE": role})
+        Publisher().publish(Activity(role))
+        return watch.status(psutil.Process()).doing
+
+    with contextlib.closing(ProcessWatch("Rank 0", 0)) as watch:
+        assert [reported("MS_WORKER"), reported("MS_SCHED")] == ["MS_WORKER"] * 2
+
+
+@pytest.mark.parametrize("is_worker", [False, True])
+def test_waiting_for_another_jobs_lock_is_progress_but_for_another_ranks_is_not(is_worker, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"MS_ROLE": "MS_WORKER"} if is_worker else {})
+    monkeypatch.setattr(locks, "_SECONDS_BETWEEN_NOTES", 0.01)
+    monkeypatch.setattr(locks, "note_progress", lambda: notes.append(1))
+    notes, held = [], FileLock("lock", thread_local=False)
+    held.acquire()
+    threading.Timer(0.3, held.release).start()
+    with locks.locked(Path("lock")):
+        assert not held.is_locked and bool(notes) != is_worker
 
 
 def test_a_process_that_is_suspended_with_the_gil_gives_the_stack_of_its_working_threads(monkeypatch):

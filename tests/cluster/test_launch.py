@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -36,11 +37,11 @@ def meet():
 @pytest.fixture
 def start(tmp_path):
     """Start a launcher whose workers run `body`. At the end, nothing that it started may be left."""
-    launchers = []
+    launchers, argument = [], uuid.uuid4()
 
     def start(body, *options, env=None):
         Path("worker.py").write_text(_PREAMBLE + textwrap.dedent(body))
-        command = [sys.executable, "-m", "mindtrain", "launch", "--workers", 2, *options, "worker.py", uuid.uuid4()]
+        command = [sys.executable, "-m", "mindtrain", "launch", "--workers", 2, *options, "worker.py", argument]
         launchers.append(
             subprocess.Popen(
                 list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
@@ -132,18 +133,42 @@ def test_two_nodes_name_a_suspended_rank_with_its_stack_and_restart_though_a_str
         assert "in read_the_disk" in err
 
 
+def test_a_hang_is_named_though_the_disk_with_the_logs_has_stalled(start):
+    """Opening a pipe that has no writer blocks, as a read from a dead mount does."""
+    body = """
+        meet()
+        attempt = next(pathlib.Path("output/msrun_log").glob("attempt_*"))
+        while len(list(attempt.parent.glob("worker_?.log"))) < 2:
+            time.sleep(0.02)
+        if rank == 1:
+            os.mkfifo(attempt / ".1.ended")
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)
+    """
+    code, _, err = ending(start(body, "--hang_time_out", 5))
+    assert code == 1 and err.startswith("error: Rank 1 has made no progress") and "does not answer" in err
+
+
 def call(port):
     with contextlib.suppress(ConnectionRefusedError):
         return socket.create_connection(("127.0.0.1", port), timeout=60)
 
 
-def test_a_node_that_has_finished_fails_when_another_is_lost(start):
-    options = ["--local_worker_num", 1, "--master_port", free_port(), "--node_rank"]
-    first, second = (start("meet(); time.sleep(600 * rank)", *options, node) for node in (0, 1))
+def test_a_node_that_has_finished_fails_when_another_is_lost_and_the_replacement_resumes_with_it(start):
+    body = f"""
+        if "{RESUME_VARIABLE}" in os.environ:
+            sys.exit(print("went on since", os.environ["{RESUME_VARIABLE}"]))
+        meet()
+        time.sleep(600 * rank)
+    """
+    options = ["--local_worker_num", 1, "--master_port", free_port(), "--max_restarts", 1, "--node_rank"]
+    first, second = (start(body, *options, node) for node in (0, 1))
     wait_for(lambda: list(Path("output/msrun_log").glob("*/.0.ended")))
     second.kill()
-    code, _, err = ending(first)
-    assert code == 1 and "Node 1 is gone" in err
+    replacement = start(body, *options, 1)
+    (code, out, err), (new_code, new_out, _) = ending(first), ending(replacement)
+    assert code == new_code == 0 and "Node 1 is gone" in err
+    assert re.findall("went on since .*", out) == re.findall("went on since .*", new_out) != []
 
 
 @pytest.mark.parametrize("request_to_stop", [signal.SIGTERM, signal.SIGINT])

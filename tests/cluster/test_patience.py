@@ -5,12 +5,16 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 from faulty_jobs import job_environment
 
+from mindtrain import runner
 from mindtrain.background import on_main_thread
+from mindtrain.cluster import inputs
+from mindtrain.config.recipe import load_recipe
 from mindtrain.data.workers import map_in_order
 from mindtrain.errors import InputError, MindtrainError
 from mindtrain.parallel import host_group
@@ -76,7 +80,7 @@ def test_a_rank_that_has_failed_waits_for_the_others_and_keeps_its_kind_of_error
 
     with pytest.raises(InputError, match="data_files"):
         HostGroup(1, 2).patiently(lambda: on_main_thread(refuse))
-    assert len(polls) >= 5
+    assert len(polls) >= 5 and "no such file. The run ends when" in caplog.text
     with pytest.raises(MindtrainError, match="Rank 1: KeyError"):
         HostGroup(1, 2).patiently(lambda: {}["a slip"])
     assert '{}["a slip"]' in caplog.text
@@ -95,3 +99,26 @@ def test_tokenising_processes_are_forked_by_the_main_thread(polls, monkeypatch):
     monkeypatch.setattr(os, "fork", lambda: forked_on.append(threading.current_thread()) or fork())
     assert HostGroup(1, 2).patiently(lambda: list(map_in_order(abs, range(-8, 0), 2, True))) == list(range(8, 0, -1))
     assert forked_on == [threading.main_thread()] * 2
+
+
+@pytest.mark.parametrize("is_inside_data_url", [False, True])
+def test_no_more_than_a_models_config_is_downloaded_before_the_join(is_inside_data_url, monkeypatch):
+    fetched, joined = [], []
+    config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    Path("config.json").write_text(json.dumps(config | {"num_attention_heads": 2, "vocab_size": 260}))
+    monkeypatch.setattr(inputs, "downloaded", lambda address, *_, **__: fetched.append(address) or Path("config.json"))
+    monkeypatch.setattr(runner, "device_problems", lambda _: [])
+    monkeypatch.setattr(runner, "join_ranks", lambda _, layout: joined.append(layout) or 0)
+    keys = {"data_url": "obs://bucket/inputs", "replan_to_fit": True, "seq_length": 128}
+    keys |= {"pretrained_model_dir": "llama" if is_inside_data_url else "obs://bucket/llama/"}
+    keys |= {
+        "parallel_config": {"model_parallel": 4, "data_parallel": 1, "pipeline_stage": 1},
+        "runner_config.batch_size": 4,
+        "recompute_config.recompute": False,
+    }
+    recipe, hosts = runner._join(load_recipe("llama/finetune_8b", keys), 4)
+    if is_inside_data_url:
+        assert (fetched, joined, hosts.ranks) == ([], [], 1)
+    else:
+        assert fetched == ["obs://bucket/llama/config.json"] and recipe.pretrained_model_dir == "obs://bucket/llama/"
+        assert joined[0].mp == recipe.parallel_config.model_parallel <= 2, "four ranks cannot split two heads"

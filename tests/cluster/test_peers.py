@@ -11,6 +11,7 @@ import pytest
 from s3_server import free_port, wait_for
 
 from mindtrain.cluster import launcher, links, meeting
+from mindtrain.cluster.checking import Check
 from mindtrain.cluster.hangs import Status
 from mindtrain.cluster.job_key import SECRET_VARIABLE, job_key, shared_settings
 from mindtrain.cluster.links import Link
@@ -115,8 +116,8 @@ def meet(monkeypatch):
     port, is_over = free_port(), []
     with contextlib.ExitStack() as held, ThreadPoolExecutor(4) as background:
 
-        def start(node, **changes):
-            each = held.enter_context(contextlib.closing(Meeting(plan_of(node, port, **changes))))
+        def start(node, resume_since=None, **changes):
+            each = held.enter_context(contextlib.closing(Meeting(plan_of(node, port, **changes), resume_since)))
             future = background.submit(each.hold, lambda: bool(is_over))
             wait_for(lambda: node > 0 or each._listener)
             future.meeting = each
@@ -125,6 +126,13 @@ def meet(monkeypatch):
         start.port = port
         yield start
         is_over.append(True)
+
+
+@pytest.mark.parametrize("known", [(None, None), (5.0, None), (None, 5.0), (7.0, 5.0), (0.0, 5.0)])
+def test_all_nodes_learn_when_the_job_first_started(meet, known):
+    nodes = [meet(node, since) for node, since in enumerate(known)]
+    earliest = min((since for since in known if since is not None), default=None)
+    assert [node.result(30) and node.meeting.resume_since for node in nodes] == [earliest] * 2
 
 
 def test_a_node_of_another_job_is_told_why_and_the_right_one_still_gets_in(meet, capsys):
@@ -218,6 +226,14 @@ def test_the_nodes_meet_before_their_checks_end_and_one_refusal_ends_both(monkey
         with pytest.raises(InputError, match="The check on node 1 has refused the job"):
             launcher.launch(plan_of(0, port, max_restarts=3), check_that("import time; time.sleep(600)"), print)
         assert second.result(30) == 2 and not Path("logs").exists()
+
+
+def test_a_stop_on_a_node_whose_check_has_passed_ends_the_others_checks(linked):
+    first, second = two_peers(linked)
+    second.job_ending(Ending(0), [])
+    second.stop()
+    with contextlib.closing(Check(first.plan, check_that("import time; time.sleep(600)"))) as check:
+        assert launcher._watch(check, first, []).code == 1 and first.is_stopping
 
 
 def test_a_check_that_hangs_is_named_with_its_stack(capfd):

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
-from filelock import FileLock
 
 from mindtrain.errors import InputError
+from mindtrain.locks import locked
 from mindtrain.machine import cache_folder
 
 SMALLEST_CACHED_BYTES = 2**26
@@ -34,7 +34,7 @@ def cached_result(files: Sequence[Path], purpose: str, compute: Callable[[], str
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):
             entry.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(entry.with_suffix(".lock")))
+            held.enter_context(locked(entry.with_suffix(".lock")))
         if (known := _read(entry)) is not None:
             return known
         result = compute()

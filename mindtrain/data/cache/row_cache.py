@@ -26,6 +26,7 @@ from mindtrain.data.source import DataSource, Records
 from mindtrain.data.summary import Summary
 from mindtrain.data.tables import Ragged, Table
 from mindtrain.errors import InputError
+from mindtrain.locks import locked
 from mindtrain.machine import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -132,7 +133,7 @@ def _take_turn(entry: Path, source: DataSource, held: contextlib.ExitStack) -> N
             logger.info(f"{source.key}: waiting for another process, which is preparing the same data.")
             # The lock is released at once. If the builder left no entry, the processes that waited then build in
             # parallel.
-            with lock:
+            with locked(entry.with_suffix(".lock")):
                 pass
 
 

@@ -96,10 +96,10 @@ class CheckpointSeries(Callback):
 
     def prune(self, trainer: "Trainer") -> None:
         """Every rank calls this together."""
+        self._prunes_after_next_step = self.saved_step == trainer.step
         trainer.hosts.patiently(lambda: self._prune(trainer))
 
     def _prune(self, trainer: "Trainer") -> None:
-        self._prunes_after_next_step = self.saved_step == trainer.step
         if trainer.checkpoints.disks.is_leader:
             for folder in self.superseded(trainer, store.standings(self.root, self.prefix)):
                 if folder != self.spared:
@@ -170,6 +170,7 @@ class CheckpointSeries(Callback):
         """See that each disk has the manifest, and prune."""
         hosts = trainer.hosts
         parts = hosts.gather(own_part.model_dump_json()) if own_part else []
+        self._prunes_after_next_step = self.saved_step == trainer.step
         standing = hosts.patiently(lambda: self._complete_on_disk(trainer, folder, parts))
         if hosts.any(standing is not None and standing.has_broken_weights):
             trainer.watch.give_up(f"a weight is not finite, or is above {LARGEST_SANE_WEIGHT:g}")
