@@ -35,9 +35,13 @@ def launcher(workers: int, *options: str) -> list[str]:
     return [sys.executable, "-m", "mindtrain", "launch", f"--workers={workers}", *options]
 
 
-def bare_msrun(workers: int, *options: str) -> list[str]:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def bare_msrun(workers: int, *options: str) -> list[str]:
+    port = free_port()
     counts = [f"--worker_num={workers}", f"--local_worker_num={workers}", f"--master_port={port}", "--join=True"]
     return [str(Path(sys.executable).with_name("msrun")), *counts, *options, str(ROOT / "run.py")]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from mindtrain import heartbeat, heartbeat_clock
 from mindtrain.background import BackgroundWork
 from mindtrain.cluster.watching import split_off_stacks
+from mindtrain.terminal import printable
 
 _TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 18, 20, 120
 
@@ -27,7 +28,8 @@ def _tail(log: Path) -> str:
 
 
 def _indented(lines: list[str]) -> str:
-    return "".join(f"\n    {line}" for line in lines)
+    # The scheduler's log quotes whatever a caller has sent it.
+    return "".join(f"\n    {printable(line)}" for line in lines)
 
 
 def stacks(log: Path) -> str:

@@ -14,6 +14,7 @@ from filelock import FileLock
 from mindtrain import heartbeat, locks
 from mindtrain.cluster import hangs, watching
 from mindtrain.cluster.hangs import AwakeClock, Status, find_hang, find_laggard
+from mindtrain.cluster.logs import excerpt
 from mindtrain.cluster.watching import ProcessWatch, abort, split_off_stacks
 from mindtrain.progress import Activity, Publisher
 
@@ -178,3 +179,11 @@ def test_leaving_a_wait_restores_the_phase_and_is_counted():
         after = heartbeat._activity
     assert (inside.is_waiting, inside.computes, inside.doing) == (True, False, "loading")
     assert (after.is_waiting, after.computes, after.waits) == (False, True, before.waits + 1)
+
+
+def test_an_excerpt_of_a_crashed_processs_log_has_its_last_words_as_text_and_then_its_stack():
+    program = "import os; print('a caller sent \\x1b[2J', flush=True); os.kill(os.getpid(), 11)"
+    with Path("log").open("w") as log:
+        subprocess.run([sys.executable, "-S", "-X", "faulthandler", "-c", program], stdout=log, stderr=log)
+    said, thread, frame = excerpt(Path("log")).split("\n    ")[1:]
+    assert said == "a caller sent \\x1b[2J" and thread.startswith("Current thread") and "in <module>" in frame
