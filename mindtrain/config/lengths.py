@@ -40,6 +40,8 @@ def require_overrides_kept(values: Mapping[str, Any], overrides: Mapping[str, An
         path = translated_override(key).split(".")
         given = _at(values, path) if path[-1] in _LENGTH_KEYS.values() else None
         if given is not None and str(given) != str(_at(spread, path)):
+            if not (given := _length_in({KEY: given})):
+                raise InputError(f"--{key}: should be a positive whole number.")
             raise InputError(
                 f"--{key}: it is {given}, but {KEY} sets every length to {values[KEY]}. "
                 f"Give --{KEY} {given} instead, or turn that key off with --{KEY} None."

@@ -56,6 +56,8 @@ def test_an_override_that_the_key_would_undo_is_refused():
     recipe = load_recipe("quickstart", {"seq_length": 64})
     with pytest.raises(InputError, match=f"--{SETTINGS}.seq_length: it is 32, but seq_length sets every length to 64"):
         with_overrides(recipe, {f"{SETTINGS}.seq_length": 32})
+    with pytest.raises(InputError, match=f"^--{SETTINGS}.seq_length: should be a positive whole number.$"):
+        with_overrides(recipe, {f"{SETTINGS}.seq_length": "hunter2"})
     with pytest.raises(InputError) as refusal:
         with_overrides(recipe, {"seq_length": 0})
     assert [problem.partition(":")[0] for problem in refusal.value.problems] == ["seq_length"]
