@@ -81,7 +81,11 @@ def _is_laid_out_for_mindformers(values: Mapping[str, Any]) -> bool:
 
 
 def with_overrides(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    return _overridden(recipe.model_dump(by_alias=True), overrides)
+    values = recipe.model_dump(by_alias=True)
+    # A default that is written out would count as a choice, and contradict a named dataset_strategy.
+    if "full_batch" not in recipe.parallel.model_fields_set:
+        del values["parallel"]["full_batch"]
+    return _overridden(values, overrides)
 
 
 def _overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> Recipe:

@@ -190,6 +190,11 @@ class Parallel(Section):
     def strategy_to_load(self) -> str:
         return self.strategy_ckpt_config.load_file or self.strategy_ckpt_load_file
 
+    @property
+    def named_dataset_strategy(self) -> str | None:
+        """A name suits every layout, while a list is written for one."""
+        return self.dataset_strategy if isinstance(self.dataset_strategy, str) else None
+
     @model_validator(mode="before")
     @classmethod
     def _with_full_batch(cls, keys: Any) -> Any:

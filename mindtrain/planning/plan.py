@@ -23,6 +23,7 @@ class Plan:
     seconds: float
     card: CardMemory
     predicts: bool = False
+    dataset_strategy: str | None = None
 
     @property
     def peak_mib(self) -> int:
@@ -39,7 +40,7 @@ class Plan:
             "use_parallel": layout.ranks > 1,
             "parallel.parallel_mode": 1 if can_partition(layout.ranks) else 0,
             "parallel.gradients_mean": False,
-            "parallel.dataset_strategy": None,
+            "parallel.dataset_strategy": self.dataset_strategy,
             "parallel.enable_parallel_optimizer": layout.sharded_optimizer,
             "parallel.shard_frozen_weights": layout.shards_frozen,
             "parallel.parallel_optimizer_config.gradient_accumulation_shard": self.shards_sums,

@@ -141,7 +141,8 @@ class Search:
     def _plan(self, balancer: Balancer, card: CardMemory) -> Plan | None:
         layout, stages = balancer.layout, balancer.balanced()
         seconds = balancer.step_seconds(stages)
-        plan = Plan(layout, balancer.sizing.shards_sums, stages, seconds, card, self.job.recipe.predicts)
+        predicts, strategy = self.job.recipe.predicts, self.job.recipe.parallel.named_dataset_strategy
+        plan = Plan(layout, balancer.sizing.shards_sums, stages, seconds, card, predicts, strategy)
         if plan.peak_mib > balancer.cap_mib:
             return None
         config = self.job.choice.config.model_copy(update={"offset": plan.overrides()[f"{SETTINGS_KEY}.offset"]})
@@ -192,5 +193,5 @@ def without_layout(recipe: Recipe) -> dict[str, Any]:
         "runner_config.batch_size": 1,
         "runner_config.gradient_accumulation_steps": 1,
         "recompute_config": {},
-        "parallel.dataset_strategy": None,
+        "parallel.dataset_strategy": recipe.parallel.named_dataset_strategy,
     } | ({"predict_batch_size": 1} if recipe.predicts else {})

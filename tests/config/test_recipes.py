@@ -10,7 +10,7 @@ from mindtrain import registry
 from mindtrain.config import files
 from mindtrain.config.files import shipped_recipes
 from mindtrain.config.overrides import parse_overrides
-from mindtrain.config.recipe import dump_recipe, load_recipe
+from mindtrain.config.recipe import dump_recipe, load_recipe, with_overrides
 from mindtrain.config.schema import Component
 from mindtrain.errors import InputError
 from mindtrain.parallel.layout import plan_layout
@@ -260,3 +260,9 @@ def test_a_named_dataset_strategy_means_what_it_does_in_mindspore(name):
     recipe = load_recipe("qwen3/tiny", {"parallel.dataset_strategy": name, "parallel.full_batch": None})
     Path("resolved.yaml").write_text(dump_recipe(recipe))
     assert prepare_job(load_recipe("resolved.yaml"), None, reads_inputs=False).layout.full_batch == expected
+
+
+def test_a_loaded_recipe_that_never_gave_full_batch_takes_a_named_dataset_strategy():
+    recipe = with_overrides(load_recipe("qwen3/tiny", {"parallel.full_batch": None}), {"seed": 1})
+    assert recipe.parallel.full_batch
+    assert not with_overrides(recipe, {"parallel.dataset_strategy": "data_parallel"}).parallel.full_batch

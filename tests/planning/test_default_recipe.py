@@ -76,3 +76,11 @@ def test_the_cluster_that_it_names_fits_at_that_clusters_own_batch(capsys):
     code, report = answer(capsys, *words, 1)
     assert (code, report["fits"], report["smallest_devices"]) == (1, False, 4)
     assert answer(capsys, *words, 4)[0] == 0
+
+
+def test_a_plan_keeps_a_named_dataset_strategy(capsys):
+    describe_model("gpt2")
+    named = ["--parallel.dataset_strategy", "data_parallel", "--parallel.full_batch", "None"]
+    code, report = answer(capsys, "plan", "model", *named, "--devices", 2, "--global_batch_size", 4, "--top", 1)
+    assert code == 0 and report["plans"][0]["overrides"]["parallel.dataset_strategy"] == "data_parallel"
+    assert load_recipe(report["recipe"]).parallel.dataset_strategy == "data_parallel"
