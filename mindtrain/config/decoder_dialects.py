@@ -110,6 +110,7 @@ def in_our_keys(written: Mapping[str, Any], published: Mapping[str, Any], defaul
         # A key that the recipe writes in our spelling wins, except that NTK scaling multiplies the base.
         values = implied | values
         if rope := _rope(keys, known, default_theta):
+            _require_scaling_kept(values.get("rope_scaling"), rope.get("rope_scaling"))
             values = {key: value for key, value in values.items() if SPELLINGS.get(key, key) not in rope} | rope
     problems.raise_any()
     return values
@@ -165,6 +166,17 @@ def _rope(keys: Translated, known: Mapping[str, Any], default_theta: float) -> d
     if kind == "dynamic":
         scaling.setdefault("original_max_position_embeddings", keys.max_position_embedding)
     return {"rope_scaling": scaling | {"rope_type": kind}}
+
+
+def _require_scaling_kept(written: Any, implied: dict[str, Any] | None) -> None:
+    """Refuse a `rope_scaling` that says something other than the MindFormers keys that would replace it."""
+    if not (implied and isinstance(written, Mapping)):
+        return
+    if any(implied.get("rope_type" if key == "type" else key) != value for key, value in written.items()):
+        raise InputError(
+            f"{_KEY}.rope_scaling: scaling_factor would replace it with a different {implied['rope_type']} scaling. "
+            "Set rope_scaling to None, or remove scaling_factor and extend_method."
+        )
 
 
 class _Ntk(Section):

@@ -79,6 +79,7 @@ LONGER = dict(factor=8.0, original_max_position_embeddings=64)
         (dict(extend_method="None", scaling_factor=1.0), PLAIN),
         (dict(extend_method="PI", scaling_factor=4), PLAIN / 4),
         (dict(extend_method="linear", scaling_factor={"factor": 2.0}), PLAIN / 2),
+        (dict(extend_method="PI", scaling_factor=4, rope_scaling={"type": "linear", "factor": 4}), PLAIN / 4),
         (dict(extend_method="NTK", scaling_factor=3, theta=100), 300.0 ** -np.linspace(0, 1, 8, endpoint=False)),
         (dict(extend_method="LLAMA3", scaling_factor=LONGER), "llama3"),
         (dict(extend_method="YARN", scaling_factor=LONGER | dict(mscale=0.7, mscale_all_dim=0.5)), "yarn"),
@@ -99,6 +100,11 @@ def test_extend_method_stretches_the_positions(settings, expected):
     [
         (dict(scaling_factor=4), None, "scaling_factor: it needs an extend_method"),
         (dict(extend_method="YARN"), None, "scaling_factor: YARN scaling needs this key"),
+        (
+            dict(extend_method="PI", scaling_factor=4, rope_scaling=LONGER | {"rope_type": "yarn"}),
+            None,
+            "rope_scaling: scaling_factor would replace it",
+        ),
         (dict(extend_method="ALiBi"), None, "extend_method: should be"),
         (dict(position_embedding_type="learned_absolute"), None, "position_embedding_type: should be"),
         (dict(emb_dropout_prob=0.1), None, "emb_dropout_prob: dropout on the embedding is not supported"),
