@@ -46,6 +46,9 @@ def task_section(asked: Component | None, model_class: type[Model]) -> Component
         return Component.model_validate(implied)
     if has_own_loss(model_class):
         raise InputError(f"task: {model_class.__name__} computes its own loss in `construct`, so it takes no task.")
+    if fixed == "reward" and asked.type == "mindrlhf_reward":
+        # For such a class both names are one task, and a resumed run must not take them for two.
+        asked = asked.model_copy(update={"type": fixed})
     if fixed and asked.type not in ("", fixed):
         raise InputError(
             f"task.type: it is {asked.type}, but {model_class.__name__} is for {fixed}. "

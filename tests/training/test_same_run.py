@@ -74,6 +74,13 @@ def test_turning_off_the_dropout_of_a_reward_class_is_a_change():
     assert ("task.disable_dropout", False, True) in _task_settings(task_record(before), task_record(after), after)
 
 
+@pytest.mark.parametrize("name", ["reward", "mindrlhf_reward"])
+def test_naming_the_task_of_a_reward_class_is_no_change(name):
+    job = prepare_job(load_recipe("bloom/tiny", {"task.type": name}), None, reads_inputs=False)
+    assert not job.problems.found and "token_weights" in job.task.columns
+    assert all(before == after for _, before, after in _task_settings(None, task_record(job), job))
+
+
 def test_accepted_data_that_leaves_nothing_to_train_on_is_refused(begun, capsys):
     assert begun.run(RESUME, "--num_samples=60", "--accept_changes=train_dataset") == 2
     assert "nothing is left of it after row 80" in capsys.readouterr().err
