@@ -101,6 +101,14 @@ def test_what_leaves_it_the_same_run_needs_no_accepting(begun):
     assert [step["step"] for step in metrics("out")] == list(range(1, 201))
 
 
+def test_the_top_level_length_is_a_change_only_if_the_rows_change(begun, capsys):
+    length = load_recipe(begun.recipe).model.settings["seq_length"]
+    assert begun.run(RESUME, f"--seq_length={2 * length}") == 2
+    assert f"seq_length: it was {length}, and is now {2 * length}" in capsys.readouterr().err
+    assert begun.run(RESUME, f"--seq_length={length}", f"--{SETTINGS}.max_position_embeddings={length}") == 0
+    assert [step["step"] for step in metrics("out")] == list(range(1, 101))
+
+
 def test_the_schedule_follows_the_rows_through_changes_of_batch(monkeypatch):
     stand_in = StandIn(monkeypatch, rows=240)
     common = [RESUME, monitors((5, 1)), "--lr_schedule={type: cosine, learning_rate: 0.01, warmup_steps: 6}"]
