@@ -1,5 +1,5 @@
 # An image for ModelArts training jobs on Ascend NPUs. docs/image.md says how to build it, and what is untested.
-ARG BASE_IMAGE=quay.io/ascend/cann:9.0.0-910b-ubuntu22.04-py3.11
+ARG BASE_IMAGE=ascendai/cann:9.0.0-910b-ubuntu22.04-py3.11
 ARG PLATFORM=linux/arm64
 FROM --platform=${PLATFORM} ${BASE_IMAGE}
 
