@@ -16,6 +16,8 @@ DEFAULT_SECONDS = {
     # For a group's ranks to reach a collective.
     "HCCL_EXEC_TIMEOUT": 7200,
 }
+JOIN_SECONDS = 7200
+"""For all ranks to join. The launcher gives this to msrun, which overwrites MS_TOPO_TIMEOUT."""
 # msrun exits only when its scheduler does, so this is how long it takes to report a dead rank. A slow rank is not
 # affected, because a thread of its own sends its heartbeat. `mindtrain launch` sets the longer limit for the scheduler
 # too, and watches the ranks itself.

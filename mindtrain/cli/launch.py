@@ -17,20 +17,21 @@ from mindtrain.cluster.plan import Plan
 from mindtrain.config.sections import Recipe
 from mindtrain.config.words import describe
 from mindtrain.errors import InputError, MindtrainError
+from mindtrain.rank_tables import RANK_TABLES
+from mindtrain.time_outs import JOIN_SECONDS
 
 _OUR_SCRIPTS = ("run.py", "run_mindformer.py")
 _FOR_MSRUN = ("bind_core", "bind_numa", "rank_table_file", "worker_log_name")
 _DEFAULT_PORT = 8118
-# A shell or a platform may have set these for another job. MindSpore would renumber the ranks by the table.
-_RANK_TABLES = ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
-_RANK_VARIABLES = (*_RANK_TABLES, "RANK_ID", "RANK_SIZE", "ASCEND_DEVICE_ID", "DEVICE_ID")
+# A shell or a platform may have set these for another job.
+_RANK_VARIABLES = (*RANK_TABLES, "RANK_ID", "RANK_SIZE", "ASCEND_DEVICE_ID", "DEVICE_ID")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
     """Return the options' names."""
     parser.usage = "%(prog)s --workers N [OPTION ...] [SCRIPT] --config RECIPE [--KEY VALUE ...]"
     parser.epilog = "After a SCRIPT of your own, all arguments are the script's. Otherwise they override the recipe."
-    add, to_join = parser.add_argument, os.environ.get("MS_TOPO_TIMEOUT") or 7200
+    add, to_join = parser.add_argument, os.environ.get("MS_TOPO_TIMEOUT") or JOIN_SECONDS
     added = [
         add("--workers", "--worker_num", type=positive, default=8, help="in the whole job (default: %(default)s)"),
         add("--local_worker_num", type=positive, help="on this node (default: all of them)"),
@@ -86,7 +87,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
 
 def _forget_inherited_ranks(options: argparse.Namespace) -> None:
     for name in _RANK_VARIABLES:
-        if os.environ.pop(name, None) and name in _RANK_TABLES and not options.rank_table_file:
+        if os.environ.pop(name, None) and name in RANK_TABLES and not options.rank_table_file:
             print(f"note: {name} is not followed. To number the ranks by a table, give --rank_table_file.")
 
 

@@ -169,7 +169,7 @@ class Attempt:
         for worker in filter(None, map(self._worker, self._watches)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 worker.terminate()
-        return self._processes.keys() >= set(map(str, self.plan.local_ranks))
+        return self._processes.keys() >= self._watches.keys()
 
     def close(self) -> None:
         """Kill msrun and all that it started. A worker's orphans are killed with its process group."""

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mindtrain.doctor.findings import Finding
-from mindtrain.time_outs import DEFAULT_SECONDS
+from mindtrain.rank_tables import RANK_TABLES
+from mindtrain.time_outs import DEFAULT_SECONDS, JOIN_SECONDS
 
-_RANK_TABLES = ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
-_TIME_OUTS = DEFAULT_SECONDS | {"MS_TOPO_TIMEOUT": 7200}
+_TIME_OUTS = DEFAULT_SECONDS | {"MS_TOPO_TIMEOUT": JOIN_SECONDS}
 _NO_LIMIT = {"HCCL_EXEC_TIMEOUT": "0", "MS_TOPO_TIMEOUT": "-1"}
 _HCCL_CONNECT_RANGE = range(120, 7201)
 # Names are listed in full, because a prefix such as MINDTRAIN_ or HF_ would let a credential through.
@@ -22,7 +22,7 @@ _SHOWN = (
     *("GLOG_v", "MS_ALLOC_CONF", "MS_DEV_RUNTIME_CONF", "MS_SIMULATION_LEVEL", "MS_ASCEND_CHECK_OVERFLOW_MODE"),
     *("MS_COMPILER_CACHE_ENABLE", "MS_COMPILER_CACHE_PATH", "MINDTRAIN_HEARTBEAT_SECONDS", "MINDTRAIN_ROW_CACHE_GIB"),
     *("MA_NUM_HOSTS", "MA_NUM_GPUS", "VC_TASK_INDEX", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE"),
-    *_RANK_TABLES,
+    *RANK_TABLES,
     *_TIME_OUTS,
 )
 _ADDRESSES = ("HF_ENDPOINT", "OBS_ENDPOINT", "S3_ENDPOINT")
@@ -52,7 +52,7 @@ def check_environment() -> list[Finding]:
 
 
 def _check_rank_tables() -> Iterator[Finding]:
-    for name in _RANK_TABLES:
+    for name in RANK_TABLES:
         if path := os.environ.get(name):
             advice = f"`mindtrain launch` ignores it, but msrun follows it. Unless that is meant, run `unset {name}`."
             yield Finding("Environment", "warning", f"{name} names {path}, {_describe_table(Path(path))}.", advice)

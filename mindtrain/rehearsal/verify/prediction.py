@@ -13,7 +13,7 @@ from mindtrain.generation.predictor import Predictor, shard_of
 from mindtrain.generation.request import read_request
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.parallel.device import start_device
-from mindtrain.parallel.host_group import HostGroup
+from mindtrain.parallel.host_group import ALONE
 from mindtrain.parallel.layout import plan_layout
 from mindtrain.rehearsal.card.host import Cards
 from mindtrain.rehearsal.verify import Difference, error_ratio
@@ -43,7 +43,7 @@ def _reference_calls(
     start_device(recipe, single.layout)
     predictor = _Recorded(single, single.kernels(None, verifies=True))
     predictor.compile().load_weights(job.weights)
-    decoder = Decoder(predictor, HostGroup(0, 1))
+    decoder = Decoder(predictor, ALONE)
     if job.task.scores_texts:
         decoder.scores(texts)
     else:

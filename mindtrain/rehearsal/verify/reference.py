@@ -4,7 +4,7 @@ import numpy as np
 
 from mindtrain.data.causal import FILLER
 from mindtrain.data.mixing import Mixture
-from mindtrain.parallel.host_group import HostGroup
+from mindtrain.parallel.host_group import ALONE
 from mindtrain.rehearsal.verify import Difference, error_ratio
 from mindtrain.training.engine import Engine
 from mindtrain.training.feed import slots_of
@@ -25,7 +25,7 @@ def give_references(job: Job, single: Engine, state: State, steps: int) -> np.nd
             index, own = dataset.find(row) if isinstance(dataset, Mixture) else (None, row)
             wanted.setdefault(dataset if index is None else dataset.parts[index].dataset, []).append(own)
     for dataset, rows in wanted.items():
-        dataset.reference = forward.run(dataset, HostGroup(0, 1), np.unique(rows))
+        dataset.reference = forward.run(dataset, ALONE, np.unique(rows))
     if name:
         state.load_weights(job.weights)
     return forward.share(single.feeds[TRAIN].columns(0))

@@ -37,6 +37,11 @@ Upload = Callable[[], None]
 _PAUSE_SECONDS = 30
 
 
+def _is_of(series: CheckpointSeries, name: str) -> bool:
+    parsed = store.parse_name(name)
+    return parsed is not None and parsed[0] == series.prefix
+
+
 @register("callback")
 class ObsMonitor(Callback):
     """A run that has an address to upload to gets one, even if its recipe lists none.
@@ -137,7 +142,7 @@ class ObsMonitor(Callback):
         if self.seen is None:
             self.seen = set(trainer.hosts.gather(self.uploaded)[0])
         for series in trainer.callbacks.series:
-            earlier = (series.root / name for name in self.earlier if name.rpartition("-")[0] == series.prefix)
+            earlier = (series.root / name for name in self.earlier if _is_of(series, name))
             for folder in reversed([*earlier, *series.complete]):
                 if folder.name in self.seen:
                     continue
