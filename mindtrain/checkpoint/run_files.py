@@ -3,3 +3,5 @@
 METRICS = "metrics.jsonl"
 RECIPE = "resolved_recipe.yaml"
 SIZES = "model_sizes.json"
+FIRST_EVALUATION = "first_evaluation.json"
+OUTCOME = "outcome.json"

@@ -11,6 +11,8 @@ from mindtrain.errors import MindtrainError
 from mindtrain.versions import check_mindspore
 
 _COMMANDS = {
+    "finetune": "write a recipe for a model and a data file, and run it",
+    "chat": "talk to a run's result, an exported folder or a hub model",
     "run": "train, fine-tune, evaluate or predict, as the recipe's run_mode says",
     "check": "check a recipe in seconds: keys, paths, layout, memory and sample rows",
     "rehearse": "compile a job for Ascend with no NPU: peak memory, kernels and communication",

@@ -12,6 +12,9 @@ class Callback:
     def on_train_begin(self, trainer: "Trainer") -> None:
         """Called once the weights are loaded. In a resumed run, `trainer.step` is the checkpoint's step."""
 
+    def on_first_evaluation(self, trainer: "Trainer", figures: dict[str, float]) -> None:
+        """Called after the evaluation that precedes step 1. Later evaluations are in their steps' metrics."""
+
     def needs_state_at(self, step: int) -> bool:
         """Return True if `on_step_end` must see the weights exactly as they are after this step.
 
