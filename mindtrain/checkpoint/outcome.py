@@ -29,7 +29,7 @@ class Outcome(BaseModel):
 
 
 def read_outcome(path: Path) -> Outcome | None:
-    """`path` is the file, or the output folder. Folders of release 1 have no such file."""
+    """`path` is the file, or the output folder. A folder from release 0.1.0 has no such file."""
     try:
         return Outcome.model_validate_json((path / run_files.OUTCOME if path.is_dir() else path).read_bytes())
     except (FileNotFoundError, ValidationError):
