@@ -10,7 +10,8 @@ from mindtrain.cli import launch
 from mindtrain.cli import main as run_command
 from mindtrain.cluster import modelarts
 from mindtrain.config.overrides import FLAGS
-from mindtrain.config.sections import Degrees, Recipe, Recompute, Runner
+from mindtrain.config.parallelism import Degrees, Recompute
+from mindtrain.config.sections import Recipe, Runner
 from mindtrain.config.upstream import PENDING, WITHOUT_EFFECT
 from mindtrain.config.words import name_in
 from mindtrain.restarts import RESUME_VARIABLE

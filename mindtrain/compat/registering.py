@@ -16,8 +16,9 @@ from mindtrain.checkpoint import mindformers_trainer
 from mindtrain.checkpoint.choosing import starting_weights
 from mindtrain.compat.importing import restore_logging
 from mindtrain.compat.their_columns import TheirColumns
+from mindtrain.config.parallelism import Degrees, Recompute
 from mindtrain.config.schema import parse
-from mindtrain.config.sections import Degrees, Recipe, Recompute
+from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.base import name_weights, stated_within

@@ -12,7 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindtrain.config.sections import ZERO_BUBBLE_V
+from mindtrain.config.parallelism import ZERO_BUBBLE_V
 from mindtrain.layers.base import Flops, Projection, Weights
 from mindtrain.layers.packing import joined, with_slots_merged
 from mindtrain.layers.setup import Setup

@@ -12,7 +12,8 @@ from mindspore import communication
 
 from mindtrain import cann, internals
 from mindtrain.config.offload import memory_optimize_level
-from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL, Context, Recipe
+from mindtrain.config.parallelism import DATA_PARALLEL, SEMI_AUTO_PARALLEL
+from mindtrain.config.sections import Context, Recipe
 from mindtrain.errors import InputError
 from mindtrain.heartbeat import phase, waiting_for_ranks
 from mindtrain.machine import usable_cores

@@ -12,7 +12,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from mindtrain import internals
-from mindtrain.config.sections import ZERO_BUBBLE_V
+from mindtrain.config.parallelism import ZERO_BUBBLE_V
 
 Rule = Callable[..., Any]
 _cast = ops.Cast()

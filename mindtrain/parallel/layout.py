@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from mindtrain.config.sections import AUTO_PARALLEL, DATA_PARALLEL, GPIPE, ONE_F_ONE_B, ZERO_BUBBLE_V, Recipe
+from mindtrain.config.parallelism import AUTO_PARALLEL, DATA_PARALLEL, GPIPE, ONE_F_ONE_B, ZERO_BUBBLE_V
+from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, Problems
 
 CARDS_A_SERVER = 8

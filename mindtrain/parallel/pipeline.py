@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mindspore import Tensor
 
-from mindtrain.config.sections import ONE_F_ONE_B, ZERO_BUBBLE_V, LayerCounts, Recompute
+from mindtrain.config.parallelism import ONE_F_ONE_B, ZERO_BUBBLE_V, LayerCounts, Recompute
 from mindtrain.errors import InputError
 
 Offset = int | list[int] | list[list[int]]

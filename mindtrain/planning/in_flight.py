@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from mindtrain.config.sections import GPIPE, ZERO_BUBBLE_V
+from mindtrain.config.parallelism import GPIPE, ZERO_BUBBLE_V
 from mindtrain.parallel.layout import Layout
 
 

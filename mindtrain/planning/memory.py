@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindtrain.adapters.freezing import frozen_shards
-from mindtrain.config.sections import OptimizerSharding
+from mindtrain.config.parallelism import OptimizerSharding
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import Place
 from mindtrain.planning.in_flight import fullest_moments

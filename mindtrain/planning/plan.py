@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mindtrain.config.sections import LayerCounts
+from mindtrain.config.parallelism import LayerCounts
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.parallel.cards import CardMemory
 from mindtrain.parallel.layout import Layout, can_partition

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mindtrain.config.parallelism import DATA_PARALLEL, SEMI_AUTO_PARALLEL
 from mindtrain.config.recipe import with_overrides
-from mindtrain.config.sections import DATA_PARALLEL, SEMI_AUTO_PARALLEL
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.parallel.cards import CardMemory

@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mindtrain.config.parallelism import OptimizerSharding
 from mindtrain.config.recipe import with_overrides
-from mindtrain.config.sections import OptimizerSharding, Recipe
+from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
 from mindtrain.parallel.cards import CardMemory

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mindtrain.config.sections import Recompute
+from mindtrain.config.parallelism import Recompute
 from mindtrain.parallel.pipeline import Chunk, PipelinePlan, Place
 from mindtrain.planning.memory import StageMemory
 from mindtrain.planning.parts import Part, Parts

@@ -4,8 +4,9 @@ import mindspore as ms
 from mindspore import nn
 
 from mindtrain import registry
+from mindtrain.config.parallelism import ZERO_BUBBLE_V, Recompute
 from mindtrain.config.schema import Component
-from mindtrain.config.sections import ZERO_BUBBLE_V, Recipe, Recompute
+from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, Problems
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.stash import is_offloaded

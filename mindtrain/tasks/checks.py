@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mindspore import nn
 
-from mindtrain.config.sections import ZERO_BUBBLE_V
+from mindtrain.config.parallelism import ZERO_BUBBLE_V
 from mindtrain.errors import suggestion
 from mindtrain.layers.base import stated_within
 from mindtrain.layers.head import LanguageModelHead, ScoreHead

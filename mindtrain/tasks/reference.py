@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from mindtrain.config.sections import ZERO_BUBBLE_V
+from mindtrain.config.parallelism import ZERO_BUBBLE_V
 from mindtrain.layers.base import Layer, Weights
 from mindtrain.layers.head import Head
 from mindtrain.models.base import Figure, Model

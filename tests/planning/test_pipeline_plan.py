@@ -2,8 +2,8 @@
 
 import pytest
 
+from mindtrain.config.parallelism import Recompute
 from mindtrain.config.recipe import load_recipe
-from mindtrain.config.sections import Recompute
 from mindtrain.errors import InputError
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.pipeline import PipelinePlan

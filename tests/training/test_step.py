@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import cpu_engine, random_samples, relative_error, small_recipe, torch_loss, torch_model, values
 
-from mindtrain.config.sections import Recompute
+from mindtrain.config.parallelism import Recompute
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.setup import Precision, Setup
 from mindtrain.models.base import Figure, Model
