@@ -140,6 +140,6 @@ def _require_clear_choice(recipe: Recipe, key: str, name: str) -> None:
         as_before = "another --output_dir" if key == "load_checkpoint" else f"--load_checkpoint {name}"
         raise InputError(
             f"load_checkpoint: which weights are meant? {key} names those that training started from, and "
-            f"{trained[0]} is its result. Give --load_checkpoint {trained[0].parent} for the result, "
+            f"{trained[0].parent} has its result. Give --load_checkpoint {trained[0].parent} for the result, "
             f"or {as_before} for the starting weights."
         )

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import xxhash
 from pydantic import BaseModel, ValidationError
 
+from mindtrain.checkpoint.outcome import Best
 from mindtrain.errors import InputError
 from mindtrain.models.adaptation import Adaptation
 from mindtrain.parallel.slices import Region
@@ -54,6 +55,24 @@ class Health(BaseModel):
     """From this step on, the loss has not been finite, or has been far worse than guessing."""
 
 
+class Ranking(BaseModel):
+    """What `keep_best` and `early_stopping` have found in the evaluations so far."""
+
+    figure: str
+    greater_is_better: bool
+    data: str
+    """A fingerprint of the evaluation's rows."""
+    best: Best | None = None
+    mark: float | None = None
+    evaluations_waited: int = 0
+    """The last value that improved by more than `min_delta`, and how many evaluations have followed it."""
+
+    @property
+    def measure(self) -> tuple[str, bool, str]:
+        """Two evaluations can be compared only if this is the same for both."""
+        return self.figure, self.greater_is_better, self.data
+
+
 class Progress(BaseModel):
     """The seed and these counters fix all that is random, so no generator has a state to save."""
 
@@ -69,6 +88,7 @@ class Progress(BaseModel):
     """The update count and the loss scale's state."""
     pace: Pace | None = None
     health: Health = Health()
+    ranking: Ranking | None = None
 
 
 class ModelRecord(BaseModel):

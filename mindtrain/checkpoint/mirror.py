@@ -18,8 +18,7 @@ from mindtrain.storage.obs import Bucket, Stored, in_parallel
 
 logger = logging.getLogger(__name__)
 
-_RECORD_NAMES = (run_files.METRICS, run_files.RECIPE, run_files.SIZES)
-_RECORDS = re.compile("|".join(name.replace(".", r"(\.\d+)?\.") for name in _RECORD_NAMES))
+_RECORDS = re.compile("|".join(name.replace(".", r"(\.\d+)?\.") for name in run_files.RECORDS))
 """Matches a run's records, and the numbered ones of earlier runs."""
 _SET_ASIDE = f"{MANIFEST}.set_aside"
 _NOT_UPLOADED = (store.FOLDER, "transformed_checkpoint", "rehearsal", "compile_cache")

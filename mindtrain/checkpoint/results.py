@@ -11,8 +11,9 @@ _WAY_OUT = "To use a checkpoint all the same, name its own folder."
 
 
 def result_at(path: Path, must_be_final: bool = False) -> Path | None:
-    """Return `path` if it is a checkpoint; or the last run's newest, if it is an output_dir or a folder of them.
+    """Return `path` if it is a checkpoint; or the last run's result, if it is an output_dir or a folder of them.
 
+    The result is the newest checkpoint, or the best if the run had `keep_best`.
     With `must_be_final`, the run must not have got further than that.
     """
     if store.is_complete(path):
@@ -37,7 +38,16 @@ def result_at(path: Path, must_be_final: bool = False) -> Path | None:
             f"The run in {path} has reached step {reached}, but its newest checkpoint is {found[0]}: "
             f"it is still running, or was killed. {_WAY_OUT}"
         )
-    return found[0]
+    newest = store.standings(root)[found[0]]
+    if newest.best_step in (None, newest.step):
+        return found[0]
+    assert newest.best_step is not None
+    if not (best := store.saved_at_step(root, newest.run, newest.best_step)):
+        raise InputError(
+            f"The best checkpoint of the run in {path}, that of step {newest.best_step}, is missing or damaged. "
+            f"{_WAY_OUT}"
+        )
+    return best
 
 
 def step_of(line: str) -> float:

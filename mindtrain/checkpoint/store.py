@@ -102,6 +102,12 @@ def checkpoints_at(path: Path, run: str | None = None) -> list[Path]:
     return [folder for folder, standing in reversed(found.items()) if standing.run in (None, run)]
 
 
+def saved_at_step(path: Path, run: str | None, step: int) -> Path | None:
+    """Return a run's complete checkpoint of that step, given a folder of checkpoints or an output_dir."""
+    found = standings(root_of(path)).items()
+    return next((folder for folder, standing in found if (standing.run, standing.step) == (run, step)), None)
+
+
 def before_divergence(checkpoints: list[Path]) -> list[Path]:
     """Return those of one run's checkpoints that it saved while it had not diverged."""
     found = standings(checkpoints[0].parent) if checkpoints else {}

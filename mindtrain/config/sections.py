@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mindtrain import limits
 from mindtrain.config.adapters import Patterns, PetConfig, Tokens
+from mindtrain.config.best import EarlyStopping, KeepBest, short_for
 from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
 from mindtrain.config.older_moe import OlderMoeKeys
@@ -37,6 +38,10 @@ _EXECUTION_MODES = {"0": 0, "1": 1, "GRAPH_MODE": 0, "PYNATIVE_MODE": 1}
 class Runner(Section):
     epochs: Count = 1
     """How many times training goes through the data."""
+    max_steps: Count | None = None
+    """The run's length in steps, in place of `epochs`. The data repeats if need be, and the schedule spans it."""
+    stop_step: Index = 0
+    """Ends the run after this step, with the schedule of its whole length; 0 is off."""
     batch_size: Count = 1
     """The rows in one micro-batch of one data-parallel replica."""
     gradient_accumulation_steps: Count = 1
@@ -268,6 +273,12 @@ class Recipe(OperationKeys):
     """The steps between evaluations; -1 turns this interval off."""
     eval_epoch_interval: Integer = -1
     """The epochs between evaluations; -1 turns this interval off."""
+    eval_on_start: bool = True
+    """Also evaluates before the first step, to show what training has gained."""
+    keep_best: Annotated[KeepBest | None, short_for("figure")] = None
+    """Keeps the checkpoint of the best evaluation, as the run's result. True, or a figure's name, is short for it."""
+    early_stopping: Annotated[EarlyStopping | None, short_for("patience")] = None
+    """Ends a run that no longer improves, and turns `keep_best` on. True, or the patience, is short for it."""
     metric: Component | list[Component] | None = None
     """The [metrics](#metrics) that an evaluation computes."""
     eval_samples: Samples = Samples()

@@ -13,21 +13,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mindtrain.checkpoint import store
+from mindtrain.checkpoint import run_files, store
 from mindtrain.checkpoint.adapted import require_same_base
 from mindtrain.checkpoint.choosing import checkpoint_behind, starting_weights
 from mindtrain.checkpoint.identity import fingerprint, total_of
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import BaseRecord, Health
 from mindtrain.checkpoint.mirror import Mirror
+from mindtrain.checkpoint.outcome import Outcome
 from mindtrain.checkpoint.sources import left_in_base
 from mindtrain.config.sections import Recipe
 from mindtrain.heartbeat import phase
 from mindtrain.parallel.host_group import HostGroup
+from mindtrain.training.best import BestWatch, keep_best_of
 from mindtrain.training.disks import Disks
-from mindtrain.training.job import Job
+from mindtrain.training.job import EVAL, Job
 from mindtrain.training.resume import fetch_shards, newest_that_verifies, pooled_candidates
-from mindtrain.training.run_folder import RunFolder
+from mindtrain.training.run_folder import RunFolder, as_json
 from mindtrain.training.run_record import sizes_record
 from mindtrain.training.same_run import resumed_from
 from mindtrain.training.state import State
@@ -137,6 +139,35 @@ class CheckpointManager:
         """Add a step's line to metrics.jsonl."""
         if self.hosts.rank == 0:
             self.folder.append(metrics)
+
+    def record_first_evaluation(self, figures: dict[str, float]) -> None:
+        if self.hosts.rank == 0:
+            self.folder.write(run_files.FIRST_EVALUATION, as_json(figures))
+
+    def record_outcome(self, outcome: Outcome) -> None:
+        """This is also called on the way out of an error, such as a full disk, which it must not hide."""
+        try:
+            if self.hosts.rank == 0:
+                self.folder.write(run_files.OUTCOME, outcome.model_dump_json())
+        except OSError as error:
+            logger.warning(f"Cannot write {self.folder.path / run_files.OUTCOME}: {error.strerror}.")
+
+    def best_watch(self, job: Job) -> BestWatch:
+        """Take up the ranking of the checkpoint that the run resumes from. This is collective."""
+        if not keep_best_of(self.recipe):
+            return BestWatch(self.recipe)
+        with phase("taking the fingerprint of the evaluation data"):
+            data = self.hosts.patiently(job.datasets[EVAL].fingerprint)
+        saved = self.resumed.manifest.progress.ranking if self.resumed else None
+        if saved and saved.best:
+            is_here = store.saved_at_step(self.folder.path, self.run_id, saved.best.step) is not None
+            if not self.hosts.any(is_here):
+                logger.warning(
+                    f"keep_best: the best checkpoint so far, that of step {saved.best.step}, is not in "
+                    f"{self.folder.path}. So only later evaluations compete."
+                )
+                saved = None
+        return BestWatch(self.recipe, data, saved)
 
     def last_good(self) -> str:
         """Return a sentence that names the run's newest healthy checkpoint, or says that it has none."""

@@ -189,7 +189,10 @@ def sampler_for(recipe: Recipe, key: str, dataset: Any, batch: int) -> Sampler:
             f"batch of {batch}. Lower runner_config.batch_size, or set drop_remainder to False.",
             is_sampled(dataset),
         )
-    if (steps := sampler.total_steps(recipe.runner_config.epochs)) > limits.STEPS:
+    if (
+        not recipe.runner_config.max_steps
+        and (steps := sampler.total_steps(recipe.runner_config.epochs)) > limits.STEPS
+    ):
         problem = f"runner_config.epochs: that makes {steps:,} steps, and the limit is {limits.STEPS:,}."
         refuse_size(problem, is_sampled(dataset))
     if held_out:

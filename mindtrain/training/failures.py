@@ -25,12 +25,12 @@ class HeldFailure:
         try:
             yield
         except kinds as error:
-            logger.error(f"{_described(error)} The run ends once its weights are safe.")
+            logger.error(f"{described(error)} The run ends once its weights are safe.")
             self.error = self.error or error
 
     def raise_on_every_rank(self) -> None:
         """This waits for all ranks, because a launcher kills the others as soon as one has exited with an error."""
-        own = self.error and [_described(self.error), isinstance(self.error, InputError)]
+        own = self.error and [described(self.error), isinstance(self.error, InputError)]
         failures = [(rank, *failure) for rank, failure in enumerate(self.hosts.gather(own)) if failure]
         if self.error:
             raise self.error
@@ -56,5 +56,5 @@ class HeldSignals:
         return next((own[0] for own in names if own), "a signal")
 
 
-def _described(error: BaseException) -> str:
+def described(error: BaseException) -> str:
     return str(error) if isinstance(error, MindtrainError) else f"{error!r}."

@@ -4,7 +4,7 @@ import inspect
 
 from mindtrain.errors import InputError
 
-HOOKS = ("on_train_begin", "needs_state_at", "on_step_end", "on_train_end", "close")
+HOOKS = ("on_train_begin", "on_first_evaluation", "needs_state_at", "on_step_end", "on_train_end", "close")
 _OLDER_MINDSPORE_HOOKS = ("begin", "end", "epoch_begin", "epoch_end", "step_begin", "step_end")
 
 

@@ -40,6 +40,7 @@ from mindtrain.tasks.base import Task
 from mindtrain.tasks.building import build_network, choose_task
 from mindtrain.tasks.network import Network
 from mindtrain.tasks.predicting import build_predictors, longest_text
+from mindtrain.training.best import ranking_problems
 from mindtrain.training.components import component_problems
 from mindtrain.training.datasets import (
     EVAL,
@@ -113,9 +114,24 @@ class Job:
 
     @property
     def total_steps(self) -> int:
+        """The step after which the run ends, unless it stops early."""
+        first = self.samplers[TRAIN].start.step if TRAIN in self.samplers else 0
+        return max(first, min(self._scheduled_steps, self.recipe.runner_config.stop_step or self._scheduled_steps))
+
+    @property
+    def _scheduled_steps(self) -> int:
+        runner = self.recipe.runner_config
         if TRAIN not in self.samplers:
-            return _STEPS_WITHOUT_DATA
-        return self.samplers[TRAIN].total_steps(self.recipe.runner_config.epochs)
+            return runner.max_steps or _STEPS_WITHOUT_DATA
+        sampler = self.samplers[TRAIN]
+        return max(sampler.start.step, runner.max_steps or sampler.total_steps(runner.epochs))
+
+    @property
+    def epochs(self) -> int:
+        """How many epochs the run begins."""
+        runner, sampler = self.recipe.runner_config, self.samplers[TRAIN]
+        last = max(self.total_steps - 1, sampler.start.step)
+        return sampler.place_in_epoch(last)[0] if runner.max_steps else runner.epochs
 
     @property
     def is_estimated(self) -> bool:
@@ -132,7 +148,7 @@ class Job:
     def rates(self) -> np.ndarray:
         """Return the learning rate of each update."""
         assert self.recipe.lr_schedule
-        run_steps, updates = self.total_steps, np.arange(self.total_steps)
+        run_steps, updates = self._scheduled_steps, np.arange(self.total_steps)
         if pace := self.pace:
             batch = self.layout.global_batch
             run_steps = math.ceil((pace.step_offset + run_steps * batch) / pace.first_batch)
@@ -200,7 +216,7 @@ def _described(blank: Job, devices: int | None, chip: str, rows: RowShape | None
     if job.choice is not None and not (job.recipe.predicts and job.layout is None):
         job = _with_positions_checked(with_meta_model(_with_rows(job, rows), chip))
     if job.meta_model is not None:
-        job = job.with_problems(*metric_problems(job))
+        job = job.with_problems(*metric_problems(job), *ranking_problems(job))
     if not job.problems.found or not (mended := mend(blank.recipe.model_dump(by_alias=True), job.problems.found)):
         return job
     try:

@@ -18,7 +18,7 @@ _LIMITS = {
         (limits.VOCABULARY, "vocab_size"),
         (limits.WIDTH, "hidden_size intermediate_size moe_intermediate_size head_dim"),
         (limits.PARTS_OF_A_LAYER, "num_attention_heads num_experts expand_ratio image_size"),
-        (limits.STEPS, "epochs repeat"),
+        (limits.STEPS, "epochs repeat max_steps stop_step"),
         (limits.RANKS, "data_parallel model_parallel context_parallel expert_parallel pipeline_stage"),
         (limits.MICRO_BATCHES, "gradient_accumulation_steps micro_batch_num micro_batch_interleave_num prefetch_size"),
         (limits.BATCH_ROWS, "batch_size predict_batch_size"),

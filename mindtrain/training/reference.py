@@ -30,7 +30,7 @@ from mindtrain.parallel.slices import Region, whole
 from mindtrain.training.checkpoint_manager import CheckpointManager
 from mindtrain.training.compile_cache import source_files
 from mindtrain.training.engine import Engine
-from mindtrain.training.reference_pass import ReferencePass, preference_datasets
+from mindtrain.training.reference_pass import ReferencePass, preference_datasets, rows_in_use
 from mindtrain.training.reference_weights import KEY, aligned_checkpoint, named_reference, open_reference
 from mindtrain.training.resume import fetch_shards
 from mindtrain.training.state import State
@@ -74,9 +74,11 @@ class Reference:
 
     def load(self, state: State, load_own_weights: Callable[[], None]) -> None:
         """Give the datasets their log-probabilities, and leave the run's own weights on the card."""
-        lacking = [
-            dataset for dataset in self.datasets if not (self._take_saved(dataset) or self._take_cached(dataset))
-        ]
+        lacking = {}
+        for dataset, rows in rows_in_use(self.job).items():
+            self._take_saved(dataset)
+            if len(unknown := dataset.without_reference(rows)) and not self._take_cached(dataset):
+                lacking[dataset] = unknown
         if not lacking:
             load_own_weights()
             return
@@ -88,10 +90,13 @@ class Reference:
             with phase("loading the reference model's weights"):
                 self.hosts.patiently(lambda: state.load_weights(weights))
         forward = ReferencePass(self.engine)
-        for dataset in lacking:
-            logger.info(f"{dataset.source.key}: running the reference, {weights.description}, on every pair.")
+        for dataset, rows in lacking.items():
+            pairs = (
+                "every pair" if len(rows) == len(dataset) else f"{dataset.count(rows)[0]:,} pair(s) that the run needs"
+            )
+            logger.info(f"{dataset.source.key}: running the reference, {weights.description}, on {pairs}.")
             with phase(f"running the reference model on {dataset.source.key}"):
-                self._keep(dataset, forward.run(dataset, self.hosts))
+                self._keep(dataset, rows, forward.run(dataset, self.hosts, rows))
         if not are_own:
             load_own_weights()
 
@@ -160,10 +165,10 @@ class Reference:
             f"them here{' with --accept_changes reference_model' * self.job.recipe.trains}."
         )
 
-    def _take_saved(self, dataset: PreferenceDataset) -> bool:
+    def _take_saved(self, dataset: PreferenceDataset) -> None:
         name, shape = _tensor_name(dataset), (dataset.pair_count, 2)
         if not self.saved or name not in self.saved.manifest.tensors:
-            return False
+            return
         # One rank reads them, so that no other node has to fetch that rank's shard.
         regions = {name: whole(shape)} if self.hosts.rank == 0 else {}
         if self.saved is self.checkpoints.resumed:
@@ -172,7 +177,6 @@ class Reference:
             own = self.saved.read(name, regions[name]) if regions else np.zeros(shape, np.float32)
         dataset.reference = self.hosts.sum(own)
         logger.info(f"{dataset.source.key}: using the reference log-probabilities in {self.saved.folder}.")
-        return True
 
     def _take_cached(self, dataset: PreferenceDataset) -> bool:
         own = np.zeros(2 * dataset.pair_count, np.float32)
@@ -183,15 +187,18 @@ class Reference:
         logger.info(f"{dataset.source.key}: using the reference log-probabilities that were cached before.")
         return True
 
-    def _keep(self, dataset: PreferenceDataset, values: np.ndarray) -> None:
-        if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+    def _keep(self, dataset: PreferenceDataset, rows: np.ndarray, values: np.ndarray) -> None:
+        """`values` are NaN but for the pairs of `rows`. Only a whole dataset's are cached."""
+        if bad := dataset.count(rows)[0] - int(np.isfinite(values).all(1).sum()):
             raise MindtrainError(
-                f"{dataset.source.key}: the reference model's log-probabilities are not finite for {len(bad):,} "
+                f"{dataset.source.key}: the reference model's log-probabilities are not finite for {bad:,} "
                 "pair(s). Look at its weights; or, if compute_dtype is float16, use bfloat16."
             )
+        if dataset.reference is not None:
+            values = np.where(np.isnan(values), dataset.reference, values)
         dataset.reference = values
         try:
-            if self.hosts.rank == 0:
+            if self.hosts.rank == 0 and not np.isnan(values).any():
                 row_cache.keep_numbers(self._cache_key(dataset), values)
         except OSError as error:
             logger.warning(f"The reference log-probabilities cannot be cached: {error.strerror or error}.")

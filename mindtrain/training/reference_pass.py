@@ -1,4 +1,4 @@
-"""Running every pair of a dataset forward, on the job's own layout, with whatever weights the card holds."""
+"""Running a dataset's pairs forward, on the job's own layout, with whatever weights the card holds."""
 
 import logging
 import time
@@ -10,6 +10,7 @@ from mindspore import Tensor
 
 from mindtrain import internals
 from mindtrain.data.causal import FILLER
+from mindtrain.data.mixing import HeldOut, Mixture
 from mindtrain.data.pairs import PreferenceDataset
 from mindtrain.data.sampler import Sampler
 from mindtrain.heartbeat import phase
@@ -20,6 +21,7 @@ from mindtrain.training.engine import Engine
 from mindtrain.training.evaluation import Evaluation, InterleavedEvaluation, calls_for, share_of_figures
 from mindtrain.training.feed import Columns, Feed, slots_of
 from mindtrain.training.gradients import PartitionedGradients
+from mindtrain.training.job import TRAIN, Job
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,22 @@ def preference_datasets(datasets: Iterable[Any]) -> list[PreferenceDataset]:
     """Return the datasets of pairs among these, and among the members of their mixtures, each once."""
     found = [each for dataset in datasets for each in getattr(dataset.loader, "datasets", {"": dataset}).values()]
     return list(dict.fromkeys(found))
+
+
+def rows_in_use(job: Job) -> dict[PreferenceDataset, np.ndarray]:
+    """Return the rows of each dataset of pairs that the run reads, which are few in a short run."""
+    used = {each: np.zeros(len(each), bool) for each in preference_datasets(job.datasets.values())}
+    for key, dataset in job.datasets.items():
+        sampler = job.samplers[key]
+        steps = range(sampler.start.step, job.total_steps) if key == TRAIN else range(sampler.steps_per_epoch)
+        if len(steps) >= sampler.steps_per_epoch and not isinstance(dataset, HeldOut):
+            for each in preference_datasets([dataset]):
+                used[each][:] = True
+            continue
+        for draw in (draw for step in steps for draw in sampler.indices(step)):
+            index, row = dataset.find(draw) if isinstance(dataset, Mixture) else (None, draw)
+            used[dataset if index is None else dataset.parts[index].dataset][row] = True
+    return {dataset: np.flatnonzero(marks) for dataset, marks in used.items()}
 
 
 class ReferencePass:

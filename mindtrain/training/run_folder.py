@@ -106,20 +106,25 @@ class RunFolder:
     def begin(self, run: str, step: int, sizes: dict[str, float]) -> None:
         """Prepare the folder for `run` to go on after `step`.
 
-        Metrics of later steps are removed. If the metrics are another run's, they, its recipe and its sizes are
+        Metrics of later steps are removed. If the metrics are another run's, they and its other records are
         renamed with a number.
         """
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if self.metrics.exists() else []
         if lines and self.last_run != run:
             number = next(n for n in itertools.count(1) if not self.metrics.with_suffix(f".{n}.jsonl").exists())
-            for file in filter(Path.exists, (self._recipe_file, self.path / run_files.SIZES, self.metrics)):
+            for file in filter(Path.exists, (self.path / name for name in run_files.RECORDS)):
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
             logger.info(f"An earlier run's metrics are kept as {self.metrics.with_suffix(f'.{number}.jsonl')}.")
             lines = []
+        if step == 0:
+            (self.path / run_files.FIRST_EVALUATION).unlink(missing_ok=True)
         write_atomically(self.metrics, "".join(f"{line}\n" for line in lines if step_of(line) <= step))
         self.name_run(run)
         write_atomically(self._recipe_file, dump_recipe(self.recipe))
-        write_atomically(self.path / run_files.SIZES, as_json(sizes) + "\n")
+        self.write(run_files.SIZES, as_json(sizes))
+
+    def write(self, name: str, line: str) -> None:
+        write_atomically(self.path / name, f"{line}\n")
 
     def name_run(self, run: str) -> None:
         write_atomically(self._run_file, f"{run}\n")

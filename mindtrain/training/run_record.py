@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from mindtrain import registry
-from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress
+from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress, Ranking
 from mindtrain.config.offload import OPTIMIZER_KEYS
 from mindtrain.config.sections import Recipe
 from mindtrain.data.templates.base import taught_with
@@ -74,7 +74,9 @@ def sizes_record(job: Job, state: State) -> dict[str, float]:
     }
 
 
-def progress_record(job: Job, step: int, scalars: dict[str, float], health: Health) -> Progress:
+def progress_record(
+    job: Job, step: int, scalars: dict[str, float], health: Health, ranking: Ranking | None
+) -> Progress:
     _, passes, row = job.samplers[TRAIN].position(step)
     return Progress(
         step=step,
@@ -86,4 +88,5 @@ def progress_record(job: Job, step: int, scalars: dict[str, float], health: Heal
         scalars=scalars,
         pace=job.pace,
         health=health.model_copy(),
+        ranking=ranking.model_copy() if ranking else None,
     )

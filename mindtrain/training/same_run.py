@@ -1,6 +1,6 @@
 """A resumed run must be the run that saved the checkpoint.
 
-The epochs, the learning rate, the batch, the layout and the callbacks may change freely. Anything else that affects the
+The length, the learning rate, the batch, the layout and the callbacks may change freely. Anything else that affects the
 result may change only if `accept_changes` names it.
 """
 
@@ -67,7 +67,7 @@ def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
     if TRAIN in changes and job.total_steps == saved.step:
         raise InputError(
             f"{TRAIN}: nothing is left of it after row {saved.row} of pass {saved.passes + 1}, where {folder} stopped. "
-            "Raise runner_config.epochs."
+            f"Raise runner_config.{'max_steps' if job.recipe.runner_config.max_steps else 'epochs'}."
         )
     return job
 

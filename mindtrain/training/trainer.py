@@ -10,6 +10,7 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,16 +18,19 @@ import numpy as np
 from mindspore import Tensor
 
 from mindtrain import registry
+from mindtrain.checkpoint.outcome import Outcome
 from mindtrain.errors import MindtrainError
 from mindtrain.heartbeat import phase
 from mindtrain.parallel.device import start_device
 from mindtrain.parallel.host_group import HostGroup
 from mindtrain.stop_signals import handling_stop_signals
 from mindtrain.tasks.reference import needs_reference
+from mindtrain.training.best import BestWatch
 from mindtrain.training.callbacks.callback_list import CallbackList
 from mindtrain.training.callbacks.obs_monitor import ObsMonitor
 from mindtrain.training.checkpoint_manager import CheckpointManager
 from mindtrain.training.divergence import DivergenceWatch
+from mindtrain.training.ending import outcome_after_loop, outcome_now, outcome_of_error, raise_unless_complete
 from mindtrain.training.engine import Engine
 from mindtrain.training.eval_callbacks import EvalCallbacks, EvalRun
 from mindtrain.training.evaluation import save_figures
@@ -67,6 +71,9 @@ class Trainer:
         """The number of steps that the weights have been through."""
         self.callbacks = CallbackList(job.recipe)
         self.eval_callbacks = EvalCallbacks(job.recipe)
+        self.best_watch = BestWatch(job.recipe)
+        self.outcome = outcome_now(self, "running")
+        """How the run stands. It is final by the time that callbacks are closed."""
         self.answering: Answering | None = None
         """The runner sets this before `run`, if a metric needs generated answers."""
         self.reference: Reference | None = None
@@ -122,38 +129,53 @@ class Trainer:
         else:
             load()
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run has nothing left to do: it has had its last step, or has stopped improving."""
+        return self.step >= self.job.total_steps or self.best_watch.is_out_of_patience
+
     def train(self) -> None:
-        total, signals = self.job.total_steps, HeldSignals(self.hosts)
-        throughput = Throughput(self.job, on_ascend=self.engine.kernels.chip is not None)
+        signals = HeldSignals(self.hosts)
         if getattr(self.job.task, "disable_dropout", False):
             logger.info("Any dropout, LoRA's included, is off. To keep it, set task.disable_dropout to False.")
+        self.best_watch = self.checkpoints.best_watch(self.job)
+        self._note(outcome_now(self, "running"))
         with handling_stop_signals(signals.note) as renew_signal_handlers, contextlib.ExitStack() as held:
-            for callback in self.callbacks:
-                held.callback(callback.close)
-                callback.on_train_begin(self)
+            try:
+                for callback in self.callbacks:
+                    held.callback(callback.close)
+                    callback.on_train_begin(self)
+                if self.step == 0 and self.recipe.evaluates and self.recipe.eval_on_start:
+                    self._evaluate_first()
+                has_failed = self._run_loop(signals, renew_signal_handlers)
+                with phase("finishing"):
+                    self._finish(has_failed)
+                    raise_unless_complete(self, has_failed, signals)
+            except BaseException as error:
+                self._note(outcome_of_error(self, error))
+                raise
 
-            has_failed = False
-            while self.step < total and not self.watch.is_hopeless:
-                # A rank that keeps others waiting between steps is hung, however busy it is.
-                with phase(self._activity(), computes=self.hosts.ranks == 1):
-                    steps = range(self.step, self._next_pause())
-                    results = self._run_steps(steps, throughput)
-                    self.step = steps.stop
-                    self._evaluate_and_report(results)
+    def _run_loop(self, signals: HeldSignals, renew_signal_handlers: Callable[[], None]) -> bool:
+        """Train until there is a reason to stop. Return whether any rank has failed."""
+        throughput = Throughput(self.job, on_ascend=self.engine.kernels.chip is not None)
+        while not (self.is_complete or self.watch.is_hopeless):
+            # A rank that keeps others waiting between steps is hung, however busy it is.
+            with phase(self._activity(), computes=self.hosts.ranks == 1):
+                steps = range(self.step, self._next_pause())
+                results = self._run_steps(steps, throughput)
+                self.step = steps.stop
+                self._evaluate_and_report(results)
 
-                    # Each rank knows only its own signals, errors and clock, so they share those before deciding.
-                    renew_signal_handlers()
-                    own = bool(signals.received), self.failure.error is not None, self.callbacks.is_save_overdue()
-                    is_asked_to_stop, has_failed, is_save_overdue = self.hosts.sum(np.array(own, float)) > 0
-                    if is_asked_to_stop or has_failed:
-                        break
-                    if is_save_overdue and self.step < total:
-                        with self.failure.holding():
-                            self.callbacks.save_interim(self)
-
-            with phase("finishing"):
-                self._finish(has_failed)
-                self._raise_unless_complete(has_failed, signals)
+                # Each rank knows only its own signals, errors and clock, so they share those before deciding.
+                renew_signal_handlers()
+                own = bool(signals.received), self.failure.error is not None, self.callbacks.is_save_overdue()
+                is_asked_to_stop, has_failed, is_save_overdue = self.hosts.sum(np.array(own, float)) > 0
+                if is_asked_to_stop or has_failed:
+                    return bool(has_failed)
+                if (is_save_overdue or self.best_watch.is_best_at(self.step)) and not self.is_complete:
+                    with self.failure.holding():
+                        self.callbacks.save_interim(self)
+        return False
 
     def _activity(self) -> str:
         is_compiling = self.step == self.checkpoints.first_step and not self.engine.is_compiled_whole
@@ -208,18 +230,34 @@ class Trainer:
             **throughput.figures(tokens, len(rows), seconds),
         }
 
+    def _holding_shared_errors(self) -> contextlib.AbstractContextManager[None]:
+        """After any other kind of error, the other ranks may be waiting inside a collective."""
+        return self.failure.holding(MindtrainError if self.hosts.ranks > 1 else None)
+
+    def _evaluate_first(self) -> None:
+        """Evaluate the starting weights. They are not worth a save, so an error here ends the run at once."""
+        with phase("evaluating the starting weights"):
+            figures = self._all_figures(run := EvalRun(self.job, self.rank, 0))
+            if self.best_watch.ranking:
+                self.best_watch.figure_in(figures)
+            with self.hosts.together():
+                self.checkpoints.record_first_evaluation(figures)
+            for callback in self.callbacks:
+                with self.hosts.together():
+                    callback.on_first_evaluation(self, figures)
+            self.eval_callbacks.end(run, figures, self.hosts)
+
     def _evaluate_and_report(self, results: list[dict[str, Any]]) -> None:
         """Report the steps that have just run, with an evaluation after the last of them if one is due."""
         figures, run = {}, EvalRun(self.job, self.rank, self.step)
-        # After any other kind of error, the other ranks may be waiting inside a collective.
-        shared_errors = MindtrainError if self.hosts.ranks > 1 else None
         if self._evaluates_at(self.step):
-            with self.failure.holding(shared_errors):
+            with self._holding_shared_errors():
                 figures = self._all_figures(run)
+                self.best_watch.see(self.step, figures)
         for metrics in (*results[:-1], results[-1] | figures):
             self._report(metrics)
         if figures:
-            with self.failure.holding(shared_errors):
+            with self._holding_shared_errors():
                 self.eval_callbacks.end(run, figures, self.hosts)
             for callback in self.callbacks:
                 if isinstance(callback, ObsMonitor):
@@ -242,26 +280,17 @@ class Trainer:
         for callback in self.callbacks:
             # The last save may itself find that the weights have diverged, so this is asked anew for each callback.
             if callback in keeping_weights or not (has_failed or self.watch.has_diverged):
+                self._note(outcome_after_loop(self, has_failed))
                 with self.failure.holding():
                     callback.on_train_end(self)
+        if self.outcome.state == "stopped_early":
+            logger.info(f"Stopped early, after step {self.step}: {self.outcome.reason}")
+        if self.is_complete and self.rank == 0:
+            self.best_watch.warn_if_no_gain(self.output_dir)
 
-    def _raise_unless_complete(self, has_failed: bool, signals: HeldSignals) -> None:
-        is_cut_short = self.step < self.job.total_steps
-        if has_failed or self.watch.has_diverged or is_cut_short:
-            self.failure.raise_on_every_rank()
-        if self.failure.error:
-            raise self.failure.error
-        if self.watch.has_diverged:
-            raise MindtrainError(
-                f"The run has diverged by step {self.step}: {self.watch.cause}. "
-                f"{self.checkpoints.last_good()} "
-                "Lower the learning rate, or look at the data and the loss scale."
-            )
-        if is_cut_short:
-            raise MindtrainError(
-                f"Stopped by {signals.first_name()}, and saved after step {self.step}. "
-                "Go on with --resume_training True."
-            )
+    def _note(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.checkpoints.record_outcome(outcome)
 
     def _only_evaluate(self) -> None:
         figures = self._all_figures(run := EvalRun(self.job, self.rank, self.step))

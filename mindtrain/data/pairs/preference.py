@@ -53,7 +53,7 @@ class PreferenceDataset:
         packs = self.loader.packs
         self.shape = RowShape(length, min(length, ASSUMED_DOCUMENTS)) if packs else RowShape(length, sequences=2)
         self.reference: np.ndarray | None = None
-        """float32 [pairs, 2]: the answers' log-probabilities under the reference model, once they are known."""
+        """float32 [pairs, 2]: the answers' log-probabilities under the reference model, or NaN where not known."""
 
     def load(self) -> None:
         source, summary, length = self.source, self.source.summary, self.shape.seq_length
@@ -105,6 +105,10 @@ class PreferenceDataset:
     def pairs_of(self, row: int) -> slice:
         """Return which of all the pairs a row holds."""
         return slice(int(self._first_pairs[row]), int(self._first_pairs[row + 1]))
+
+    def without_reference(self, rows: np.ndarray) -> np.ndarray:
+        """Return those of `rows` whose reference log-probabilities are not known. A row's become known together."""
+        return rows if self.reference is None else rows[np.isnan(self.reference[self._first_pairs[rows], 0])]
 
     def fingerprint(self) -> str:
         return digest_of_values(self.contents, self.loader.shuffle)

@@ -84,7 +84,7 @@ class CheckpointSeries(Callback):
             self.save(trainer)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        is_finished = trainer.step >= trainer.job.total_steps
+        is_finished = trainer.is_complete
         self.save(trainer, is_interim=not (self.quotas or is_finished))
         self._complete_pending(trainer, block=True)
         self._is_finished = is_finished
@@ -106,16 +106,17 @@ class CheckpointSeries(Callback):
                     store.remove(folder)
 
     def save(self, trainer: "Trainer", is_interim: bool = False) -> None:
-        """Save the present step, unless that has been done. An interim checkpoint lasts until a newer one."""
+        """Save the present step, unless that has been done. An interim one goes when a newer or better comes."""
         if self.saved_step == trainer.step:
             return
         self._complete_pending(trainer, block=True)
         job, self.saved_step, self.saved_at = trainer.job, trainer.step, time.monotonic()
+        scalars = trainer.state.scalar_values()
         header = Manifest(
             run=trainer.checkpoints.run_id,
             saved_at=time.time(),
             is_interim=is_interim,
-            progress=progress_record(job, trainer.step, trainer.state.scalar_values(), trainer.watch.health),
+            progress=progress_record(job, trainer.step, scalars, trainer.watch.health, trainer.best_watch.ranking),
             model=model_record(job, self.tokenizer),
             optimizer=optimizer_record(job.recipe),
             base=trainer.checkpoints.base,
