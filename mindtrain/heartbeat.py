@@ -7,6 +7,8 @@ import contextlib
 import functools
 import logging
 import os
+import selectors
+import socket
 import subprocess
 import sys
 import threading
@@ -17,7 +19,9 @@ from typing import Any, TextIO
 from mindtrain import heartbeat_clock
 from mindtrain.progress import Activity, Publisher
 
-_clock: subprocess.Popen[bytes] | None = None
+_LONGEST_REPLY_SECONDS = 10
+
+_clock: socket.socket | None = None
 _activity = Activity()
 _thread_of_phase = threading.main_thread()
 _publisher = functools.cache(Publisher)
@@ -32,9 +36,9 @@ def interval() -> float:
 
 
 def _tell_clock(line: str) -> None:
-    if _clock and _clock.stdin:
+    if _clock:
         with contextlib.suppress(OSError, ValueError):
-            _clock.stdin.write(line.replace("\n", " ").encode(errors="replace") + b"\n")
+            _clock.sendall(line.replace("\n", " ").encode(errors="replace") + b"\n")
 
 
 def _change(**fields: Any) -> None:
@@ -61,7 +65,7 @@ def note_output() -> None:
 
 
 class NotedStream:
-    """Wraps a stream so that text printed to it counts as output, and no heartbeat line interrupts that text."""
+    """Wraps a stream so that text printed to it counts as output."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -88,7 +92,10 @@ def beating(speaker: str, patience: float = 1.0) -> Iterator[None]:
         return
     command = [sys.executable, "-I", "-S", heartbeat_clock.__file__, speaker, str(patience * interval())]
     # The child has its own process session, so Ctrl+C does not reach it. It exits when its parent does.
-    _clock = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        child = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+    _clock = ours
     logger, handler = logging.getLogger("mindtrain"), _NotingOutput()
     logger.addHandler(handler)
     try:
@@ -96,9 +103,25 @@ def beating(speaker: str, patience: float = 1.0) -> Iterator[None]:
             yield
     finally:
         logger.removeHandler(handler)
-        clock, _clock = _clock, None
-        clock.kill()
-        clock.communicate()
+        _clock = None
+        child.kill()
+        child.wait()
+        ours.close()
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Print no heartbeat line during this block, however long it takes. A launcher still hears of progress."""
+    _tell_clock(heartbeat_clock.HOLD)
+    if _clock:
+        with contextlib.suppress(OSError), selectors.DefaultSelector() as replies:
+            replies.register(_clock, selectors.EVENT_READ)
+            if replies.select(_LONGEST_REPLY_SECONDS):
+                _clock.recv(1)
+    try:
+        yield
+    finally:
+        _tell_clock(heartbeat_clock.RELEASE)
 
 
 @contextlib.contextmanager

@@ -28,10 +28,17 @@ class Answer:
         return [*self.prompt, *self.tokens]
 
 
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (place for place, (one, other) in enumerate(zip(first, second)) if one != other)
+    return next(differing, min(len(first), len(second)))
+
+
 class Decoder:
     def __init__(self, predictor: Predictor, hosts: HostGroup) -> None:
         self.predictor, self.hosts, self.job = predictor, hosts, predictor.job
         self.length, self.batch = self.job.rows.seq_length, self.job.layout.global_batch
+        self._cached: list[Sequence[int]] = []
+        """For each row, the tokens whose keys and values are in the cache."""
 
     def _filled(self, texts: Sequence[Sequence[int]]) -> list[Sequence[int]]:
         return [*texts, *[[0]] * (self.batch - len(texts))]
@@ -43,28 +50,45 @@ class Decoder:
             values[self.predictor.own_rows] = own()
         return self.hosts.sum(values)
 
-    def read(self, texts: Sequence[Sequence[int]], images: ImageColumns | None = None) -> np.ndarray:
-        """Pass whole texts through the model, and return the next-token logits or score of this rank's rows."""
+    def read(self, texts: Sequence[Sequence[int]], images: ImageColumns | None = None, cached: int = 0) -> np.ndarray:
+        """Pass whole texts through the model, and return the next-token logits or score of this rank's rows.
+
+        The cache already holds the first `cached` tokens of each.
+        """
         predictor, texts = self.predictor, self._filled(texts)
-        width = predictor.widths[PREFILL]
+        width, self._cached = predictor.widths[PREFILL], []
+        # Prefill writes whole chunks, so one that started between two could overrun the cache.
+        first = min(cached, min(map(len, texts)) - 1) // width * width
         results = [
             predictor(PREFILL, with_images(Prompts.of(texts, np.array([start]), width, self.length), images, True))
-            for start in range(0, max(map(len, texts)), width)
+            for start in range(first, max(map(len, texts)), width)
         ]
+        self._cached = texts
         if not predictor.has_results:
             return results[0]
-        return np.stack([results[(len(text) - 1) // width][row] for row, text in enumerate(texts[predictor.own_rows])])
+        own = enumerate(texts[predictor.own_rows])
+        return np.stack([results[(len(text) - 1 - first) // width][row] for row, text in own])
 
     def scores(self, texts: Sequence[Sequence[int]]) -> list[float]:
         results = self.read(texts)
         return self._shared(lambda: results[:, 0])[: len(texts)].tolist()
 
     def extend(
-        self, answers: list[Answer], end_tokens: Collection[int], images: ImageColumns | None = None
+        self,
+        answers: list[Answer],
+        end_tokens: Collection[int],
+        images: ImageColumns | None = None,
+        max_new_tokens: int | None = None,
+        reuses_cache: bool = False,
     ) -> Iterator[None]:
-        """Add a token to each unfinished answer, and yield, until all have finished."""
-        most = self.job.choice.config.max_new_tokens or self.length
-        logits = self.read([answer.prompt for answer in answers], images)
+        """Add a token to each unfinished answer, and yield, until all have finished.
+
+        With `reuses_cache`, what the prompts share with the texts of the last call is not read again.
+        """
+        most = max_new_tokens or self.job.choice.config.max_new_tokens or self.length
+        prompts = [answer.prompt for answer in answers]
+        cached = min(map(_shared_length, prompts, self._cached), default=0) if reuses_cache else 0
+        logits = self.read(prompts, images, cached)
         while True:
             for answer, token in zip(answers, self._choose(answers, logits)):
                 if answer.finish_reason is None:
@@ -80,6 +104,7 @@ class Decoder:
             else:
                 newest = np.array([len(text) - 1 for text in texts])
                 logits = self.predictor(DECODE, with_images(Prompts.of(texts, newest, 1, self.length), images, False))
+                self._cached = texts
 
     def _choose(self, answers: list[Answer], logits: np.ndarray) -> list[int]:
         def own_tokens() -> np.ndarray:

@@ -9,11 +9,11 @@ from typing import Any
 from mindtrain.checkpoint.manifest import write_atomically
 from mindtrain.errors import InputError
 from mindtrain.generation.decoding import Answer, Decoder
+from mindtrain.generation.loading import load_decoder
 from mindtrain.generation.predictor import Predictor
 from mindtrain.generation.questions import Questions, final_answer
 from mindtrain.generation.streaming import text_of
 from mindtrain.heartbeat import phase
-from mindtrain.parallel.device import start_device
 from mindtrain.parallel.host_group import HostGroup
 from mindtrain.parallel.slices import as_index
 from mindtrain.training.eval_callbacks import EvalCallbacks, EvalRun
@@ -97,15 +97,10 @@ def evaluate_answers(evaluation: AnswerEvaluation) -> None:
     job = evaluation.job
     callbacks = EvalCallbacks(job.recipe)
     make_output_dir(job.recipe)
-    with phase("starting the device"):
-        rank, chip = start_device(job.recipe, job.layout)
-    hosts, run = HostGroup(rank, job.layout.ranks), EvalRun(job, rank, 0)
-    logger.info(f"Compiling for {chip or 'the CPU'}: {job.layout}. Weights: {job.weights.description}.")
-    with phase("compiling"):
-        state = evaluation.compile(hosts, chip)
-    with phase("loading the weights"):
-        hosts.patiently(lambda: state.load_weights(job.weights))
+    evaluation.decoder = decoder = load_decoder(job)
+    evaluation.hosts = hosts = decoder.hosts
+    run = EvalRun(job, hosts.rank, 0)
     callbacks.begin(run, hosts)
     figures = evaluation.run(run.answers_file)
-    save_figures(run, figures, on_ascend=chip is not None)
+    save_figures(run, figures, on_ascend=decoder.predictor.kernels.chip is not None)
     callbacks.end(run, figures, hosts)

@@ -1,5 +1,6 @@
 """From a recipe to `predictions.jsonl`, in one worker process."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -12,13 +13,12 @@ from typing import Any
 
 from mindtrain.config.sections import Recipe
 from mindtrain.generation.decoding import Answer, Decoder
-from mindtrain.generation.predictor import Predictor
+from mindtrain.generation.loading import load_decoder
 from mindtrain.generation.prompts import Prompt
 from mindtrain.generation.request import Request, read_request
 from mindtrain.generation.streaming import Stream, text_of
-from mindtrain.heartbeat import phase
-from mindtrain.parallel.device import joined_hosts, start_device
-from mindtrain.parallel.host_group import HostGroup
+from mindtrain.heartbeat import silenced
+from mindtrain.parallel.device import joined_hosts
 from mindtrain.terminal import printable
 from mindtrain.training.job import Job
 from mindtrain.training.run_folder import make_output_dir
@@ -31,15 +31,8 @@ def predict(job: Job) -> list[dict[str, Any]]:
     request = joined_hosts().patiently(functools.partial(read_request, job))
     job = request.job
     make_output_dir(job.recipe)
-    rank, chip = start_device(job.recipe, job.layout)
-    hosts, predictor = HostGroup(rank, job.layout.ranks), Predictor(job, rank, job.kernels(chip))
-    logger.info(f"Compiling for {chip or 'the CPU'}: {job.layout}. Weights: {job.weights.description}.")
-    with phase("compiling"):
-        state = predictor.compile()
-    with phase("loading the weights"):
-        hosts.patiently(lambda: state.load_weights(job.weights))
-    decoder, results = Decoder(predictor, hosts), []
-    path = _new_file(job.recipe) if rank == 0 else None
+    decoder, results = load_decoder(job), []
+    path = _new_file(job.recipe) if decoder.hosts.rank == 0 else None
     for first in range(0, len(request.prompts), decoder.batch):
         prompts = request.prompts[first : first + decoder.batch]
         batch = list(_score(decoder, prompts) if job.task.scores_texts else _answer(decoder, request, prompts, first))
@@ -75,9 +68,13 @@ def _score(decoder: Decoder, prompts: list[Prompt]) -> Iterator[dict[str, Any]]:
 def _answer(decoder: Decoder, request: Request, prompts: list[Prompt], first: int) -> Iterator[dict[str, Any]]:
     answers = [Answer(number, prompt.input_ids) for number, prompt in enumerate(prompts, first)]
     stream = Stream(prompts, answers, request.tokenizer, sys.stdout)
-    for _ in decoder.extend(answers, request.end_tokens, request.image_columns(prompts)):
-        if decoder.predictor.rank == 0:
-            stream.update()
+    steps = decoder.extend(answers, request.end_tokens, request.image_columns(prompts))
+    # Nothing is shown until the prompts have been read, so the heartbeat may speak for that long.
+    first_step = next(steps)
+    with silenced() if decoder.hosts.rank == 0 else contextlib.nullcontext():
+        for _ in itertools.chain([first_step], steps):
+            if decoder.hosts.rank == 0:
+                stream.update()
     for prompt, answer in zip(prompts, answers):
         text = text_of(answer, request.tokenizer)
         yield prompt.shown | {"answer": text, "token_ids": answer.tokens, "finish_reason": answer.finish_reason}

@@ -88,6 +88,11 @@ class Predictor:
         splits = compiled_splits(self.graphs[0]) if layout.partitioned else None
         return State(held_weights(self._weights, splits, self.rank), {}, {})
 
+    def warm_up(self) -> None:
+        """Call each graph once. A CPU compiles a graph only then, and a card loads its kernels."""
+        for number in range(len(self.graphs)):
+            self(number, self.blank(number))
+
     def _passed(self, columns: Sequence[np.ndarray]) -> list[Tensor]:
         return [Tensor(column[self.own_rows]) for column in columns]
 

@@ -31,6 +31,10 @@ class Prompt:
     """The fields of the prompt that are copied to the output, beside the answer."""
     input_ids: list[int]
 
+    @property
+    def question(self) -> str:
+        return self.shown.get("prompt") or self.shown["messages"][-1]["content"]
+
 
 def _is_file(entry: str) -> bool:
     try:

@@ -18,27 +18,42 @@ def decoded(tokens: list[int], tokenizer: Any, keeps_special: bool = False) -> s
     return tokenizer.decode(known, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
 
 
+class GrowingText:
+    """An answer's text, in pieces that later tokens will not change. If it starts with `opening`, that is left out."""
+
+    def __init__(self, answer: Answer, tokenizer: Any, opening: str = "") -> None:
+        self.answer, self.tokenizer, self.opening = answer, tokenizer, opening
+        self.shown = ""
+
+    def more(self) -> str:
+        text = text_of(self.answer, self.tokenizer)
+        if not self.answer.finish_reason:
+            text = text.rstrip("\ufffd")  # The last bytes of this character are still to come.
+        if self.opening:
+            text = text.lstrip(" ")
+            is_undecided = self.opening.startswith(text) and not self.answer.finish_reason
+            text = "" if is_undecided else text.removeprefix(self.opening.strip()).removeprefix(" ")
+        piece = text[len(self.shown) :]
+        self.shown = max(text, self.shown, key=len)
+        return piece
+
+
 class Stream:
     def __init__(self, prompts: list[Prompt], answers: list[Answer], tokenizer: Any, output: TextIO) -> None:
-        self.waiting, self.tokenizer, self.output = list(zip(prompts, answers)), tokenizer, output
-        self.shown: str | None = None
+        self.waiting = [(prompt, GrowingText(answer, tokenizer)) for prompt, answer in zip(prompts, answers)]
+        self.output, self._has_begun = output, False
 
     def update(self) -> None:
         while self.waiting:
-            prompt, answer = self.waiting[0]
-            if self.shown is None:
-                asked = prompt.shown.get("prompt") or prompt.shown["messages"][-1]["content"]
-                self._write(f"> {asked}\n")
-                self.shown = ""
-            text = text_of(answer, self.tokenizer)
-            if not answer.finish_reason:
-                text = text.rstrip("\ufffd")  # The last bytes of this character are still to come.
-            self._write(text[len(self.shown) :])
-            self.shown = max(text, self.shown, key=len)
-            if not answer.finish_reason:
+            prompt, text = self.waiting[0]
+            if not self._has_begun:
+                self._write(f"> {prompt.question}\n")
+                self._has_begun = True
+            self._write(text.more())
+            if not text.answer.finish_reason:
                 return
             self._write("\n\n")
-            self.waiting, self.shown = self.waiting[1:], None
+            self.waiting, self._has_begun = self.waiting[1:], False
 
     def _write(self, text: str) -> None:
         self.output.write(printable(text))

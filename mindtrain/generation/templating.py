@@ -61,6 +61,10 @@ class PromptEncoder:
         needs_turns = self.template == "none" and not is_bare
         yield shown, self._ids("chat" if needs_turns else self.template, [conversation], form, unused, True)[0]
 
+    def to_answer(self, conversation: Conversation) -> list[int]:
+        """Return the prompt for the assistant's next turn."""
+        return self._ids(self.template, [conversation], FORMS_OF_MESSAGES[0], [], True)[0]
+
     def to_score(self, record: Record, folder: Path) -> Encoded:
         """A pair gives two scores, and a bare text is scored as it stands."""
         sides: tuple[Conversation, ...]
