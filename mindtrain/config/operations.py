@@ -1,12 +1,17 @@
-"""The top-level keys for profiling, TensorBoard and OBS. None of them changes what a run computes."""
+"""The top-level keys for the console, profiling, trackers and OBS. None of them changes what a run computes."""
 
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from mindtrain.config.schema import Count, Index, Integer, Positive, Section
 from mindtrain.config.spellings import TOP_LEVEL_SPELLINGS
+
+_PROJECT_NAMES = {
+    "wandb": (r"[^/\\#?%:]{0,128}", "at most 128 characters, and none of / \\ # ? % :"),
+    "swanlab": (r"[0-9A-Za-z_.+-]{0,100}", "at most 100 characters, of ASCII letters, digits and _ . + -"),
+}
 
 
 def is_address(text: object) -> bool:
@@ -35,8 +40,34 @@ class TensorBoard(Section):
     """Includes the experts' load."""
 
 
+class Tracker(Section):
+    project: str = ""
+    """The project that the run is listed in. Unset, it is the one in the client's own variable, or `mindtrain`."""
+    name: str = ""
+    """The run's name. Unset, it is the one in the client's own variable, or that of the output folder."""
+    team: str = ""
+    """The team that owns the project: W&B's entity, or SwanLab's workspace. Unset, it is the account's own."""
+    group: str = ""
+    """A name that related runs share."""
+    tags: list[str] = []
+    """Labels for the run."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` only writes files, for the client's `sync` command. Unset, the client's own settings decide."""
+    time_out: Positive = 60
+    """For how many seconds a run that has ended waits for the tracker to send the rest."""
+
+    spellings: ClassVar[dict[str, str]] = {"entity": "team", "workspace": "team"}
+
+
+def _switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 class OperationKeys(Section):
     spellings: ClassVar[dict[str, str]] = TOP_LEVEL_SPELLINGS
+
+    progress_bar: bool = True
+    """On a terminal, shows a progress bar and writes the log to `run.log`. False prints the log there too."""
 
     profile: bool = False
     """Records some steps with MindSpore's profiler."""
@@ -71,6 +102,10 @@ class OperationKeys(Section):
     """What is written for TensorBoard. `tensorboard: False` writes nothing."""
     tensorboard_dir: str = ""
     """Stands in for `tensorboard.tensorboard_dir` when that is not set."""
+    wandb: Annotated[Tracker | None, BeforeValidator(_switch)] = None
+    """Sends the metrics to Weights & Biases. `wandb: True` takes the defaults."""
+    swanlab: Annotated[Tracker | None, BeforeValidator(_switch)] = None
+    """Sends the metrics to SwanLab. `swanlab: True` takes the defaults."""
     peak_tflops: Positive | None = None
     """One device's peak rate in TFLOP/s, for reporting utilisation. Unset, it is the chip's, or is timed on a CPU."""
 
@@ -88,6 +123,14 @@ class OperationKeys(Section):
     @property
     def tensorboard_folder(self) -> str:
         return self.tensorboard.tensorboard_dir or self.tensorboard_dir
+
+    @field_validator("wandb", "swanlab")
+    @classmethod
+    def _project_name(cls, tracker: Tracker | None, key: ValidationInfo) -> Tracker | None:
+        pattern, rule = _PROJECT_NAMES[str(key.field_name)]
+        if tracker and not re.fullmatch(pattern, tracker.project):
+            raise ValueError(f"its project should have {rule}")
+        return tracker
 
     @field_validator("data_url", "train_url")
     @classmethod

@@ -28,7 +28,10 @@ logger = logging.getLogger(__name__)
 
 FOLDER = "compile_cache"
 _COMPLETE = "complete"
-_NOT_IN_THE_GRAPH = {"output_dir", "load_checkpoint", "resume_training", "accept_changes", "callbacks", "predict_data"}
+_NOT_IN_THE_GRAPH = {
+    *("output_dir", "load_checkpoint", "resume_training", "accept_changes", "callbacks", "predict_data"),
+    *("progress_bar", "wandb", "swanlab"),
+}
 _COMPILER_VARIABLES = ("MS_DEV_", "MS_SIMULATION_", "MS_JIT_", "ASCEND_HOME_PATH")
 _KINDS_IN_THE_GRAPH = ("model", "task", "optimizer", "wrapper")
 _is_first_job = True

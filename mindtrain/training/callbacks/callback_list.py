@@ -11,6 +11,8 @@ from mindtrain.training.callbacks.checkpoint_series import CheckpointSeries, wit
 from mindtrain.training.callbacks.loss_monitor import MFLossMonitor
 from mindtrain.training.callbacks.obs_monitor import ObsMonitor
 from mindtrain.training.callbacks.tensorboard import TensorBoardWriter
+from mindtrain.training.callbacks.tracker_log import TrackerLog
+from mindtrain.training.trackers import trackers_of
 
 if TYPE_CHECKING:
     from mindtrain.training.trainer import Trainer
@@ -27,6 +29,7 @@ class CallbackList(list[Callback]):
         callbacks = with_series(callbacks)
         if recipe.tensorboard.enabled:
             callbacks.append(TensorBoardWriter())
+        callbacks += [TrackerLog(client, settings) for client, settings in trackers_of(recipe).items()]
         if upload_address(recipe) and not any(isinstance(callback, ObsMonitor) for callback in callbacks):
             callbacks.append(ObsMonitor())
         # Uploading comes last, so that it finds what the others have written.

@@ -32,7 +32,7 @@ class TensorBoardWriter(Callback):
             # purge_step hides what an earlier attempt logged after the checkpoint that this one resumed from.
             self.writer = SummaryWriter(
                 str(folder.absolute()),
-                purge_step=trainer.step + 1,
+                purge_step=trainer.step + 1 if trainer.step else 0,
                 max_queue=settings.tensorboard_queue_size,
                 flush_secs=10,
             )
@@ -44,6 +44,9 @@ class TensorBoardWriter(Callback):
             ("expert_load",): settings.log_expert_load_to_tensorboard,
         }
         self.left_out = tuple(name for names, is_logged in optional.items() if not is_logged for name in names)
+
+    def on_first_evaluation(self, trainer: "Trainer", figures: dict[str, float]) -> None:
+        self.on_step_end(trainer, {"step": 0, **figures})
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
         if self.writer is None:
