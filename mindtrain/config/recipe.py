@@ -162,13 +162,13 @@ def _missing_sections(recipe: Recipe) -> list[str]:
 
 def dump_recipe(recipe: Recipe) -> str:
     """Return the recipe as YAML that loads again, with defaults filled in and credentials left out."""
-    values = _without_secrets(recipe.model_dump(mode="json", by_alias=True, exclude_none=True))
+    values = without_secrets(recipe.model_dump(mode="json", by_alias=True, exclude_none=True))
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items() if not _SECRET_KEY.fullmatch(key)}
+        return {key: without_secrets(item) for key, item in value.items() if not _SECRET_KEY.fullmatch(key)}
     if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
+        return [without_secrets(item) for item in value]
     return without_url_secrets(value) if isinstance(value, str) else value

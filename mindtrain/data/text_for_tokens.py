@@ -23,16 +23,20 @@ from mindtrain.splits import files_for
 
 logger = logging.getLogger(__name__)
 
-_TOKENS, _INSTRUCTIONS, _RUNNING_TEXT = "tokenised records", "instructions or conversations", "running text"
+TOKENS, INSTRUCTIONS, RUNNING_TEXT = "tokenised records", "instructions or conversations", "running text"
+PAIRS = "pairs of answers"
+_OF_INSTRUCTIONS = {"type": "HFDataLoader", "path": "json", "handler": [{"type": "AlpacaInstructDataHandler"}]}
 _LOADERS: dict[str, dict[str, Any]] = {
-    _TOKENS: {"type": "HFDataLoader", "path": "json"},
-    _INSTRUCTIONS: {"type": "HFDataLoader", "path": "json", "handler": [{"type": "AlpacaInstructDataHandler"}]},
-    _RUNNING_TEXT: {"type": "TextCorpusDataLoader"},
+    TOKENS: {"type": "HFDataLoader", "path": "json"},
+    PAIRS: _OF_INSTRUCTIONS,
+    INSTRUCTIONS: _OF_INSTRUCTIONS,
+    RUNNING_TEXT: {"type": "TextCorpusDataLoader"},
 }
 _FIELDS = {
-    _TOKENS: ("input_ids",),
-    _INSTRUCTIONS: (*fields.MESSAGES, *fields.QUESTION, *fields.ANSWER, *fields.CHOSEN),
-    _RUNNING_TEXT: ("text",),
+    TOKENS: ("input_ids",),
+    PAIRS: fields.REJECTED,
+    INSTRUCTIONS: (*fields.MESSAGES, *fields.QUESTION, *fields.ANSWER, *fields.CHOSEN),
+    RUNNING_TEXT: ("text",),
 }
 """In this order, because instructions often come with a `text` that repeats them."""
 
@@ -43,16 +47,16 @@ def with_loader_for_text(source: DataSource) -> DataSource:
     if named.type not in (MindDataset.__name__, BlendedMegatronDatasetDataLoader.__name__):
         return source
     key, name = f"{place}.dataset_dir", named.options.get("dataset_dir")
-    if not (name and isinstance(name, str) and (files := _text_files(Path(name).expanduser(), key))):
+    if not (name and isinstance(name, str) and (files := text_files(Path(name).expanduser(), key))):
         return source
     loader = registry.build("loader", named, place, source=source)
     reading = getattr(loader, "text_keys", {})
-    content = _content_of(files[0], FileOptions(f"{place}.", **reading), key)
+    content = content_of(files[0], FileOptions(f"{place}.", **reading), key)
     keys = _LOADERS[content] | reading | {"shuffle": loader.shuffle, "num_samples": loader.num_samples}
     changes: dict[str, Any] = {}
     if isinstance(loader, BlendedMegatronDatasetDataLoader):
-        if content != _RUNNING_TEXT or loader.part != (0, 1):
-            fault = f"holds {content}" if content != _RUNNING_TEXT else "is text, which config.split cannot divide"
+        if content != RUNNING_TEXT or loader.part != (0, 1):
+            fault = f"holds {content}" if content != RUNNING_TEXT else "is text, which config.split cannot divide"
             raise InputError(
                 f"{key}: {files[0]} {fault}, but {named.type} reads Megatron's .bin and .idx files. "
                 f"Make {place} a {_LOADERS[content]['type']}, or start from a recipe that has one."
@@ -60,7 +64,7 @@ def with_loader_for_text(source: DataSource) -> DataSource:
         # Megatron's loader always draws its rows in a random order, and `sizes` says how many.
         keys |= {"seq_length": loader.seq_length, "shuffle": True, "num_samples": loader.num_samples or loader.size}
         changes = {switch: True for switch in ("eod_reset", "eod_mask_loss") if getattr(loader, switch)}
-    wording = ", in the alpaca template with one sample a row" * (content == _INSTRUCTIONS)
+    wording = ", in the alpaca template with one sample a row" * (content in (INSTRUCTIONS, PAIRS))
     logger.warning(
         f"{key}: {name} holds {content}, so {keys['type']} reads it in place of {named.type}{wording}. "
         f"For other settings, write that loader as {place}."
@@ -69,7 +73,7 @@ def with_loader_for_text(source: DataSource) -> DataSource:
     return replace(source, section=source.section.model_copy(update=changes))
 
 
-def _text_files(path: Path, key: str) -> list[Path]:
+def text_files(path: Path, key: str) -> list[Path]:
     if not path.is_dir():
         return [path] if path.is_file() and format_of(path) and not is_mindrecord(path) else []
     if any(file.suffix == ".idx" or is_mindrecord(file) for file in path.rglob("*")):
@@ -77,9 +81,9 @@ def _text_files(path: Path, key: str) -> list[Path]:
     return files_for(key, path, data_files_in(path, key))
 
 
-def _content_of(file: Path, options: FileOptions, key: str) -> str:
+def content_of(file: Path, options: FileOptions, key: str) -> str:
     if format_of(file) == "text":
-        return _RUNNING_TEXT
+        return RUNNING_TEXT
     _, first = next(iter(numbered_records(file, options)), (0, {}))
     present = {folded(name) for name in first}
     if content := next((content for content, names in _FIELDS.items() if present & set(names)), None):

@@ -27,8 +27,12 @@ from mindtrain.parallel.slices import CompiledSplit
 logger = logging.getLogger(__name__)
 
 
+def ascend_count() -> int:
+    return ms.device_context.ascend.device_count() if ms.device_context.ascend.is_available() else 0
+
+
 def has_ascend() -> bool:
-    return ms.device_context.ascend.is_available() and ms.device_context.ascend.device_count() > 0
+    return ascend_count() > 0
 
 
 def ascend_name() -> str:

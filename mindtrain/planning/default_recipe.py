@@ -15,9 +15,10 @@ from mindtrain.config.recipe import recipe_from, with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.config.spellings import translated_override
 from mindtrain.errors import InputError
-from mindtrain.models.selection import choose_model
+from mindtrain.models.base import ModelConfig
+from mindtrain.models.selection import ModelChoice, choose_model
 
-_USUAL_LENGTH = 4096
+USUAL_LENGTH = 4096
 _ROWS_A_DEVICE = 4
 _LEAST_GLOBAL_BATCH = 32
 _HANDLERS = [{"type": "AlpacaInstructDataHandler", "template": "auto"}, {"type": "PackingHandler"}]
@@ -31,7 +32,7 @@ def default_global_batch(devices: int) -> int:
 def default_recipe(model: str, devices: int, overrides: Mapping[str, Any]) -> Recipe:
     """Return a data-parallel recipe for a folder or hub name. Any key of `pet_config` brings LoRA's settings."""
     values = read_recipe(SHIPPED / "base" / "instruction_tuning.yaml")
-    if any(_asks_for_lora(key, value) for key, value in overrides.items()):
+    if any(asks_for_lora(key, value) for key, value in overrides.items()):
         lora = read_recipe(SHIPPED / "base" / "lora.yaml")
         if any("adapter_dir" in f"{key} {value}" for key, value in overrides.items()):
             del lora[adapters.KEY]  # That folder says what the adapter is.
@@ -49,6 +50,13 @@ def default_recipe(model: str, devices: int, overrides: Mapping[str, Any]) -> Re
 
 def with_default_length(recipe: Recipe) -> Recipe:
     """Give a default recipe that has no length the usual one, or all of the model's positions if those are fewer."""
+    positions = most_positions(text_model(recipe).config)
+    if recipe.seq_length or recipe.model.settings.get("seq_length"):
+        return recipe
+    return with_overrides(recipe, {"seq_length": min(USUAL_LENGTH, positions or USUAL_LENGTH)})
+
+
+def text_model(recipe: Recipe) -> ModelChoice:
     if recipe.register_path:
         registry.import_user_code(recipe.register_path)
     choice = choose_model(recipe)
@@ -57,11 +65,13 @@ def with_default_length(recipe: Recipe) -> Recipe:
             f"{recipe.pretrained_model_dir} takes images, and only text models have a default recipe. "
             "Start from a recipe, such as --config mllama/finetune_11b, with --pretrained_model_dir."
         )
-    if recipe.seq_length or recipe.model.settings.get("seq_length"):
-        return recipe
-    limits = (_USUAL_LENGTH, choice.config.position_limit, *choice.config.length_limits().values())
-    return with_overrides(recipe, {"seq_length": min(limit for limit in limits if limit)})
+    return choice
 
 
-def _asks_for_lora(key: str, value: Any) -> bool:
+def most_positions(config: ModelConfig) -> int | None:
+    """Return the longest row that the model has positions for, and is computed exactly on, if there is a limit."""
+    return min(filter(None, (config.position_limit, *config.length_limits().values())), default=None)
+
+
+def asks_for_lora(key: str, value: Any) -> bool:
     return translated_override(key).partition(".")[0] == adapters.KEY and value is not None

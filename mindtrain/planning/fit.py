@@ -102,7 +102,7 @@ def refuse_what_cannot_fit(job: Job, chip: str, local_workers: int, knows_rows: 
 
 def meta_job(recipe: Recipe, devices: int | None, chip: str) -> Job:
     """Prepare a job with no weights and no data. Whatever it has to say is said when it is prepared in full."""
-    with _silence():
+    with silence():
         if recipe.context.device_target == CPU and (refusal := _absurdity(recipe, devices)):
             raise refusal
         return prepare_job(recipe, devices, chip, reads_inputs=False)
@@ -128,7 +128,7 @@ def states_its_rows(job: Job) -> bool:
 
 
 @contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

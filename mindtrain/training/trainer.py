@@ -155,7 +155,7 @@ class Trainer:
                 self._note(outcome_of_error(self, error))
                 raise
 
-    def _run_loop(self, signals: HeldSignals, renew_signal_handlers: Callable[[], None]) -> bool:
+    def _run_loop(self, signals: HeldSignals, renew_signal_handlers: Callable[[], object]) -> bool:
         """Train until there is a reason to stop. Return whether any rank has failed."""
         throughput = Throughput(self.job, on_ascend=self.engine.kernels.chip is not None)
         while not (self.is_complete or self.watch.is_hopeless):
