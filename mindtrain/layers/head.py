@@ -77,6 +77,18 @@ class LanguageModelHead(Head):
         return ops.cast(narrow(logits, 1, 0, self.vocab_size), ms.float32)
 
     def per_token(self, weights: Weights, x: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        picked, normaliser, held = self.summarised(weights, x, batch)
+        return self.where_held(picked - normaliser, held, batch)
+
+    def per_token_with_normalisers(
+        self, weights: Weights, x: Tensor, batch: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Also return each token's log-sum-exp of logits. One rank gives it, so its square is a partial sum too."""
+        picked, normaliser, held = self.summarised(weights, x, batch)
+        return self.where_held(picked - normaliser, held, batch), self.where_held(normaliser, held, batch)
+
+    def summarised(self, weights: Weights, x: Tensor, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the label's logit, the log-sum-exp of all logits, and whether this rank holds the label's word."""
         logits = self.projection(self.tokens.gather(x), weights)
         labels = self.context.own_part(batch["labels"].reshape(-1, 1))
         columns, held = own_rows(labels, logits.shape[1], self.tensor.index)
@@ -84,9 +96,11 @@ class LanguageModelHead(Head):
         of_all_ranks = self.tensor.gather(summary.reshape(1, -1, 2))
         peak = ops.stop_gradient(ops.ReduceMax(True)(of_all_ranks, (0, 2)))
         normaliser = (ops.log(total(ops.exp(of_all_ranks - peak), (0, 2), True)) + peak).reshape(-1, 1)
-        # The rank that holds a label's word gives its log-probability. No rank holds IGNORED.
-        own = (narrow(summary, 1, 0, 1) - normaliser) * ops.cast(held, ms.float32)
-        return self.context.in_place_among_zeros(own).reshape(batch["labels"].shape)
+        return narrow(summary, 1, 0, 1), normaliser, ops.cast(held, ms.float32)
+
+    def where_held(self, values: Tensor, held: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        """The rank that holds a label's word gives its token's value. No rank holds IGNORED."""
+        return self.context.in_place_among_zeros(values * held).reshape(batch["labels"].shape)
 
 
 class ScoreHead(Head):

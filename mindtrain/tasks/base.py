@@ -26,6 +26,8 @@ class Task:
     """What the figures are means over."""
     is_linear: ClassVar[bool] = False
     """Whether every figure is linear in the head's outputs. The ranks then need not sum those before `loss`."""
+    reads_normalisers: bool = False
+    """Whether the batch that `loss` gets also has `normalisers`: the log-sum-exp of each labelled token's logits."""
     scores_texts: ClassVar[bool] = False
     """Whether `run_mode: predict` gives each text the head's score, instead of continuing it."""
     template: ClassVar[str] = "none"

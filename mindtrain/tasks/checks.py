@@ -75,5 +75,7 @@ def _head_problems(task: Task, head: nn.Cell) -> Iterator[str]:
     name = f"task.type: {type(task).__name__}"
     if isinstance(head, LanguageModelHead) and "labels" not in task.columns:
         yield f"{name} trains the language model's head, so its `columns` must have 'labels'."
+    if task.reads_normalisers and type(head).per_token is not LanguageModelHead.per_token:
+        yield f"{name} needs the logits' log-sum-exp, as z_loss does, but a {type(head).__name__} does not give it."
     if isinstance(head, LanguageModelHead | ScoreHead) and task.scores_texts != isinstance(head, ScoreHead):
         yield f"{name} has a {type(head).__name__}, so its `scores_texts` must be {not task.scores_texts}."

@@ -136,7 +136,11 @@ class _Loss(Layer):
 
     def local(self, weights: Weights, hidden: Tensor, *others: Tensor) -> Tensor:
         batch = {name: others[index] for index, name in enumerate(self.columns)}
-        outputs = self.head.per_token(weights, hidden, batch)
+        if self.task.reads_normalisers:
+            outputs, normalisers = self.head.per_token_with_normalisers(weights, hidden, batch)
+            batch["normalisers"] = self.row.sum(normalisers) if self.sums_outputs else normalisers
+        else:
+            outputs = self.head.per_token(weights, hidden, batch)
         figures = self.task.loss(self.row.sum(outputs) if self.sums_outputs else outputs, batch)
         if not isinstance(figures, tuple) or len(figures) != self.task_count:
             raise ValueError("A task's `loss` must return a tuple, with one scalar for each of its `figures`.")
