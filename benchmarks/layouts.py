@@ -100,6 +100,14 @@ FEATURES: dict[str, dict[str, Any]] = {
     "new_tokens": {"new_tokens": '["sum of", "word"]'},
     "frozen_first": {"freeze": r"['embed_tokens', 'layers\.0\.', 'q_proj']"},
     "frozen_last": {"freeze": r"['lm_head', 'layers\.1\.', 'model\.norm']"},
+    "muon": {"optimizer": "{type: Muon, weight_decay: 0.1}"},
+    # This one must follow "muon", which replaces the whole section.
+    "groups": {
+        "optimizer.param_groups": "[{params: [k_proj, 'norm'], lr_scale: 3, weight_decay: 0.2},"
+        " {params: [o_proj, lm_head], lr_schedule: {type: cosine, learning_rate: 0.003}}]"
+    },
+    "lora_plus": {"optimizer.param_groups": "[{params: lora_B, lr_scale: 16}]"},
+    "lm_z_loss": {"task.z_loss": 0.01},
     "910a": {},
 }
 
@@ -187,6 +195,19 @@ _TRAINING_ONLY = [
     "bloom host_state_gpt host_layers",
     "mllama host_state host_layers",
     "qwen3_moe lora host_state host_layers",
+    "qwen3 mp pp tied odd_sizes groups lm_z_loss",
+    "qwen3 shard host_state groups",
+    "qwen3 cp lm_z_loss",
+    "qwen3 muon",
+    "qwen3 dp muon",
+    "qwen3 shard mp muon groups lm_z_loss",
+    "qwen3 shard in_pairs sp muon",
+    "qwen3 mp pp muon tied 910a",
+    "qwen3_moe ep shard pp muon lm_z_loss",
+    "qwen3_moe shard mp muon",
+    "qwen3_moe ep lora muon lora_plus",
+    "deepseek_v3 mp muon",
+    "mllama mp muon",
 ]
 CASES = {" ".join(case.split()): case in _EVERY_WAY for case in (*_EVERY_WAY, *_TRAINING_ONLY)}
 """Each with whether it predicts too."""

@@ -6,6 +6,7 @@ own product is, and needs no collective. The matrices of one fused weight share 
 
 import math
 import zlib
+from dataclasses import replace
 
 import mindspore as ms
 from mindspore import Tensor, ops
@@ -56,6 +57,8 @@ class _Factors(Projection):
             shape, splits = tuple(sizes[axis] for axis in axes), tuple(map(_splits(of).get, axes))
             own_name = name.removeprefix(f"{of.place}.")
             spec = WeightSpec(shape, splits, 0.0, std, Role.MATRIX, own_name, is_added=True, needs_seeds=needs_seeds)
+            # The rank is A's outputs and B's inputs.
+            spec = replace(spec, axes=axes.replace("r", "o" if "i" in axes else "i"))
             if (of.role, axes) in ((Role.EMBEDDING, "ir"), (Role.HEAD, "or")):
                 spec = padded(spec, setup.mesh.layout.mp)
             setattr(self, own_name.replace(".", "_"), setup.weight(spec, dtype))

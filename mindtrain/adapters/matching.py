@@ -99,13 +99,13 @@ def frozen_by(patterns: list[str], tensors: Tensors) -> set[str]:
     every = [name for each in tensors.values() for names in each for name in names]
     searches = [re.compile(pattern).search for pattern in patterns]
     problems = [
-        f"freeze: '{pattern}' is found in no weight's name. {_modules_known(pattern, tensors)}"
+        f"freeze: '{pattern}' is found in no weight's name. {modules_known(pattern, tensors)}"
         for pattern, search in zip(patterns, searches)
         if not any(map(search, every))
     ]
     if problems:
         raise InputError(*problems)
-    return _whole_weights(tensors, lambda name: any(search(name) for search in searches), "freeze")
+    return whole_weights(tensors, lambda name: any(search(name) for search in searches), "freeze")
 
 
 def saved_by(entries: list[str], tensors: Tensors) -> tuple[set[str], list[str]]:
@@ -118,22 +118,22 @@ def saved_by(entries: list[str], tensors: Tensors) -> tuple[set[str], list[str]]
     )
     for entry, ending in zip(entries, endings):
         if not any(f".{module}".endswith(ending) for module in modules):
-            raise InputError(f"{key}: the model has no module '{entry}'. {_modules_known(entry, tensors)}")
+            raise InputError(f"{key}: the model has no module '{entry}'. {modules_known(entry, tensors)}")
     found = {module for module in modules if f".{module}".endswith(endings)}
     outermost = [module for module in found if found.isdisjoint(_modules_above(module))]
-    return _whole_weights(tensors, lambda name: not found.isdisjoint(_modules_above(name)), key), outermost
+    return whole_weights(tensors, lambda name: not found.isdisjoint(_modules_above(name)), key), outermost
 
 
 def _modules_above(name: str) -> list[str]:
     return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
 
 
-def _modules_known(entry: str, tensors: Tensors) -> str:
+def modules_known(entry: str, tensors: Tensors) -> str:
     names = [names[0] for each in tensors.values() for names in each[:2]]
     return _listed(entry, (_last(name.rpartition(".")[0]) for name in names), names[len(names) // 2])
 
 
-def _whole_weights(tensors: Tensors, test: _Test, key: str) -> set[str]:
+def whole_weights(tensors: Tensors, test: _Test, key: str) -> set[str]:
     found = set()
     for weight, each in tensors.items():
         matches = [any(map(test, names)) for names in each]

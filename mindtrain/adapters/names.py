@@ -49,6 +49,12 @@ class Names:
             each[0] += self.tensors(table_of(HEAD), False)[0]
         return each
 
+    def upstream(self, tensor: str) -> list[str]:
+        """Return the names that MindFormers, or another release of transformers, gives a tensor."""
+        with contextlib.suppress(KeyError, ValueError):
+            return [part.name for part in self.table.upstream_parts(tensor)]
+        return []
+
     def other_modules(self, tensor: str) -> tuple[str, ...]:
         """Return the names that MindFormers, or another release of transformers, gives a tensor's module."""
         with contextlib.suppress(KeyError, ValueError):

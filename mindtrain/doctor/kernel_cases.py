@@ -55,7 +55,7 @@ class OneUpdate(nn.Cell):
         self.weight, self.m, self.v = (ms.Parameter(ops.ones((64, 64)) * 0.1, name) for name in "wmv")
 
     def construct(self, grad: Tensor, rate: Tensor, count: Tensor) -> Tensor:
-        return ops.depend(self.weight, self.kernel((self.weight,), (self.m,), (self.v,), (grad,), rate, count)) - 0.1
+        return ops.depend(self.weight, self.kernel((self.weight,), (self.m,), (self.v,), (grad,), (rate,), count)) - 0.1
 
 
 def attention_case(head_dim: int, lengths: list[int]) -> Case:

@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.choice import KernelChoice
-from mindtrain.kernels.each import each, times
+from mindtrain.kernels.each import each, picked, times
 
 Tensors = tuple[Tensor, ...]
 
@@ -21,6 +21,8 @@ class AdamSettings:
     decays: tuple[float, ...]
     """One weight decay for each tensor."""
     bias_correction: bool
+    rate_indices: tuple[int, ...] | None = None
+    """Which of several rates each tensor has. With None, all have the first."""
 
 
 class AdamKernel(nn.Cell):
@@ -28,12 +30,16 @@ class AdamKernel(nn.Cell):
         super().__init__()
         self.beta1, self.beta2, self.eps = settings.beta1, settings.beta2, settings.eps
         self.decays, self.bias_correction = settings.decays, settings.bias_correction
+        self.rate_indices = settings.rate_indices or (0,) * len(settings.decays)
 
-    def construct(self, weights: Tensors, m: Tensors, v: Tensors, grads: Tensors, rate: Tensor, count: Tensor) -> Any:
-        return each(ops.partial(self.update, self.scalars(rate, count)), self.decays, weights, m, v, grads)
+    def construct(self, weights: Tensors, m: Tensors, v: Tensors, grads: Tensors, rates: Tensors, count: Tensor) -> Any:
+        return each(self.update, self.scalars_of_each(rates, count), self.decays, weights, m, v, grads)
+
+    def scalars_of_each(self, rates: Tensors, count: Tensor) -> tuple[Any, ...]:
+        return picked(tuple([self.scalars(rate, count) for rate in rates]), self.rate_indices)
 
     def scalars(self, rate: Tensor, count: Tensor) -> Any:
-        """Return what `update` needs that is the same for every tensor."""
+        """Return what `update` needs that is the same for every tensor with this rate."""
         raise NotImplementedError
 
     def update(self, scalars: Any, decay: float, weight: Tensor, m: Tensor, v: Tensor, grad: Tensor) -> Any:

@@ -18,6 +18,14 @@ each = ops.Map()
 _cast, _multiply, _assign, _assign_add = ops.Cast(), ops.Mul(), ops.Assign(), ops.AssignAdd()
 
 
+def _item(items: tuple[Any, ...], index: int) -> Any:
+    return items[index]
+
+
+def picked(items: tuple[Any, ...], indices: tuple[int, ...]) -> tuple[Any, ...]:
+    return each(ops.partial(_item, items), indices)
+
+
 def as_float32(x: Tensor) -> Tensor:
     return _cast(x, ms.float32)
 

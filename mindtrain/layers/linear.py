@@ -5,7 +5,7 @@ However one is stored, `matrices` gives the [outputs, inputs] matrices that othe
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import mindspore as ms
@@ -65,7 +65,7 @@ class Linear(Projection):
         shape, splits = zip(*axes.values())
         std = setup.init_std if std is None else std
         spec = WeightSpec(shape, splits, 0.0, std, role, self.weight_name, is_new, is_reshaped="slots" in axes)
-        spec = self.as_held(setup, spec)
+        spec = self.as_held(setup, replace(spec, axes="".join(meaning[0] for meaning in axes)))
         self.weight = setup.weight(spec, dtype or setup.precision.compute) if tied_to is None else setup.shared(tied_to)
         if bias:
             shape, splits = zip(*(axis for meaning, axis in axes.items() if meaning != "inputs"))

@@ -58,6 +58,10 @@ class WeightSpec:
     """Whether the data ranks each hold a part of this frozen weight's slice, and gather the rest when they need it."""
     is_stored: bool = True
     """False for a weight that is there only to shape the graph."""
+    axes: str = ""
+    """For a projection, what each stored axis counts: experts, inputs, slots or outputs, by their first letters."""
+    param_group: int | None = None
+    """The number of the entry of `optimizer.param_groups` that it is in."""
 
 
 class StoredPart(NamedTuple):
@@ -91,6 +95,11 @@ def lazy_weight(spec: WeightSpec, dtype: ms.dtype.Type) -> ms.Parameter:
 def stored_name(weight: ms.Parameter) -> str:
     """Return the name that both copies of a tied table go by. A weight that is not packed is saved under it."""
     return weight.name if weight.spec.copy_of is None else weight.spec.copy_of.name
+
+
+def original_spec(weight: ms.Parameter) -> WeightSpec:
+    """Return the spec that both copies of a tied table go by."""
+    return (weight if weight.spec.copy_of is None else weight.spec.copy_of).spec
 
 
 def stored_specs(weight: ms.Parameter) -> dict[str, WeightSpec]:

@@ -25,6 +25,7 @@ from mindtrain.tasks.base import Task
 from mindtrain.tasks.checks import network_problems, schedule_problems, task_problems
 from mindtrain.tasks.network import Network, TaskNetwork
 from mindtrain.tasks.offload import mark_offloaded
+from mindtrain.tasks.param_groups import mark_param_groups
 
 _USUAL_TASK = "causal_lm"
 _FIXED_TASK_DEFAULTS = {"reward": {"disable_dropout": False}}
@@ -99,6 +100,8 @@ def build_network(
     problems.add(*network_problems(network), *schedule_problems(network, layout))
     problems.raise_any()
     adapt(network, recipe, choice, setup, trains)
+    if trains:
+        mark_param_groups(network, recipe, setup)
     _mark_stages(network, layout)
     mark_offloaded(network, recipe, kernels)
     _mark_recomputed(network)

@@ -5,6 +5,7 @@ from mindtrain.config.offload import offload_problems
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import Problems
 from mindtrain.training.hooks import require_known_hooks
+from mindtrain.training.optimizers.rates import group_rate_problems
 
 
 def component_problems(recipe: Recipe) -> list[str]:
@@ -22,5 +23,5 @@ def component_problems(recipe: Recipe) -> list[str]:
             registry.options(kind, component, key, provided)
             if kind == "callback":
                 require_known_hooks(registry.lookup(kind, component.type, key), key)
-    problems.add(*offload_problems(recipe))
+    problems.add(*offload_problems(recipe), *group_rate_problems(recipe))
     return problems.found

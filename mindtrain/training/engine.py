@@ -2,7 +2,9 @@
 
 import atexit
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
@@ -11,6 +13,7 @@ from mindspore import Tensor, nn
 
 from mindtrain import internals, registry
 from mindtrain.checkpoint.sources import left_in_base
+from mindtrain.config.schema import Component
 from mindtrain.heartbeat import waiting_for_ranks
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.overflow import OverflowFlag
@@ -28,6 +31,13 @@ from mindtrain.training.optimizers.building import build_optimizer
 from mindtrain.training.state import Held, State, held_like, held_state, held_weights, placement_in_stage, placement_of
 from mindtrain.training.step import StepParts
 from mindtrain.training.tuning import configure_tuning, tuned_batches
+
+
+def _rates_of(job: Job, given: np.ndarray | None, schedule: Component | None) -> np.ndarray:
+    """Return a schedule's rate for each of the job's updates. Rates that are given stand in for every schedule."""
+    if given is not None:
+        return given
+    return replace(job, recipe=job.recipe.model_copy(update={"lr_schedule": schedule})).rates()
 
 
 class Engine:
@@ -55,7 +65,10 @@ class Engine:
         self.optimizer: Any = None
         if recipe.trains:
             self.optimizer = build_optimizer(recipe.optimizer, self._trained, kernels, self.mesh)
-            parts = StepParts(self.model, self.optimizer, self.mesh, kernels, job.rates() if rates is None else rates)
+            rates_of = functools.partial(_rates_of, job, rates)
+            if settings := getattr(self.optimizer, "group_settings", None):
+                settings.follow(recipe.lr_schedule, rates_of)
+            parts = StepParts(self.model, self.optimizer, self.mesh, kernels, rates_of(recipe.lr_schedule))
             self.step = registry.build("wrapper", recipe.runner_wrapper, "runner_wrapper", parts=parts)
         self.evaluation: Evaluation | InterleavedEvaluation | None = None
         if recipe.evaluates:

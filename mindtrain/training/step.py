@@ -17,7 +17,7 @@ from mindtrain.kernels.choice import KernelChoice
 from mindtrain.kernels.each import as_float32, copy_into, each, l2_norm
 from mindtrain.kernels.overflow import OverflowFlag
 from mindtrain.layers.weights import stored_name
-from mindtrain.operators import look_up, narrow, split, stack, total
+from mindtrain.operators import narrow, split, stack, total
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.registry import register
 from mindtrain.tasks.network import Network
@@ -25,6 +25,7 @@ from mindtrain.training.gradients import MicroBatchGradients, PartitionedGradien
 from mindtrain.training.loss_scale import LossScale, ScaleSetting
 from mindtrain.training.model_state import StateUpdate
 from mindtrain.training.optimizers import Optimizer
+from mindtrain.training.optimizers.rates import rate_at
 
 REPORT = ("grad_norm", "lr", "loss_scale")
 """A step returns the model's figures, and then these."""
@@ -88,7 +89,7 @@ class Update(nn.Cell):
         scale = self.scale.value * 1.0
         # The strategy search may hand each rank the rows of several. Over all ranks, their mean sums to the same.
         figures, norm, finite = self.over_all_ranks(internals.MeanExt()(figures, (0,)), grads, scale)
-        rate = look_up(self.rates, ops.minimum(self.count, self.rates.shape[0] - 1).reshape(1)).reshape(())
+        rate = rate_at(self.rates, self.count)
         report = ops.concat((figures, stack((norm, rate, scale))))
 
         factor = 1 / scale

@@ -66,7 +66,6 @@ def test_keys_that_only_tune_mindformers_are_accepted():
         (f"{SETTINGS}.num_beams", 4),
         ("generation_config.min_new_tokens", 5),
         ("monitor_config", {"check_for_global_norm": True}),
-        ("runner_config.stop_step", 10),
         ("optimizer.amsgrad", True),
     ],
 )

@@ -85,6 +85,7 @@ WITHOUT_EFFECT = {
     # The update.
     "AdamW.learning_rate": _SCHEDULE_WINS,
     "FP32StateAdamWeightDecay.learning_rate": _SCHEDULE_WINS,
+    "Muon.learning_rate": _SCHEDULE_WINS,
     "AdamW.use_fused": "The fused kernel is used wherever it exists.",
     "ConstantWarmUpLR.lr_end": _UNREAD,
     "LinearWithWarmUpLR.lr_end": _UNREAD,
@@ -127,11 +128,9 @@ PENDING: dict[str, Pending] = {
     "pet_config.lora_b_init": unless("zero", "zeros", feature="a start other than zero for LoRA's second matrix"),
     "layer_scale": when_set("a learning rate for each layer"),
     "lr_scale": when_set("scaling the learning rate by the batch"),
-    "grouped_lr_schedule": when_set("a schedule for each group of weights"),
     **{f"{name}.warmup_epochs": when_set("a warm-up that is counted in epochs") for name in _SCHEDULES},
     "data_skip_steps": when_set("choosing the step at which the data resumes"),
     "ignore_data_skip": when_set("resuming with the data at its start"),
-    "runner_config.stop_step": when_set("stopping at a given step"),
     "use_skip_data_by_global_norm": _SKIPPING,
     "MFTrainOneStepCell.use_skip_data_by_global_norm": _SKIPPING,
     "monitor_config": Pending(
@@ -143,6 +142,8 @@ PENDING: dict[str, Pending] = {
     "parallel.auto_pipeline": when_set("choosing the number of stages as the run starts"),
     "AdamW.amsgrad": when_set("AMSGrad"),
     "AdamW.maximize": when_set("maximising the loss"),
+    "Muon.qk_clip_threshold": when_set("clipping attention's logits by rescaling q and k"),
+    **dict.fromkeys(("Muon.swap", "Muon.offload"), when_set("offloading Muon's state")),
     "CheckpointMonitor.directory": when_set("saving checkpoints outside output_dir"),
     "CheckpointMonitor.keep_checkpoint_per_n_minutes": when_set("keeping checkpoints by their age"),
     "CheckpointMonitor.enc_key": when_set("encrypting checkpoints"),

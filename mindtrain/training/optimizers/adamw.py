@@ -6,14 +6,15 @@ import mindspore as ms
 from mindspore import Tensor
 from pydantic import Field
 
+from mindtrain.config.param_groups import ParamGroups
 from mindtrain.config.schema import NonNegative, Positive
 from mindtrain.errors import InputError
 from mindtrain.kernels.adamw import AdamSettings, adamw
 from mindtrain.kernels.choice import KernelChoice
 from mindtrain.registry import register
 from mindtrain.training.optimizers.base import Optimizer
-from mindtrain.training.optimizers.groups import DECAYED_ROLES, UNDECAYED_ROLES
 from mindtrain.training.optimizers.offload import OffloadedUpdate
+from mindtrain.training.optimizers.rates import GroupSettings
 
 Beta = Annotated[NonNegative, Field(lt=1)]
 
@@ -24,6 +25,7 @@ class _Adam(Optimizer):
     Args:
         eps: Added to the root of the second moment, before the update is divided by that.
         weight_decay: Each update shrinks a weight by this times the learning rate. Gains and biases are not decayed.
+        param_groups: [Sets of weights](optimisers.md#parameter-groups) with a rate or a decay of their own.
     """
 
     def __init__(
@@ -35,12 +37,12 @@ class _Adam(Optimizer):
         weight_decay: float,
         bias_correction: bool,
         offload: bool,
+        param_groups: ParamGroups,
     ) -> None:
         super().__init__(weights, kernels)
         self.m, self.v = self.zeros("adam_m"), self.zeros("adam_v")
-        decayed, _ = self.make_groups(decayed=DECAYED_ROLES, undecayed=UNDECAYED_ROLES)
-        decays = tuple(weight_decay if weight in decayed else 0.0 for weight in weights)
-        self.kernel = adamw(kernels, AdamSettings(*betas, eps, decays, bias_correction))
+        self.group_settings = own = GroupSettings(weights, param_groups, weight_decay)
+        self.kernel = adamw(kernels, AdamSettings(*betas, eps, own.decays, bias_correction, own.rate_indices))
         if offload and type(self).update is not _Adam.update:
             raise InputError(
                 f"optimizer: {type(self).__name__} has an `update` of its own, so its state cannot be offloaded. "
@@ -51,9 +53,10 @@ class _Adam(Optimizer):
             self.offloaded_update = OffloadedUpdate(self.kernel, self.working, self.weights, self.m, self.v)
 
     def update(self, grads: tuple[Tensor, ...], rate: Tensor, count: Tensor) -> Any:
+        rates = self.group_settings.rates(rate, count)
         if self.is_offloaded:
-            return self.offloaded_update(grads, rate, count)
-        return self.kernel(self.weights, self.m, self.v, grads, rate, count)
+            return self.offloaded_update(grads, rates, count)
+        return self.kernel(self.weights, self.m, self.v, grads, rates, count)
 
 
 @register("optimizer")
@@ -75,8 +78,11 @@ class AdamW(_Adam):
         eps: Positive = 1e-8,
         weight_decay: NonNegative = 0.0,
         swap: bool = False,
+        param_groups: ParamGroups = None,
     ) -> None:
-        super().__init__(weights, kernels, betas, eps, weight_decay, bias_correction=True, offload=swap)
+        super().__init__(
+            weights, kernels, betas, eps, weight_decay, bias_correction=True, offload=swap, param_groups=param_groups
+        )
 
 
 @register("optimizer", "FP32StateAdamWeightDecay", "AdamWeightDecay", "FusedAdamWeightDecay")
@@ -100,5 +106,15 @@ class FP32StateAdamWeightDecay(_Adam):
         eps: Positive = 1e-6,
         weight_decay: NonNegative = 0.0,
         offload: bool = False,
+        param_groups: ParamGroups = None,
     ) -> None:
-        super().__init__(weights, kernels, (beta1, beta2), eps, weight_decay, bias_correction=False, offload=offload)
+        super().__init__(
+            weights,
+            kernels,
+            (beta1, beta2),
+            eps,
+            weight_decay,
+            bias_correction=False,
+            offload=offload,
+            param_groups=param_groups,
+        )

@@ -18,6 +18,7 @@ from mindtrain.kernels.each import copy_into, each
 from mindtrain.layers.weights import stored_name
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.training.optimizers.groups import Members, ParameterGroup, group_indices
+from mindtrain.training.optimizers.rates import GroupSettings
 from mindtrain.training.optimizers.slices import WeightSlice
 
 GRADIENT = "gradient"
@@ -50,6 +51,8 @@ class Optimizer(nn.Cell):
     """Whether, on a card, the host keeps its state and the float32 originals."""
     is_offloaded = False
     """Whether it wants that and is on a card. `update` then refreshes `copies` itself."""
+    group_settings: GroupSettings
+    """An optimiser that takes `param_groups` sets this."""
 
     def __init__(self, weights: list[ms.Parameter], kernels: KernelChoice) -> None:
         super().__init__(auto_prefix=False)
@@ -91,10 +94,12 @@ class Optimizer(nn.Cell):
 
     def slices_of(self, mesh: Mesh, group: ParameterGroup | None = None) -> tuple[WeightSlice, ...]:
         """Return, for each weight or for each of a group's, the object that sums and gathers across its slices."""
-        for index in self._indices(group):
-            if index not in self.weight_slices:
-                self.weight_slices[index] = WeightSlice(self.working[index], self.weights[index], mesh)
-        return tuple(self.weight_slices[index] for index in self._indices(group))
+        return tuple(self.slice_of(mesh, index) for index in self._indices(group))
+
+    def slice_of(self, mesh: Mesh, index: int) -> WeightSlice:
+        if index not in self.weight_slices:
+            self.weight_slices[index] = WeightSlice(self.working[index], self.weights[index], mesh)
+        return self.weight_slices[index]
 
     def update(self, grads: tuple[Tensor, ...], rate: Tensor, count: Tensor) -> Any:
         """Change `self.weights` in place. `count` is the number of updates before this one.

@@ -6,7 +6,7 @@ from typing import Any
 import mindspore as ms
 
 from mindtrain.errors import InputError
-from mindtrain.layers.weights import Role, WeightSpec, stored_name
+from mindtrain.layers.weights import Role, WeightSpec, original_spec, stored_name
 
 DECAYED_ROLES = (Role.MATRIX, Role.EMBEDDING, Role.HEAD, Role.ROUTER)
 UNDECAYED_ROLES = (Role.GAIN, Role.BIAS)
@@ -53,7 +53,7 @@ def group_indices(weights: Sequence[ms.Parameter], groups: Mapping[str, Members]
 
 
 def _is_member(weight: ms.Parameter, members: Members) -> bool:
-    spec = (weight if weight.spec.copy_of is None else weight.spec.copy_of).spec
+    spec = original_spec(weight)
     if callable(members):
         return members(stored_name(weight), spec)
     return spec.role is members if isinstance(members, Role) else spec.role in members

@@ -12,7 +12,7 @@ from mindspore import Tensor, nn, ops
 
 from mindtrain import internals
 from mindtrain.kernels.adamw import AdamKernel
-from mindtrain.kernels.each import copy_into, each
+from mindtrain.kernels.each import copy_into, each, picked
 
 
 class OffloadedUpdate(nn.Cell):
@@ -38,13 +38,13 @@ class OffloadedUpdate(nn.Cell):
         for tensor in (*m, *v, *(own for own, has_copy in zip(self.weights, self.has_copy) if has_copy)):
             internals.keep_on_host(tensor)
 
-    def construct(self, grads: tuple[Tensor, ...], rate: Tensor, count: Tensor) -> Any:
-        one = ops.partial(self.update, self.kernel.scalars(rate, count), count)
-        in_order = each(ops.partial(_item, grads), self.order)
-        return each(one, self.has_copy, self.working, self.decays, self.weights, self.m, self.v, in_order)
+    def construct(self, grads: tuple[Tensor, ...], rates: tuple[Tensor, ...], count: Tensor) -> Any:
+        scalars = picked(self.kernel.scalars_of_each(rates, count), self.order)
+        one, in_order = ops.partial(self.update, count), picked(grads, self.order)
+        return each(one, scalars, self.has_copy, self.working, self.decays, self.weights, self.m, self.v, in_order)
 
     def update(
-        self, scalars: Any, count: Tensor, has_copy: bool, copy: Tensor, decay: float, weight: Tensor, *others: Tensor
+        self, count: Tensor, scalars: Any, has_copy: bool, copy: Tensor, decay: float, weight: Tensor, *others: Tensor
     ) -> Any:
         done = self.kernel.update(scalars, decay, weight, *others)
         # This cannot be put off. For a use over 100 operators later, MindSpore fetches the old values again.
@@ -52,7 +52,3 @@ class OffloadedUpdate(nn.Cell):
             done = (done, copy_into(copy, weight))
         # The pool frees a fetched tensor only once the cores have waited for its return, which they otherwise never do.
         return done, self.wait_for_copies(count, "CPU", False)
-
-
-def _item(items: tuple[Tensor, ...], index: int) -> Tensor:
-    return items[index]

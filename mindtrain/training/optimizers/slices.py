@@ -42,7 +42,7 @@ class _CutAxis:
         internals.overwrite(self.mask, (nearest == positions).reshape(self.mask.shape))
 
     def among_zeros(self, part: Tensor) -> Tensor:
-        return ops.gather(part, self.sources, self.axis) * self.mask
+        return ops.gather(part, self.sources, self.axis) * ops.cast(self.mask, part.dtype)
 
     def own_part(self, whole: Tensor, weight: Tensor) -> Tensor:
         # The positions are counted along the weight's slice, because a range would be a constant of the whole length.
@@ -56,7 +56,7 @@ class _CutAxis:
 
 @ms.jit_class
 class WeightSlice:
-    """This rank's slice of one weight. Each `x` is a float32 tensor that is sliced like it, such as its gradient."""
+    """This rank's slice of one weight. Each `x` is a tensor that is sliced like it, such as its gradient."""
 
     def __init__(self, weight: ms.Parameter, original: ms.Parameter, mesh: Mesh) -> None:
         layout, spec = mesh.layout, weight.spec
@@ -97,6 +97,13 @@ class WeightSlice:
         self._require_shape(x)
         return self._joined(x, ())
 
+    def spread(self, x: Tensor) -> Tensor:
+        """Return this rank's term of a sum over the stage that gives the whole tensor. The weight must have cuts."""
+        x = x * ops.cast(self.share, x.dtype)
+        for cut in self.cuts:
+            x = cut.among_zeros(x)
+        return x
+
     def own_part(self, whole: Tensor) -> Tensor:
         """Return this rank's slice of a tensor shaped like the whole weight. An axis of size 1 is left to broadcast."""
         if whole.ndim != self.ndim:
@@ -121,4 +128,4 @@ class WeightSlice:
         return self._over_stage(x)
 
     def _over_stage(self, x: Tensor) -> Tensor:
-        return self.stage.sum(x * self.share) if len(self.cuts) > 0 else x
+        return self.stage.sum(x * ops.cast(self.share, x.dtype)) if len(self.cuts) > 0 else x
