@@ -13,8 +13,7 @@ from mindtrain.cluster.inputs import with_local_inputs, with_model_config
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError, MindtrainError
-from mindtrain.generation.evaluating import AnswerEvaluation, evaluate_answers
-from mindtrain.generation.questions import read_questions
+from mindtrain.generation.evaluating import AnswerEvaluation, evaluate_answers, prepare_answers
 from mindtrain.heartbeat import NotedStream, beating, phase
 from mindtrain.kernels.choice import DEFAULT_CHIP
 from mindtrain.parallel.device import device_problems, join_ranks, known_chip, serve_as_scheduler
@@ -26,7 +25,7 @@ from mindtrain.planning.host import workers_known_here
 from mindtrain.planning.replanning import changes_to_fit, replanned
 from mindtrain.training.job import Job, prepare_job
 from mindtrain.training.profiling import profile_problems
-from mindtrain.training.recipe_metrics import answer_metrics, build_metrics, recipe_to_run
+from mindtrain.training.recipe_metrics import build_metrics, recipe_to_run
 from mindtrain.training.run_folder import RunFolder, make_output_dir
 from mindtrain.training.same_run import check_resume
 
@@ -67,15 +66,13 @@ def prepare(recipe: Recipe, ranks: int) -> Job:
 
 
 def _prepare_answers(job: Job) -> AnswerEvaluation | None:
-    """Read the questions of the metrics that score generated answers, if the job has any."""
-    if not answer_metrics(job.metrics):
-        return None
+    """Read what the evaluations will ask, if the job has samples or a metric that scores generated answers."""
     on_cpu = job.recipe.context.device_target == CPU
     found_chip = None if on_cpu else known_chip()
     chip, workers = found_chip or DEFAULT_CHIP, workers_known_here(job.layout.ranks)
     with phase("reading the evaluation's questions"):
-        evaluation = AnswerEvaluation(read_questions(job, chip))
-    if (on_cpu or found_chip) and not job.recipe.predicts:
+        evaluation = prepare_answers(job, chip)
+    if evaluation and (on_cpu or found_chip) and not job.recipe.predicts:
         require_room_to_answer(job, evaluation.job, chip, workers, is_strict=False)
     return evaluation
 

@@ -70,7 +70,7 @@ def _fill(recipe: Recipe, options: argparse.Namespace, report: Report, is_mended
             request = read_request(job, sample_size)
             job = request.job
             report |= of_request(request, options.samples)
-    if job.metrics and job.meta_model and not (problems.found or missing_data):
+    if job.meta_model and not (problems.found or missing_data):
         with problems.collect(), problems.collect(MissingInput, missing_data):
             job = with_questions(job, report, options, sample_size, workers)
     if job.layout and not is_mended:

@@ -73,19 +73,17 @@ def of_request(request: "Request", samples: int) -> Report:
 
 
 def with_questions(job: "Job", report: Report, options: argparse.Namespace, most: int | None, workers: int) -> "Job":
-    """Check and report the questions of any metric that scores answers. Return the job as it would run."""
+    """Check what the evaluations will ask, and report the metrics' questions. Return the job as it would run."""
     from mindtrain.data.preview import printable
-    from mindtrain.generation.evaluating import AnswerEvaluation
-    from mindtrain.generation.questions import read_questions
+    from mindtrain.generation.evaluating import prepare_answers
     from mindtrain.planning.answering import require_room_to_answer
-    from mindtrain.training.recipe_metrics import answer_metrics
 
-    if not answer_metrics(job.metrics):
+    if not (evaluation := prepare_answers(job, options.chip, most)):
         return job
-    evaluation = AnswerEvaluation(read_questions(job, options.chip, most))
-    asked = of_request(evaluation.request, options.samples)
-    shown = zip(asked.pop("samples"), map(printable, evaluation.references))
-    report["questions"] = asked | {"samples": [{"prompt": prompt, "reference": answer} for prompt, answer in shown]}
+    if questions := evaluation.questions:
+        asked = of_request(questions.request, options.samples)
+        shown = zip(asked.pop("samples"), map(printable, questions.references))
+        report["questions"] = asked | {"samples": [{"prompt": prompt, "reference": answer} for prompt, answer in shown]}
     if job.recipe.predicts:
         return evaluation.job
     require_room_to_answer(job, evaluation.job, options.chip, workers, is_strict=True)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from mindtrain.data.conversations.conversation import Conversation, Turn
 from mindtrain.data.fields import BadRecord, Dropped
-from mindtrain.data.templates.alpaca import ANSWER_OPENS, AlpacaTemplate
 from mindtrain.data.templates.base import taught_with
 from mindtrain.data.templates.chat import ChatTemplate
 from mindtrain.data.templates.plain import PlainTemplate
@@ -14,8 +13,8 @@ from mindtrain.data.templates.special_tokens import any_of, special_tokens
 from mindtrain.errors import InputError
 from mindtrain.generation.decoding import Answer, Decoder
 from mindtrain.generation.pictures import Pictures
-from mindtrain.generation.request import end_tokens_of, tokenizer_and_template
-from mindtrain.generation.streaming import GrowingText
+from mindtrain.generation.request import end_tokens_of, tokenizer_and_template, vocab_size_of
+from mindtrain.generation.streaming import GrowingText, opening_of
 from mindtrain.generation.templating import PromptEncoder
 from mindtrain.training.job import Job
 
@@ -53,12 +52,11 @@ class Chat:
                 "Leave it out, or choose a template with --predict_template."
             )
         system = taught.get("system") if system is None and self.has_history else system
-        self.opening = [Turn("system", system)] if system else []
         self.history: list[Turn] = []
         self._answered = 0
         self._markup = any_of(special_tokens(self.tokenizer))
         self._encoder = PromptEncoder(
-            self.tokenizer, self.template, job.recipe.conversations, self.context, self.pictures
+            self.tokenizer, self.template, job.recipe.conversations, self.context, self.pictures, system or ""
         )
         try:
             self._prompt([], "?")
@@ -80,7 +78,7 @@ class Chat:
         self.history, prompt = self._fitted(question)
         answer = Answer(self._answered, prompt)
         self._answered += 1
-        text = GrowingText(answer, self.tokenizer, ANSWER_OPENS * (self.template == AlpacaTemplate.name))
+        text = GrowingText(answer, self.tokenizer, opening_of(self.template))
         images = self.pictures.columns(self.job, [prompt], [[]]) if self.pictures else None
         for _ in decoder.extend([answer], self.end_tokens, images, reuses_cache=True):
             if answer.finish_reason is None and is_interrupted():
@@ -125,8 +123,8 @@ class Chat:
     def _ids(self, history: list[Turn], question: str) -> list[int]:
         # Alpaca's template words the last turn as an instruction, unless the checkpoint says otherwise.
         asked = Turn("user", question, context="")
-        ids = self._encoder.to_answer(Conversation([*self.opening, *history, asked]))
-        vocab_size = self.job.meta_model.backbone.embedding.weight.spec.shape[0]
+        ids = self._encoder.to_answer(Conversation([*history, asked]))
+        vocab_size = vocab_size_of(self.job)
         if not ids:
             raise BadRecord("it has no tokens")
         if max(ids) >= vocab_size:

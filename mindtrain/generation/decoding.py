@@ -15,6 +15,10 @@ from mindtrain.parallel.host_group import HostGroup
 from mindtrain.rows import Prompts
 
 
+class NonFiniteLogits(MindtrainError):
+    """Every rank raises this at the same token, so they can all go on."""
+
+
 @dataclass
 class Answer:
     number: int
@@ -119,7 +123,7 @@ class Decoder:
 
         tokens = self._shared(own_tokens).astype(int).tolist()
         if -1 in tokens:
-            raise MindtrainError(
+            raise NonFiniteLogits(
                 f"The logits for prompt {answers[tokens.index(-1)].number + 1} are not finite. "
                 "Look at the weights, or try a wider compute_dtype."
             )

@@ -30,7 +30,7 @@ from mindtrain.generation.prompts import Prompt
 from mindtrain.generation.request import Request, end_tokens_of, request_for, tokenizer_and_template
 from mindtrain.generation.streaming import decoded
 from mindtrain.kernels.choice import DEFAULT_CHIP
-from mindtrain.parallel.layout import plan_layout
+from mindtrain.parallel.layout import Layout
 from mindtrain.rows import IGNORED, RowShape
 from mindtrain.tasks.predicting import longest_text
 from mindtrain.training.datasets import EVAL, build_datasets, require_unseen
@@ -59,10 +59,15 @@ def final_answer(text: str) -> str:
     return text.rpartition(_REASONING_ENDS)[2].strip().removeprefix(ANSWER_OPENS.strip()).strip()
 
 
-def read_questions(job: Job, chip: str = DEFAULT_CHIP, sample_size: int | None = None) -> Questions:
-    """Read and check every question, or the first `sample_size`. No device is touched."""
+def read_questions(
+    job: Job, chip: str = DEFAULT_CHIP, sample_size: int | None = None, are_scored: bool = True
+) -> Questions:
+    """Read and check every question, or the first `sample_size`. No device is touched.
+
+    Unless they `are_scored`, one whose answer is cut short is passed over, and the rest are not counted.
+    """
     only_answers = job.recipe.predicts
-    dataset = _new_dataset(job, sample_size) if only_answers else job.datasets[EVAL]
+    dataset = eval_dataset_of(job, sample_size if are_scored else None)
     records = _records_with_answers_apart(dataset)
     if records is not None and not only_answers:
         raise InputError(
@@ -73,33 +78,40 @@ def read_questions(job: Job, chip: str = DEFAULT_CHIP, sample_size: int | None =
         dataset.load()
         if job.recipe.holds_out and isinstance(job.weights, Checkpoint):
             require_unseen(job.recipe, dataset, job.weights)
-    job = job if only_answers else _as_prediction(job, chip)
+    job = answering_job(job, chip)
 
-    tokenizer, pictures = _tokenizer_of(dataset, job), Pictures(job) if job.rows.images else None
+    tokenizer, pictures = tokenizer_of(dataset, job), Pictures(job) if job.rows.images else None
     taught_ends = list(taught_with(tokenizer).get("end_token_ids", ()))
     if pictures:
         pictures.use(tokenizer)
         taught_ends += pictures.chat.template.end_tokens
     ends = end_tokens_of(job, tokenizer, taught_ends)
-    found = _from_samples(dataset, ends) if records is None else _from_records(records, dataset.source, tokenizer)
+    found = (
+        _from_samples(dataset, ends, are_scored)
+        if records is None
+        else _from_records(records, dataset.source, tokenizer)
+    )
     prompts, references = [], []
     for origin, prompt, reference, images in itertools.islice(found, sample_size):
         reference = reference[:-1] if reference and reference[-1] in ends else reference
         references.append(final_answer(decoded(reference, tokenizer)))
-        if not references[-1]:
+        if are_scored and not references[-1]:
             raise InputError(f"{origin}: its answer is empty, so there is nothing to compare with.")
         shown = {"prompt": decoded(prompt, tokenizer, keeps_special=True)} | ({"images": images} if images else {})
         prompts.append(Prompt(origin, shown, prompt))
     if all(len(prompt.input_ids) == 1 for prompt in prompts):
         raise InputError(
-            f"{EVAL}: it has no prompts with answers, which the metric needs. Give instructions or conversations; "
+            f"{EVAL}: it has no prompts with answers to ask. Give instructions or conversations; "
             "or MindRecord files with both input_ids and labels, and list those in input_columns."
         )
-    unread = sum(1 for _ in found)
+    unread = sum(1 for _ in found) if are_scored else 0
     return Questions(request_for(job, tokenizer, prompts, ends, pictures, unread), references)
 
 
-def _new_dataset(job: Job, sample_size: int | None) -> Any:
+def eval_dataset_of(job: Job, sample_size: int | None = None) -> Any:
+    """A job that runs as a prediction has no datasets, so one is built for it, and not yet loaded."""
+    if not job.recipe.predicts:
+        return job.datasets[EVAL]
     recipe = in_mode(job.recipe, "eval")
     # Held-out rows are compared with a checkpoint's by a fingerprint, which covers every record.
     datasets, problems = build_datasets(recipe, job.choice, job.task, None if recipe.holds_out else sample_size, None)
@@ -108,17 +120,22 @@ def _new_dataset(job: Job, sample_size: int | None) -> Any:
     return datasets[EVAL]
 
 
-def _as_prediction(job: Job, chip: str) -> Job:
-    """Return the job of the second model, which answers on the same ranks."""
-    recipe = in_mode(job.recipe, "predict")
-    layout = plan_layout(recipe, job.layout.ranks)
+def answering_job(job: Job, chip: str) -> Job:
+    """Return the job of the model that answers. Beside a loss that is a second one, which each rank holds whole."""
+    if job.recipe.predicts:
+        return job
+    recipe, ranks = in_mode(job.recipe, "predict"), job.layout.ranks
+    batch = recipe.predict_batch_size or recipe.runner_config.batch_size
+    layout = Layout(batch * ranks, 1, batch, dp=ranks)
+    config = job.choice.config.model_copy(update={"offset": 0, "pp_interleave_num": None})
+    job = replace(job, choice=replace(job.choice, config=config))
     rows = RowShape(longest_text(job.choice, job.task, layout)[0], images=int(job.choice.model_class.takes_images))
     job = with_meta_model(replace(job, recipe=recipe, layout=layout, rows=rows, datasets={}, samplers={}), chip)
     job.problems.raise_any()
     return job
 
 
-def _tokenizer_of(dataset: Any, job: Job) -> Any:
+def tokenizer_of(dataset: Any, job: Job) -> Any:
     """Text comes with the tokenizer that read it. Files of tokens take their section's, or else a prediction's."""
     if not isinstance(dataset.loader, MindDataset) and (own := dataset.loader.tokenizer()) is not None:
         return own.tokenizer if job.rows.images and hasattr(own, "image_settings") else own
@@ -165,7 +182,7 @@ def _unpadded(record: Record, name: str, pad_id: int | None, source: DataSource)
     return ids.tolist()
 
 
-def _from_samples(dataset: Any, end_tokens: set[int]) -> Iterator[_Asked]:
+def _from_samples(dataset: Any, end_tokens: set[int], are_scored: bool) -> Iterator[_Asked]:
     """Each row of a mix is asked once, whatever the members' weights."""
     for part in dataset.parts if isinstance(dataset, Mixture) else [Part(EVAL, dataset, len(dataset))]:
         member, summary = part.dataset, summary_of(part.dataset)
@@ -174,7 +191,7 @@ def _from_samples(dataset: Any, end_tokens: set[int]) -> Iterator[_Asked]:
                 f"{EVAL}_task.type: a {type(member).__name__} has no answers to compare generated ones with."
             )
         advice = f"Raise seq_length from {member.shape.seq_length}, and do not pack with `truncate`."
-        if summary and summary.cut:
+        if are_scored and summary and summary.cut:
             raise InputError(f"{part.key}: {summary.cut:,} record(s) are cut short, and so are their answers. {advice}")
         for row in map(part.row, range(min(part.size, len(member)))):
             origin, whole = f"{part.key}, row {row + 1}", member.sample(row)
@@ -183,9 +200,10 @@ def _from_samples(dataset: Any, end_tokens: set[int]) -> Iterator[_Asked]:
             for start, stop in zip(bounds, bounds[1:]):
                 prompt, reference = _split_at_last_answer(whole.cut(start, stop))
                 fills_row = stop == member.shape.seq_length and len(prompt) != 1
-                if fills_row and not end_tokens.intersection(reference[-1:]):
+                is_cut = fills_row and not end_tokens.intersection(reference[-1:])
+                if is_cut and are_scored:
                     raise InputError(f"{origin}: the row ends before its last answer does. {advice}")
-                if reference:
+                if reference and not is_cut:
                     yield _Asked(origin, prompt, reference, images)
 
 

@@ -43,7 +43,7 @@ class Request:
 
 def read_request(job: Job, sample_size: int | None = None) -> Request:
     """Read and tokenise the prompts, and refuse any that is too long."""
-    recipe, scores = job.recipe, job.task.scores_texts
+    recipe = job.recipe
     if not recipe.predict_data:
         raise MissingInput("predict_data: give one or more prompts, or a file of them.")
     tokenizer, template = tokenizer_and_template(job)
@@ -54,13 +54,24 @@ def read_request(job: Job, sample_size: int | None = None) -> Request:
         raise InputError(f"{TEMPLATE_KEY}: a model of {type(job.choice.config).__name__} takes no images.")
     limit, _ = longest_text(job.choice, job.task, job.layout)
     encoder = PromptEncoder(tokenizer, template, recipe.conversations, limit, pictures)
-    files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
-    encode = encoder.to_score if scores else encoder.to_continue
-    vocab_size = job.meta_model.backbone.embedding.weight.spec.shape[0]
-    prompts, unread_records = read_prompts(recipe.predict_data, files, encode, vocab_size, sample_size)
+    prompts, unread_records = prompts_in(recipe.predict_data, job, encoder, sample_size)
     encoder.summary.log("predict_data")
     ends = end_tokens_of(job, tokenizer, encoder.end_tokens)
     return request_for(job, tokenizer, prompts, ends, pictures, unread_records)
+
+
+def prompts_in(
+    entries: list[str], job: Job, encoder: PromptEncoder, most_records: int | None = None
+) -> tuple[list[Prompt], int]:
+    recipe = job.recipe
+    files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
+    encode = encoder.to_score if job.task.scores_texts else encoder.to_continue
+    return read_prompts(entries, files, encode, vocab_size_of(job), most_records)
+
+
+def vocab_size_of(job: Job) -> int:
+    """This counts the tokens that a model can read, of which an image token has no logit."""
+    return job.meta_model.backbone.embedding.weight.spec.shape[0]
 
 
 def end_tokens_of(job: Job, tokenizer: Any, of_template: list[int]) -> set[int]:

@@ -2,6 +2,7 @@
 
 from typing import Any, TextIO
 
+from mindtrain.data.templates.alpaca import ANSWER_OPENS, AlpacaTemplate
 from mindtrain.generation.decoding import Answer
 from mindtrain.generation.prompts import Prompt
 from mindtrain.terminal import printable
@@ -16,6 +17,11 @@ def decoded(tokens: list[int], tokenizer: Any, keeps_special: bool = False) -> s
     size = len(tokenizer)
     known = [token for token in tokens if token < size]
     return tokenizer.decode(known, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
+
+
+def opening_of(template: str) -> str:
+    """Return the role that a template teaches a model to write at the start of its answer."""
+    return ANSWER_OPENS * (template == AlpacaTemplate.name)
 
 
 class GrowingText:

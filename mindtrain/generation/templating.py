@@ -23,10 +23,17 @@ from mindtrain.generation.prompts import Encoded
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Any, template: str, keys: ConversationKeys, most_tokens: int, pictures: Pictures | None
+        self,
+        tokenizer: Any,
+        template: str,
+        keys: ConversationKeys,
+        most_tokens: int,
+        pictures: Pictures | None,
+        system: str = "",
     ) -> None:
+        """`system` opens each conversation that has no system turn of its own."""
         self.tokenizer, self.template, self.keys = tokenizer, template, keys
-        self.most_tokens, self.pictures = most_tokens, pictures
+        self.most_tokens, self.pictures, self.system = most_tokens, pictures, system
         self._reader, self._account = Reader.ignoring(keys.ignore_fields, pictures is not None), Account()
         self._renderer = functools.cache(self._new_renderer)
         self.summary = self._account.summary
@@ -86,6 +93,9 @@ class PromptEncoder:
 
     def _ids(self, template: str, sides: Any, form: str, unused: list[str], prompts: bool) -> list[list[int]]:
         renderer, is_worded = self._renderer(template), taught_with(self.tokenizer).get("words_questions")
+        if self.system and template != "none":
+            opening = [Turn("system", self.system)]
+            sides = [replace(side, turns=opening * (side.turns[0].role != "system") + side.turns) for side in sides]
         if template == AlpacaTemplate.name and is_worded is not None:
             sides = [with_last_question(side, is_worded) for side in sides]
         self._note(form, unused, written := [renderer.write(side, prompts) for side in sides])

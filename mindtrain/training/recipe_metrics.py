@@ -1,7 +1,7 @@
 """A recipe's `metric`: building it, and refusing a job that could not compute it.
 
 An evaluation whose metrics all score generated answers needs no loss, so its job is a prediction, on any layout. Any
-other job with such a metric builds a second model to generate with, and copies its weights into that.
+other job with such a metric, or with samples, builds a second model to generate with, and copies its weights into that.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,6 +38,11 @@ def answer_metrics(metrics: Sequence[Metric]) -> list[AnswerMetric]:
     return [metric for metric in metrics if isinstance(metric, AnswerMetric)]
 
 
+def takes_samples(job: "Job") -> bool:
+    """A prediction that has metrics is an evaluation."""
+    return job.recipe.eval_samples.are_asked_for and (job.recipe.evaluates or bool(job.metrics))
+
+
 def in_mode(recipe: Recipe, run_mode: str) -> Recipe:
     return recipe.model_copy(update={"run_mode": run_mode})
 
@@ -67,13 +72,30 @@ def metric_problems(job: "Job") -> Iterator[str]:
                 else "Evaluate twice: once with the metrics of answers, and once with the others."
             )
             yield f"{name} generates answers, which cannot be done beside computing a loss {reason}. {way_out}"
+    yield from _sample_problems(job)
     if recipe.predicts and job.metrics:
         yield from build_datasets(in_mode(recipe, "eval"), job.choice, job.task, None, None)[1]
 
 
+def _sample_problems(job: "Job") -> Iterator[str]:
+    recipe = job.recipe
+    if not takes_samples(job):
+        if recipe.eval_samples.are_asked_for and recipe.trains and recipe.do_eval is None:
+            yield (
+                "eval_samples: they are generated at each evaluation, and this run has no data to evaluate on. "
+                "Give an eval_dataset, or a train_dataset.validation_split."
+            )
+    elif job.task.scores_texts:
+        task = registry.name_of("task", type(job.task))
+        yield f"eval_samples: the task {task} generates no text. Remove the section."
+    elif not recipe.predicts and (reason := _why_no_second_model(job)):
+        yield (
+            f"eval_samples: they cannot be generated beside computing a loss {reason}. "
+            "Run with --eval_samples None, and then try a checkpoint with `mindtrain chat`."
+        )
+
+
 def _why_no_second_model(job: "Job") -> str | None:
     context = job.recipe.context
-    if job.layout.partitioned:
-        return "while the compiler splits the job over devices"
     # GE, which O2 selects, knows a weight by its name, so the two models' would be taken for each other.
     return "at jit_level O2" if context.device_target == "Ascend" and context.jit_config.jit_level == "O2" else None
