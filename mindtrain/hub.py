@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from mindtrain.errors import MissingInput
 
@@ -43,9 +44,16 @@ def model_folder(name: str, files: tuple[str, ...], key: str = "pretrained_model
         raise MissingInput(f"{key}: there is no folder '{name}'.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """A job asks for a model's files many times, and those in the cache are not worth a progress bar."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=list(files), ignore_patterns=["*/*"], tqdm_class=LateBar))
     except (OSError, ValueError) as error:
         reason = type(error).__name__
         raise MissingInput(f"{key}: '{name}' is not a folder, and the hub did not supply it ({reason}).") from None

@@ -86,7 +86,7 @@ def _chat(options: argparse.Namespace, overrides: dict[str, Any], output: TextIO
     # The heartbeat ends before the first turn, so it can neither split an answer nor disturb what is being typed.
     with beating("mindtrain"):
         with phase("opening the model"):
-            chat = Chat(_prepare(options.folder, overrides), options.system)
+            chat = Chat(prepare_chat(options.folder, overrides), options.system)
         decoder = load_decoder(chat.job)
         with phase("compiling"):
             decoder.predictor.warm_up()
@@ -95,7 +95,7 @@ def _chat(options: argparse.Namespace, overrides: dict[str, Any], output: TextIO
     return Session(chat, decoder, output, options.jsonl).run()
 
 
-def _prepare(name: str, overrides: dict[str, Any]) -> "Job":
+def prepare_chat(name: str, overrides: dict[str, Any]) -> "Job":
     """Refuse a model that is too large before its weights are fetched."""
     from mindtrain.cli.virtual_job import for_virtual_cards
     from mindtrain.generation.chat_recipe import chat_recipe, with_untied_adapter

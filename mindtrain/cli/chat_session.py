@@ -87,13 +87,18 @@ def piped_lines(source: io.BufferedReader, encoding: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _noting_ctrl_c() -> Iterator[Callable[[], bool]]:
-    """An exception could leave a call of the model half done, so the signal is only noted."""
+    """An exception could leave a call of the model half done, so the signal is only noted.
+
+    Each call also installs MindSpore's handler for SIGINT, which sends the process SIGTERM. So both stand for Ctrl-C.
+    """
     received: list[int] = []
-    previous = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    numbers = signal.SIGINT, signal.SIGTERM
+    previous = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
     try:
         yield lambda: bool(received)
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in zip(numbers, previous):
+            signal.signal(number, handler)
 
 
 class Session:
@@ -103,7 +108,7 @@ class Session:
 
     def run(self) -> int:
         """Return the exit code, which says whether a piped turn was refused."""
-        # MindSpore takes SIGINT over when it first runs a graph.
+        # MindSpore took SIGINT over as the model was warmed up.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         exit_code = 0
         for number, line in enumerate(self._lines(), 1):

@@ -174,13 +174,14 @@ def test_questions_keep_their_pictures_and_a_processor_limits_those_of_prompts()
 
 def test_check_shows_the_questions(capsys):
     torch_model("llama", "model")
-    assert main(["check", "--config", save_recipe(training(SPLIT)), "--metric", "None"]) == 0
+    assert main(["check", "--config", save_recipe(training(SPLIT))]) == 0
     assert main(["check", "--config", save_recipe(training({"run_mode": "eval"}))]) == 0
     shown = capsys.readouterr().out
     assert "Questions to answer: 2" in shown and "<|assistant|>\nIts reference answer:\n  blue" in shown
 
 
 SPLIT = {"context.device_target": "Ascend", "use_parallel": True, "parallel_config.model_parallel": 2}
+WHOLE_GRAPH = {"context.device_target": "Ascend", "context.jit_config.jit_level": "O2"}
 
 
 @pytest.mark.parametrize(
@@ -190,8 +191,8 @@ SPLIT = {"context.device_target": "Ascend", "use_parallel": True, "parallel_conf
         ({"metric": {"type": "EmF1"}, "run_mode": "predict"}, "unknown metric type 'EmF1'"),
         ({"metric": [EM_F1, EM_F1]}, "two figures called 'em'"),
         ({"metric": {"type": "PromptAccMetric"}}, "set task.type to prompt_classification"),
-        (SPLIT, "Train with --metric None, and then score a checkpoint"),
-        (SPLIT | {"run_mode": "eval", "metric": [EM_F1, {"type": "PerplexityMetric"}]}, "Evaluate twice"),
+        (WHOLE_GRAPH, "Train with --metric None, and then score a checkpoint"),
+        (WHOLE_GRAPH | {"run_mode": "eval", "metric": [EM_F1, {"type": "PerplexityMetric"}]}, "Evaluate twice"),
         ({"model.model_config.seq_length": 16}, "1 record(s) are cut short"),
         ({"model.model_config.max_decode_length": 7}, "eval_dataset, row 1: its 7 tokens leave no room"),
         ({"eval_callbacks": [{"type": "MFLossMonitor"}]}, "eval_callbacks.0.type: MFLossMonitor has no hook"),
