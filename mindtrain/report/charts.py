@@ -22,6 +22,7 @@ class Line:
     dots: list[tuple[float, float]]
     readings: list[tuple[float, str]]
     """Each point's x, and what to show when the pointer is there."""
+    is_evaluation: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,13 @@ def _condensed(points: Points) -> np.ndarray:
     return np.array(rows)
 
 
-def chart(title: str, by_run: dict[int, Points], as_share: bool = False) -> Chart | None:
-    """Return None if there is nothing to draw."""
-    tables = {run: _condensed(points) for run, points in by_run.items() if len(points.steps)}
+def chart(
+    title: str, by_run: dict[int, Points], as_share: bool = False, evaluated: dict[int, Points] | None = None
+) -> Chart | None:
+    """`evaluated` is the same figure in the runs' evaluations. Return None if there is nothing to draw."""
+    kinds = {False: by_run, True: evaluated or {}}
+    series = {(run, kind): points for kind, of_runs in kinds.items() for run, points in of_runs.items()}
+    tables = {key: _condensed(points) for key, points in series.items() if len(points.steps)}
     everything = np.vstack([np.empty((0, 4)), *tables.values()])
     if not np.isfinite(everything[:, 1]).any():
         return None
@@ -79,11 +84,14 @@ def chart(title: str, by_run: dict[int, Points], as_share: bool = False) -> Char
         return round(float(BOTTOM - (BOTTOM - TOP) * (value - levels[0]) / (levels[-1] - levels[0])), 1)
 
     lines = []
-    for run, table in tables.items():
+    for (run, is_evaluation), table in tables.items():
+        label = "evaluation: " * is_evaluation
         is_finite = np.isfinite(table[:, 1])
         finite, follows = table[is_finite], np.append(False, is_finite[:-1])[is_finite]
         path = "".join(f"{'L' if joins else 'M'}{x(row[0])} {y(row[1])}" for row, joins in zip(finite, follows))
-        outline = [*finite[:, (0, 2)], *finite[::-1, (0, 3)]] if len(by_run[run].steps) > len(table) else []
+        outline = (
+            [*finite[:, (0, 2)], *finite[::-1, (0, 3)]] if len(series[run, is_evaluation].steps) > len(table) else []
+        )
         is_alone = ~follows & ~np.append(follows[1:], False)[: len(follows)]
         lines.append(
             Line(
@@ -91,7 +99,8 @@ def chart(title: str, by_run: dict[int, Points], as_share: bool = False) -> Char
                 path,
                 band=" ".join(f"{x(step)},{y(value)}" for step, value in outline),
                 dots=[(x(row[0]), y(row[1])) for row in (finite if len(table) <= _FEW_POINTS else finite[is_alone])],
-                readings=[(x(row[0]), f"{short(row[1], as_share)} at step {row[0]:,.0f}") for row in table],
+                readings=[(x(row[0]), f"{label}{short(row[1], as_share)} at step {row[0]:,.0f}") for row in table],
+                is_evaluation=is_evaluation,
             )
         )
     return Chart(title, lines, [(x(s), short(s)) for s in steps], [(y(v), short(v, as_share)) for v in levels])

@@ -9,6 +9,7 @@ import numpy as np
 
 from mindtrain.report import charts
 from mindtrain.report.charts import Chart, chart, short
+from mindtrain.report.heading import heading
 from mindtrain.report.runs import Run
 from mindtrain.report.series import Points
 from mindtrain.training.operator_times import TOP
@@ -62,7 +63,8 @@ def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
             if name in _SECTIONS["Throughput"] and len(steps) > 2:
                 # The first step may include compiling, and would flatten the rest.
                 by_run[index] = Points(steps[1:], values[1:])
-        return chart(title, by_run, as_share=name == "mfu")
+        evaluated = {index: run.points("eval_loss") for index, run in enumerate(runs) if name == "loss"}
+        return chart(title, by_run, name == "mfu", evaluated)
 
     return {section: list(filter(None, map(drawn, titles, titles.values()))) for section, titles in sections.items()}
 
@@ -80,9 +82,6 @@ def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
     def total(values: np.ndarray) -> float:
         return values[np.isfinite(values)].sum()
 
-    def last_step(run: Run) -> int:
-        return max(run.points(name).steps[-1] for name in run.series)
-
     def size(name: str) -> list[str]:
         return [short(run.sizes[name]) if name in run.sizes else "" for run in runs]
 
@@ -91,7 +90,7 @@ def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
         "Trained": size("trainable_parameters"),
         "FLOPs a token": size("flops_per_token"),
         "State on rank 0, MiB": size("state_mib"),
-        "Steps": [f"{last_step(run):,}" if run.series else "" for run in runs],
+        "Steps": [f"{run.last_step:,}" if run.series else "" for run in runs],
         "Last loss": column("loss", last),
         "Last evaluation loss": column("eval_loss", last),
         "Last evaluation accuracy": column("eval_accuracy", last, lambda share: short(share, as_share=True)),
@@ -122,6 +121,7 @@ def render(runs: Sequence[Run], version: str) -> str:
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return template.render(
         runs=runs,
+        headings=list(map(heading, runs)),
         summary=_summary(runs),
         sections=_sections(runs),
         differences=_differences(runs),

@@ -14,7 +14,10 @@ import yaml
 from pydantic import ValidationError
 
 from mindtrain.checkpoint import run_files
+from mindtrain.checkpoint.description import Description, read_description
+from mindtrain.checkpoint.outcome import Outcome, read_outcome
 from mindtrain.errors import InputError
+from mindtrain.report.samples import Sample, read_samples, sample_files
 from mindtrain.report.series import Points, Series
 from mindtrain.training.operator_times import SUMMARY, Profile
 
@@ -25,6 +28,10 @@ _LARGEST_STEP = 2**53
 @dataclass
 class Run:
     name: str
+    is_latest: bool = True
+    """Whether the folder is still this run's. An earlier run's files have a number."""
+    model: Description | None = None
+    outcome: Outcome | None = None
     series: dict[str, Series] = field(default_factory=dict)
     expert_load: tuple[int, dict[str, list[float]]] | None = None
     """The last step that logged the experts' loads, and those loads for each layer."""
@@ -33,10 +40,15 @@ class Run:
     recipe: dict[str, str] = field(default_factory=dict)
     sizes: dict[str, float] = field(default_factory=dict)
     profiles: list[Profile] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def points(self, name: str) -> Points:
         return self.series.get(name, Series()).points()
+
+    @property
+    def last_step(self) -> int:
+        return max((int(self.points(name).steps[-1]) for name in self.series), default=0)
 
 
 def read_run(place: Path) -> Run:
@@ -45,22 +57,28 @@ def read_run(place: Path) -> Run:
     folder, is_latest = metrics.parent, metrics.name == run_files.METRICS
     if not metrics.is_file() and not (folder / "eval.json").is_file():
         raise InputError(f"{place}: there is no {run_files.METRICS} here. Give a run's output_dir.")
-    run = Run(str(folder if is_latest else place))
+    run = Run(str(folder if is_latest else place), is_latest)
     try:
+        if (first := _beside(metrics, run_files.FIRST_EVALUATION)).is_file():
+            _add(run, 0, _parsed(first.read_bytes()))
         if metrics.is_file():
             _read_metrics(metrics, run)
         run.recipe = _read_recipe(_beside(metrics, run_files.RECIPE), run)
         if (sizes := _beside(metrics, run_files.SIZES)).is_file():
             run.sizes = _numbers(_parsed(sizes.read_bytes()))
+            run.model = read_description(sizes)
+        if (outcome := _beside(metrics, run_files.OUTCOME)).is_file():
+            run.outcome = read_outcome(outcome)
         if is_latest and (folder / "eval.json").is_file():
             run.evaluation = _numbers(_parsed((folder / "eval.json").read_bytes()))
         if is_latest:
             _read_profiles(folder, run)
+            _read_samples(folder, run)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}.") from None
     if any([run.series.pop("virtual", None), run.evaluation.pop("virtual", None)]):
         run.notes.append("It ran on virtual cards, so its times are the host's, and say nothing of an NPU's.")
-    if not (run.series or run.evaluation):
+    if not (run.series or run.evaluation or run.outcome):
         raise InputError(f"{metrics} has no steps yet.")
     return run
 
@@ -91,14 +109,27 @@ def _read_metrics(path: Path, run: Run) -> None:
             if not isinstance(step := values.pop("step", None), int) or abs(step) > _LARGEST_STEP:
                 skipped += 1
                 continue
-            for name, value in _numbers(values).items():
-                if name not in run.series:
-                    run.series[name] = Series()
-                run.series[name].add(step, value)
+            _add(run, step, values)
             if isinstance(load := values.get("expert_load"), dict) and load and all(map(_is_row, load.values())):
                 run.expert_load = (step, load)
     if skipped:
         run.notes.append(f"{skipped} line(s) of {path.name} could not be read, and are left out.")
+
+
+def _add(run: Run, step: int, values: dict[str, Any]) -> None:
+    for name, value in _numbers(values).items():
+        if name not in run.series:
+            run.series[name] = Series()
+        run.series[name].add(step, value)
+
+
+def _read_samples(folder: Path, run: Run) -> None:
+    evaluated = {int(step) for name in run.series if name.startswith("eval_") for step in run.points(name).steps}
+    best = run.outcome.best.step if run.outcome and run.outcome.best else None
+    files = sample_files(folder, evaluated, best)
+    if run.evaluation and (of_evaluation := folder / "samples.jsonl").is_file():
+        files[None] = of_evaluation
+    run.samples = read_samples(files, run.notes)
 
 
 def _is_row(values: Any) -> bool:

@@ -186,8 +186,9 @@ def test_tensorboard_has_each_steps_numbers(run):
         (length,) = struct.unpack("<Q", data[:8])
         event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
         logged |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
+    first = {"step": 0} | json.loads((run[0] / "first_evaluation.json").read_text())
     for name in ("loss", "lr", "grad_norm", "mfu", "eval_loss", "expert_load_max"):
-        expected = {(name, step["step"]): step[name] for step in metrics(run[0]) if name in step}
+        expected = {(name, step["step"]): step[name] for step in (first, *metrics(run[0])) if name in step}
         assert expected and {key: logged[key] for key in logged if key[0] == name} == pytest.approx(expected)
 
 
@@ -222,10 +223,59 @@ def test_the_report_overlays_runs_loads_nothing_and_keeps_text_as_text(run):
     assert titles | {markup, f"</script>{markup}", "rank 0, steps 3 to 4", "MatMul"} <= set(page.texts)
     assert not any(tag == "img" or {"src", "href"} & found.keys() for tag, found in page.tags)
     assert sum(tag == "rect" for tag, _ in page.tags) == 2 * 6 and "1 line(s) of metrics.jsonl" in " ".join(page.texts)
-    ours, theirs = page.lines_of("Loss")
+    ours, theirs, evaluated = page.lines_of("Loss")
+    assert re.sub(r"[^ML]", "", evaluated) == "MLL" and evaluated.startswith(f"M{charts.LEFT}.0 ")
     assert re.sub(r"[^ML]", "", ours) == "MLLLLL" and re.sub(r"[^ML]", "", theirs) == "MLM"
     heights = [float(y) for y in re.findall(r" ([\d.]+)", theirs)]
     assert heights[2] - heights[1] == pytest.approx(2 * (heights[1] - heights[0]), abs=0.3) and heights[1] > heights[0]
+
+
+def test_the_report_names_the_model_and_says_how_the_run_ended(run):
+    assert main(["report", str(run[0]), "-o", "page.html"]) == 0
+    said = {str(run[0].with_name("model")), "Qwen3Moe family · task causal_lm · no LoRA", "Finished", "at step 6 of 6."}
+    assert said <= set(Page("page.html").texts)
+
+
+def write_run(number, steps, outcome=None):
+    lines = [{"step": step, "loss": 2} | ({} if step % 2 else {"eval_loss": 3}) for step in range(1, steps + 1)]
+    Path(f"metrics{number}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if outcome:
+        Path(f"outcome{number}.json").write_text(json.dumps({"step": 0, "total_steps": 1000} | outcome))
+
+
+@pytest.mark.parametrize(
+    ("number", "steps", "outcome", "said"),
+    [
+        ("", 3, {"state": "running"}, {"Still running, or killed", "at step 3 of 1,000."}),
+        (".1", 3, {"state": "running"}, {"Killed", "at step 3 of 1,000."}),
+        ("", 0, {"state": "failed", "reason": "<b>No.</b>"}, {"Failed", "at step 0 of 1,000. <b>No.</b>"}),
+        (".2", 3, {"state": "stopped", "step": 3, "reason": "SIGTERM."}, {"Stopped", "at step 3 of 1,000. SIGTERM."}),
+        ("", 3, None, {"The folder does not say how the run ended.", "old/model", "LoRA of rank 4"}),
+    ],
+)
+def test_each_ending_is_reported_from_the_runs_own_files(number, steps, outcome, said):
+    write_run("", 9, outcome and {"state": "finished"})
+    write_run(number, steps, outcome)
+    lora = {"model_config": {"pet_config": {"lora_rank": 4}}}
+    Path("resolved_recipe.yaml").write_text(json.dumps({"pretrained_model_dir": "old/model", "model": lora}))
+    assert main(["report", f"metrics{number}.jsonl"]) == 0 and said <= set(Page("report.html").texts)
+
+
+def test_samples_are_those_of_this_runs_evaluations_and_stay_text():
+    best = {"figure": "eval_loss", "value": 1.5, "step": 4}
+    write_run("", 200, {"state": "stopped_early", "step": 200, "best": best})
+    Path("first_evaluation.json").write_text('{"eval_loss": 4}')
+    Path("samples").mkdir()
+    for step in range(0, 300, 2):
+        line = {"prompt": "<img src=x>", "answer": f"<img {step}>", "finish_reason": "stop", "reference": "<img>"}
+        Path(f"samples/step_{step}.jsonl").write_text(json.dumps(line) + "\n" if step != 18 else "{")
+    assert main(["report", "."]) == 0
+    page = Page("report.html")
+    shown = [text for text in page.texts if text.startswith("<img")]
+    assert shown[:5] == ["<img src=x>", "<img 0>", "<img 4>", "<img 200>", "<img>"] and len(shown) == 14
+    assert {"Before training", "Step 4, the best", ".: step_18.jsonl could not be read."} <= set(page.texts)
+    assert "at step 200 of 1,000. The best eval_loss, 1.5, was at step 4." in page.texts
+    assert "img" not in dict(page.tags)
 
 
 def test_a_long_run_is_drawn_in_few_points_and_keeps_its_spike():
