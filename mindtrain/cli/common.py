@@ -16,6 +16,7 @@ from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.overrides import FLAGS, parse_overrides
 from mindtrain.config.recipe import FaultyRecipe, load_recipe
 from mindtrain.config.sections import Recipe
+from mindtrain.console.screen import is_terminal
 from mindtrain.errors import MindtrainError
 
 Report = dict[str, Any]
@@ -45,6 +46,11 @@ def _check_keys(recipe: Recipe) -> None:
     from mindtrain.training.job import require_sound_keys
 
     require_sound_keys(with_local_inputs(recipe, downloads=False))
+
+
+def shows_bar(recipe: Recipe) -> bool:
+    """A prediction has none, because it streams its answers."""
+    return recipe.progress_bar and not recipe.predicts and is_terminal()
 
 
 def log_to(handler: logging.Handler, pattern: str) -> None:

@@ -3,12 +3,14 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from mindtrain.checkpoint.mirror import Mirror
 from mindtrain.cli.arguments import Parser, positive, refuse_stray_word
-from mindtrain.cli.common import add_recipe_arguments, read_recipe
+from mindtrain.cli.closing import with_closing_lines
+from mindtrain.cli.common import add_recipe_arguments, read_recipe, shows_bar
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.cluster.job_key import job_key, shared_script, shared_settings
@@ -82,7 +84,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if needs_cards(options):
         return again_on_cards(["launch", *words], options, options.workers)
     check = [sys.executable, "-m", "mindtrain.cli.preflight", str(plan.workers), *rest]
-    return launch(plan, check, partial(_upload_logs, recipe))
+    plan = replace(plan, shows_bar=shows_bar(recipe) and not options.tail_worker_log)
+    work = partial(launch, plan, check, partial(_upload_logs, recipe))
+    return with_closing_lines(work, recipe, ["launch", *words], plan.log_dir) if plan.node == 0 else work()
 
 
 def _forget_inherited_ranks(options: argparse.Namespace) -> None:

@@ -18,7 +18,10 @@ from mindtrain.cluster.hangs import Hang, Status
 from mindtrain.cluster.logs import LogDisk, Logs, excerpt, stacks
 from mindtrain.cluster.plan import Ending, Plan
 from mindtrain.cluster.watching import ProcessWatch, abort, is_alive
+from mindtrain.console.screen import Screen
 from mindtrain.errors import InputError
+from mindtrain.heartbeat import note_output
+from mindtrain.progress import TextFile, text_variable_for
 
 _GLANCE_SECONDS, _DISK_SECONDS = 1, 10
 
@@ -46,12 +49,17 @@ class Attempt:
         self._processes: dict[str, list[psutil.Process]] = {}
         self._groups: list[int] = []
         """Each worker has its own process group, which its supervisor leads."""
-        self._logs, self._disk = Logs(plan.shown_ranks), LogDisk()
         self._ended: dict[str, Ending] = {}
         self._ending: Ending | None = None
         self._watches = {str(rank): ProcessWatch(f"Rank {rank}", rank) for rank in plan.local_ranks}
         for watch in self._watches.values():
             environment = environment | watch.environment
+        self._screen: Screen | None = None
+        if plan.shows_bar:
+            self._text = TextFile()
+            self._screen = Screen(self._watches[str(plan.shown_ranks[0])].file, self._text)
+            environment = environment | {text_variable_for(plan.shown_ranks[0]): self._text.path}
+        self._logs, self._disk = Logs(plan.shown_ranks, self._screen), LogDisk()
 
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         if not (msrun := shutil.which("msrun", path=path)):
@@ -103,6 +111,9 @@ class Attempt:
     def poll(self) -> Ending | None:
         """Show what is new in the logs. Return the ending once a process has failed, or every worker has finished."""
         self._disk.answers(self._look, _GLANCE_SECONDS)
+        if self._screen:
+            self._screen.refresh()
+            note_output()  # The bar has a clock, so a heartbeat would only break it.
         return self._ending
 
     def _look(self) -> None:
@@ -194,5 +205,8 @@ class Attempt:
         while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.05)
         self._disk.answers(lambda: self._logs.show(to_the_end=True), _DISK_SECONDS)
+        if self._screen:
+            self._screen.close()
+            self._text.close()
         for watch in self._watches.values():
             watch.close()

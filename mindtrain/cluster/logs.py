@@ -1,6 +1,5 @@
 """The workers' logs, as a launcher shows them: new lines as the job runs, and the part that explains a failure."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,14 +7,14 @@ from pathlib import Path
 from mindtrain import heartbeat, heartbeat_clock
 from mindtrain.background import BackgroundWork
 from mindtrain.cluster.watching import split_off_stacks
+from mindtrain.console.screen import Screen, print_above
 from mindtrain.terminal import printable
 
 _TAIL_BYTES, _TAIL_LINES, _TRACEBACK_LINES = 1 << 18, 20, 120
 
 
 def say(line: str) -> None:
-    with contextlib.suppress(OSError):  # A closed terminal is no reason to end the job.
-        print(line, flush=True)
+    print_above(line)
     heartbeat.note_output()
 
 
@@ -50,15 +49,15 @@ def excerpt(log: Path) -> str:
 class Logs(dict[str, Path]):
     """Each process's log, by the process's name."""
 
-    def __init__(self, shown_ranks: list[int]) -> None:
-        self._shown = list(map(str, shown_ranks))
+    def __init__(self, shown_ranks: list[int], screen: Screen | None = None) -> None:
+        self._shown, self._screen = list(map(str, shown_ranks)), screen
         self._shown_bytes: dict[str, int] = {}
         self._last_beat = (b"", 0.0)
 
     def show(self, to_the_end: bool = False) -> None:
         """Print the new lines of the chosen ranks.
 
-        From other ranks, print only heartbeat lines, without repeating one.
+        From other ranks, print only heartbeat lines, without repeating one. A screen is given the lines instead.
         """
         for name, log in self.items():
             with log.open("rb") as file:
@@ -66,6 +65,11 @@ class Logs(dict[str, Path]):
                 text = file.read()
             text = text if to_the_end else text[: text.rfind(b"\n") + 1]
             self._shown_bytes[name] = self._shown_bytes.get(name, 0) + len(text)
+            if self._screen:
+                for shown in text.decode(errors="replace").splitlines() * (name in self._shown):
+                    if not shown.startswith("error: "):  # The launcher quotes that as it ends.
+                        self._screen.see_log_line(shown)
+                continue
             for line in text.split(b"\n"):
                 doing = line.partition(heartbeat_clock.MARK.encode())[2].rpartition(b" (")[0]
                 is_news = (

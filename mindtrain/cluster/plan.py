@@ -24,6 +24,8 @@ class Plan:
     msrun_options: list[str]
     key: bytes = field(repr=False)
     """What the job's launchers sign their messages with."""
+    shows_bar: bool = False
+    """Whether a progress bar stands in for the log of the one shown rank."""
 
     @property
     def nodes(self) -> int:

@@ -25,15 +25,15 @@ _WAITING_FRAME = re.compile(r'File ".*/(threading|queue|selectors|concurrent/fut
 
 class ProcessWatch:
     def __init__(self, who: str, rank: int) -> None:
-        self.who, self._file, self._clock = who, ProgressFile(), AwakeClock()
+        self.who, self.file, self._clock = who, ProgressFile(), AwakeClock()
         # With the second variable, any Python program writes the stacks of its threads when it is aborted.
-        self.environment = {variable_for(rank): self._file.path, "PYTHONFAULTHANDLER": "1"}
+        self.environment = {variable_for(rank): self.file.path, "PYTHONFAULTHANDLER": "1"}
         """What the process must be started with."""
-        self._activity, self._progressed_at = self._file.read(), self._clock()
+        self._activity, self._progressed_at = self.file.read(), self._clock()
         self._ran_at, self._sample = self._progressed_at, (self._progressed_at, 0.0, 0)
 
     def status(self, process: psutil.Process) -> Status:
-        activity, now = self._file.read(), self._clock()
+        activity, now = self.file.read(), self._clock()
         is_held_up = activity.polling_since is not None and time.monotonic() - activity.polling_since > _POLL_SECONDS
         activity = activity._replace(polling_since=None)
         if activity != self._activity or (activity.computes and not is_held_up and self._has_been_busy(process, now)):
@@ -52,7 +52,7 @@ class ProcessWatch:
         return is_computing or moved_bytes - earlier_bytes > _BUSY_BYTES_A_SECOND * (now - then)
 
     def close(self) -> None:
-        self._file.close()
+        self.file.close()
 
 
 def _work_done(process: psutil.Process) -> tuple[float, int]:

@@ -10,6 +10,7 @@ from mindtrain.training.callbacks.base import Callback
 from mindtrain.training.callbacks.checkpoint_series import CheckpointSeries, with_series
 from mindtrain.training.callbacks.loss_monitor import MFLossMonitor
 from mindtrain.training.callbacks.obs_monitor import ObsMonitor
+from mindtrain.training.callbacks.progress_bar import ProgressBar
 from mindtrain.training.callbacks.tensorboard import TensorBoardWriter
 from mindtrain.training.callbacks.tracker_log import TrackerLog
 from mindtrain.training.trackers import trackers_of
@@ -27,6 +28,8 @@ class CallbackList(list[Callback]):
         if not any(isinstance(callback, MFLossMonitor) for callback in callbacks):
             callbacks.insert(0, MFLossMonitor())
         callbacks = with_series(callbacks)
+        # Every rank has it, watched or not, because the ranks meet after each callback.
+        callbacks.insert(0, ProgressBar())
         if recipe.tensorboard.enabled:
             callbacks.append(TensorBoardWriter())
         callbacks += [TrackerLog(client, settings) for client, settings in trackers_of(recipe).items()]
