@@ -11,7 +11,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from mindtrain import heartbeat, locks
+from mindtrain import heartbeat, locks, progress
 from mindtrain.cluster import hangs, watching
 from mindtrain.cluster.hangs import AwakeClock, Status, find_hang, find_laggard
 from mindtrain.cluster.logs import excerpt
@@ -142,7 +142,9 @@ def test_a_poll_is_no_progress_and_a_long_one_is_a_wait_however_it_spins(monkeyp
 def test_the_scheduler_does_not_report_as_rank_0(monkeypatch):
     def reported(role):
         monkeypatch.setattr(os, "environ", watch.environment | {"RANK_ID": "0", "MS_ROLE": role})
+        progress._launcher.cache_clear()
         Publisher().publish(Activity(role))
+        progress._launcher.cache_clear()
         return watch.status(psutil.Process()).doing
 
     with contextlib.closing(ProcessWatch("Rank 0", 0)) as watch:
