@@ -26,6 +26,7 @@ from mindtrain.training.job import Job, with_meta_model
 
 _USUAL_CONTEXT = 4096
 _USUAL_NEW_TOKENS = 1024
+_POSITIONS = "max_position_embeddings"
 _OF_THE_RUN = {*GenerationKeys.model_fields, "checkpoint_name_or_path", "offset", "pp_interleave_num"}
 """These settings of a checkpoint were chosen for its run's evaluations, inputs and layout, and not for its model."""
 
@@ -86,10 +87,12 @@ def _settings_of(record: ModelRecord) -> _Values:
     stated = [each.get("eos_token_id") for each in (record.settings, record.generation, record.special_ids)]
     ends = {token for ids in (*stated, record.end_token_ids) if ids is not None for token in np.ravel(ids).tolist()}
     settings |= {"type": record.config_type, "eos_token_id": sorted(ends)}
-    # A checkpoint does not record its positions. A model that was trained from scratch knows only those of its rows.
-    positions = (record.published.get("text_config") or record.published).get("max_position_embeddings")
-    if positions or not record.published:
-        settings["max_position_embeddings"] = max(positions or 0, record.seq_length)
+    settings["seq_length"] = settings.get("seq_length") or record.seq_length
+    # Most families' positions are not recorded. A model that was trained from scratch knows only those of its rows.
+    positions = record.published.get(_POSITIONS)
+    has_own_key = _POSITIONS in registry.lookup("config", record.config_type, SETTINGS_KEY).spellings
+    if (positions or not record.published) and not has_own_key:
+        settings[_POSITIONS] = max(positions or 0, record.seq_length)
     return settings
 
 

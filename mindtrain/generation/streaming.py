@@ -14,9 +14,11 @@ def text_of(answer: Answer, tokenizer: Any) -> str:
 
 def decoded(tokens: list[int], tokenizer: Any, keeps_special: bool = False) -> str:
     # A model's vocabulary is often padded beyond its tokenizer's.
-    size = len(tokenizer)
-    known = [token for token in tokens if token < size]
-    return tokenizer.decode(known, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
+    # A fast tokenizer skips such ids itself, and would copy its whole vocabulary to say how large that is.
+    if not getattr(tokenizer, "is_fast", False):
+        size = len(tokenizer)
+        tokens = [token for token in tokens if token < size]
+    return tokenizer.decode(tokens, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
 
 
 def opening_of(template: str) -> str:
