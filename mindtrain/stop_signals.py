@@ -15,7 +15,8 @@ _FATAL_BY_DEFAULT = {"SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGA
 def handling_stop_signals(handle: Callable[[signal.Signals], None]) -> Iterator[Callable[[], object]]:
     """Apart from SIGTERM and SIGINT, a signal that the program handles, or that nohup ignores, is left alone.
 
-    It yields a function that sets the handlers again. MindSpore takes SIGINT over when it first runs a graph.
+    It yields a function that sets the handlers again. MindSpore takes SIGINT over whenever it runs a graph,
+    and passes it on as SIGTERM.
     """
     unhandled = (n for n in signal.Signals if n.name in _FATAL_BY_DEFAULT and signal.getsignal(n) == signal.SIG_DFL)
     numbers = [*_ALWAYS, *unhandled] if threading.current_thread() is threading.main_thread() else []

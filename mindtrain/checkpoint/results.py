@@ -50,6 +50,12 @@ def result_at(path: Path, must_be_final: bool = False) -> Path | None:
     return best
 
 
+def runs_inside(path: Path) -> str:
+    """Return a sentence to append to an error, if `path` holds output folders and is not one itself."""
+    runs = sorted(str(file.parent) for file in path.glob(f"*/{store.RUN_ID}"))
+    return f" Did you mean {' or '.join(runs[:5])}?" * bool(runs)
+
+
 def step_of(line: str) -> float:
     """Return the step of a line of the metrics, or infinity for one that a crash has cut short."""
     try:

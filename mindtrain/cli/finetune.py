@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 RECIPE_NAME = "recipe.yaml"
 _HEADER = "# `mindtrain finetune` chose these settings. Edit any of them, and give this file to --config.\n"
-_SHORT_FOR = {"learning_rate": "lr_schedule.learning_rate", "lora_rank": "pet_config.lora_rank", "task": "task.type"}
+_SHORT_FOR = {"lora_rank": "pet_config.lora_rank", "task": "task.type"}
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -90,7 +90,6 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.
     add("--write_only", action="store_true", help="write the recipe, and run nothing; the cards need not be here")
     add("--chip", help="the chip to fit, as npu-smi names it (default: this machine's, or Ascend910B1)")
     add("--virtual", action="store_true", help="run the Ascend job on virtual cards, with no NPU")
-    add("--learning_rate", help="the peak rate (default: by the task and the model's width)")
     add("--lora_rank", help="the adapters' rank, which implies --lora (default: 16)")
     add("--global_batch_size", type=positive, help="the rows of a step (default: by the size of the data)")
     add("--packing", type=str.capitalize, choices=["True", "False"], help="whether samples share rows")

@@ -20,6 +20,7 @@ FLAGS = {
     "device_target": "context.device_target",
     "epochs": "runner_config.epochs",
     "max_steps": "runner_config.max_steps",
+    "learning_rate": "lr_schedule.learning_rate",
     "batch_size": "runner_config.batch_size",
     "gradient_accumulation_steps": "runner_config.gradient_accumulation_steps",
     "sink_mode": "runner_config.sink_mode",

@@ -16,6 +16,7 @@ from mindtrain.config.mending import Mended, mend
 from mindtrain.config.mixing import check_mixing
 from mindtrain.config.older_moe import move_balancing_callback
 from mindtrain.config.overrides import apply_override
+from mindtrain.config.param_groups import move_grouped_schedule
 from mindtrain.config.schema import parse
 from mindtrain.config.sections import Recipe
 from mindtrain.config.spellings import (
@@ -128,6 +129,7 @@ def _translated(values: Mapping[str, Any], problems: Problems) -> dict[str, Any]
     kept = without_auto_register(with_prediction_keys_moved(with_fallback_config(values)))
     kept = set_aside(with_pet_config_moved(kept), "", "", problems)
     move_balancing_callback(kept, problems)
+    move_grouped_schedule(kept, problems)
     for key, owner in _SECTION_OWNERS.items():
         _set_aside_within(kept, key, owner, problems)
     for key in GENERATION_SECTIONS:

@@ -11,7 +11,7 @@ from mindtrain.data.digests import digest_of_values
 from mindtrain.data.source import DataSource, Records
 from mindtrain.data.tables import table_of_blocks
 from mindtrain.data.templates.alpaca import AlpacaTemplate
-from mindtrain.data.templates.base import Template
+from mindtrain.data.templates.base import TAUGHT_WITH, Template
 from mindtrain.data.templates.choosing import TemplateName, template_named
 from mindtrain.data.templates.renderer import Renderer
 from mindtrain.data.tokenising import Tokeniser
@@ -71,6 +71,8 @@ class AlpacaInstructDataHandler:
             template.remember(2 * of_messages <= forms.total(), bool(self._tokenizer_keys.get("chat_template")))
         else:
             template.remember()
+        if len(shared := self.source.summary.system_prompts) == 1 and shared[0]:
+            template.tokenizer.init_kwargs[TAUGHT_WITH]["system"] = shared[0]
         return template.tokenizer
 
     def cache_key(self) -> str:

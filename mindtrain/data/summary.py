@@ -35,6 +35,8 @@ class Summary(BaseModel):
     """Counts by remark. Each remark completes "in 3 records, ..."."""
     lengths: Counter[int] = Field(default_factory=Counter)
     """How many samples have each number of tokens, before any cut."""
+    system_prompts: list[str] = []
+    """The first two different system prompts, with '' for none. That is enough to say whether all records share one."""
     description: str = ""
     """A sentence from a loader whose data is not counted in records."""
     rows: int = 0
@@ -46,6 +48,10 @@ class Summary(BaseModel):
     def drop(self, reason: str, origin: str, count: int = 1) -> None:
         self.dropped[reason] += count
         self.first_dropped.setdefault(reason, origin)
+
+    def note_system_prompt(self, text: str) -> None:
+        if len(self.system_prompts) < 2 and text not in self.system_prompts:
+            self.system_prompts.append(text)
 
     def restore(self, saved: "Summary") -> None:
         for name, value in saved:

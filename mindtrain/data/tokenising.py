@@ -57,6 +57,8 @@ class Account:
             total.drop(reason, origin)
         for name in ("forms", "unused_fields", "notes", "lengths"):
             getattr(total, name).update(getattr(self.summary, name))
+        for text in self.summary.system_prompts:
+            total.note_system_prompt(text)
         total.records += self.summary.records
         total.cut += self.summary.cut
 
@@ -90,6 +92,8 @@ class Tokeniser:
                 account.lose(index, problem)
             else:
                 account.note(form, unused, own)
+                opening = sides[0].turns[0]
+                account.summary.note_system_prompt(opening.text if opening.role == "system" else "")
                 if any(turn.is_taught and not (turn.content or turn.calls) for side in sides for turn in side.turns):
                     account.summary.notes["an answer is empty, and is taught so"] += 1
                 written += own

@@ -14,7 +14,7 @@ from mindtrain import hub, registry
 from mindtrain.checkpoint.loading import Checkpoint
 from mindtrain.checkpoint.manifest import TOKENIZER_FOLDER, ModelRecord
 from mindtrain.checkpoint.new_folder import new_folder, require_empty
-from mindtrain.checkpoint.results import result_at
+from mindtrain.checkpoint.results import result_at, runs_inside
 from mindtrain.checkpoint.tensor_file import ITEM_BYTES, write_tensors
 from mindtrain.config.schema import Component, parse
 from mindtrain.data.tokenizers.folders import restate_in_place
@@ -80,9 +80,9 @@ def export(
 
 
 def saved_model(source: Path) -> tuple[Checkpoint, Model, ModelConfig]:
-    """Return the newest checkpoint at `source`, and its model without any adapter."""
+    """Return the checkpoint that is the result at `source`, and its model without any adapter."""
     if (folder := result_at(source, must_be_final=True)) is None:
-        raise InputError(f"{source} is not a complete checkpoint, nor a folder that holds one.")
+        raise InputError(f"{source} is not a complete checkpoint, nor a folder that holds one.{runs_inside(source)}")
     checkpoint = Checkpoint(folder)
     record = checkpoint.manifest.model
     config_class = registry.lookup("config", record.config_type, f"{folder} (try --register_path)")

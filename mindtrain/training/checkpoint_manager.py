@@ -49,7 +49,7 @@ class CheckpointManager:
         """What `load` found out about the weights that this run's checkpoints leave out."""
         self.resumed: Checkpoint | None = None
         self._rejected: list[Path] = []
-        self._sizes: dict[str, float] = {}
+        self._sizes: dict[str, Any] = {}
 
     @functools.cached_property
     def disks(self) -> Disks:

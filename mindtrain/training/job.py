@@ -58,6 +58,7 @@ from mindtrain.training.recipe_metrics import build_metrics, in_mode, metric_pro
 from mindtrain.training.reference_weights import require_reference
 from mindtrain.training.resume import base_of_newest, resume_candidates
 from mindtrain.training.run_folder import output_dir_problems
+from mindtrain.training.trackers import tracker_problems
 from mindtrain.training.vocabulary import with_adapter_and_tokens
 
 logger = logging.getLogger(__name__)
@@ -257,7 +258,7 @@ def with_meta_model(job: Job, chip: str) -> Job:
 
 def _with_keys_checked(job: Job) -> Job:
     recipe, problems = job.recipe, Problems()
-    problems.add(*component_problems(recipe), *output_dir_problems(recipe))
+    problems.add(*component_problems(recipe), *output_dir_problems(recipe), *tracker_problems(recipe))
     if recipe.lr_schedule:
         with problems.collect():
             job.rates()

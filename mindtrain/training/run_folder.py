@@ -23,6 +23,9 @@ from mindtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_BY_STEP = ("answers", "samples")
+"""The folders that get a file at each evaluation."""
+
 
 def make_output_dir(recipe: Recipe) -> Path:
     try:
@@ -103,7 +106,7 @@ class RunFolder:
         """The id of the run that the metrics here belong to."""
         return store.last_run(self.path)
 
-    def begin(self, run: str, step: int, sizes: dict[str, float]) -> None:
+    def begin(self, run: str, step: int, sizes: dict[str, Any]) -> None:
         """Prepare the folder for `run` to go on after `step`.
 
         Metrics of later steps are removed. If the metrics are another run's, they and its other records are
@@ -112,12 +115,15 @@ class RunFolder:
         lines = self.metrics.read_text(encoding="utf-8", errors="replace").splitlines() if self.metrics.exists() else []
         if lines and self.last_run != run:
             number = next(n for n in itertools.count(1) if not self.metrics.with_suffix(f".{n}.jsonl").exists())
-            for file in filter(Path.exists, (self.path / name for name in run_files.RECORDS)):
+            for file in filter(Path.exists, (self.path / name for name in (*run_files.RECORDS, *_BY_STEP))):
                 file.rename(file.with_suffix(f".{number}{file.suffix}"))
             logger.info(f"An earlier run's metrics are kept as {self.metrics.with_suffix(f'.{number}.jsonl')}.")
             lines = []
         if step == 0:
             (self.path / run_files.FIRST_EVALUATION).unlink(missing_ok=True)
+        for file in [file for name in _BY_STEP for file in (self.path / name).glob("step_*.jsonl")]:
+            if (its_step := file.stem.removeprefix("step_")).isdecimal() and (step == 0 or int(its_step) > step):
+                file.unlink()
         write_atomically(self.metrics, "".join(f"{line}\n" for line in lines if step_of(line) <= step))
         self.name_run(run)
         write_atomically(self._recipe_file, dump_recipe(self.recipe))

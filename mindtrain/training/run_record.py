@@ -10,10 +10,12 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from mindtrain import registry
 from mindtrain.checkpoint.manifest import Health, ModelRecord, Progress, Ranking
 from mindtrain.config.offload import OPTIMIZER_KEYS
+from mindtrain.config.schema import Component
 from mindtrain.config.sections import Recipe
 from mindtrain.data.templates.base import taught_with
 from mindtrain.tasks.building import task_section
 from mindtrain.tasks.counting import parameter_count, trainable_count, training_flops
+from mindtrain.training.describing import description_record
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.state import State
 
@@ -37,9 +39,11 @@ def model_record(job: Job, tokenizer: Any | None) -> ModelRecord:
 
 
 def task_record(job: Job) -> dict[str, Any] | None:
-    if job.recipe.task is None:
-        return None
-    section = task_section(job.recipe.task, job.choice.model_class)
+    return task_with_defaults(job.recipe.task, job) if job.recipe.task else None
+
+
+def task_with_defaults(asked: Component | None, job: Job) -> dict[str, Any]:
+    section = task_section(asked, job.choice.model_class)
     name = registry.name_of("task", registry.lookup("task", section.type, "task.type"))
     record = {"type": name}
     for key, value in registry.options("task", section, "task").items():
@@ -63,10 +67,11 @@ def optimizer_record(recipe: Recipe) -> dict[str, Any]:
     return to_jsonable_python(record, fallback=lambda value: type(value).__name__, inf_nan_mode="strings")
 
 
-def sizes_record(job: Job, state: State) -> dict[str, float]:
-    """Return the model's sizes, for the report. The state is this rank's weights and optimiser state."""
+def sizes_record(job: Job, state: State) -> dict[str, Any]:
+    """Return the model's name and sizes, for the report. The state is this rank's weights and optimiser state."""
     held = {id(parameter): parameter for tensor in state.tensors.values() for parameter in tensor.parameters}
     return {
+        **description_record(job),
         "parameters": parameter_count(job.meta_model),
         "trainable_parameters": trainable_count(job.meta_model),
         "flops_per_token": training_flops(job.meta_model).per_token,

@@ -19,9 +19,8 @@ from mindtrain.config.generation import GenerationKeys
 from mindtrain.data.sampler import Position
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
-from mindtrain.tasks.building import task_section
 from mindtrain.training.job import TRAIN, Job
-from mindtrain.training.run_record import model_record, optimizer_record
+from mindtrain.training.run_record import model_record, optimizer_record, task_with_defaults
 
 _OF_THE_LAYOUT = ("offset", "pp_interleave_num", "use_flash_attention")
 _OF_EXPORT = ("params_dtype", "embedding_init_type", "max_position_embedding")
@@ -110,7 +109,7 @@ def _changes(job: Job, manifest: Manifest) -> dict[str, str]:
 
 
 def _task_settings(saved: dict[str, Any] | None, now: dict[str, Any] | None, job: Job) -> Iterator[Comparison]:
-    implied = task_section(None, job.choice.model_class).model_dump()
+    implied = task_with_defaults(None, job)
     saved, now = saved or implied, now or implied
     return ((f"task.{key}", saved[key], now[key]) for key in saved if key in now)
 

@@ -35,12 +35,14 @@ def test_every_difference_is_listed_by_check_and_run_and_can_be_accepted_by_name
     records[101]["labels"][-1] = records[101]["input_ids"][-1] = 7
     write_records("data.jsonl", records)
     changes = [f"--{SETTINGS}.rope_theta=500", "--optimizer.weight_decay=0.1", "--seed=3", RESUME]
+    changes.append("--task.z_loss=0.0001")
     expected = [
         f"{SETTINGS}.rope_theta: it was 10000.0, and is now 500.0",
         "optimizer.weight_decay: it was 0.0, and is now 0.1",
+        "task.z_loss: it was 0.0, and is now 0.0001",
         "seed: it was 0, and is now 3",
         "train_dataset: its rows",
-        "--accept_changes '[rope_theta, weight_decay, seed, train_dataset]'",
+        "--accept_changes '[z_loss, rope_theta, weight_decay, seed, train_dataset]'",
     ]
     capsys.readouterr()
     assert main(["check", "--config", begun.recipe, "--output_dir=out", *changes]) == 2 == begun.run(*changes)

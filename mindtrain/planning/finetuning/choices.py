@@ -11,7 +11,7 @@ _PACKED_ON_CPU = 512
 _LEAST_PACKED_ROWS = 100
 _LEAST_TO_HOLD_OUT, _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 0.05, 256
 _EVALUATIONS = 10
-_LEAST_STEPS = 60
+_LEAST_STEPS = 100
 _MANY_SAMPLES = 20_000
 
 _RATES = {"dpo": (5e-7, 1e-5), "simpo": (5e-7, 1e-5), "orpo": (5e-6, 5e-5), "reward": (1e-5, 1e-4)}

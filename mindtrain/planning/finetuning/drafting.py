@@ -19,7 +19,7 @@ from mindtrain.parallel.layout import as_written
 from mindtrain.planning.default_recipe import asks_for_lora, most_positions, text_model
 from mindtrain.planning.finetuning import choices
 from mindtrain.planning.finetuning.choices import Bounds, Rows
-from mindtrain.planning.finetuning.placing import ACCUMULATION, BATCH, layout_keys, require_fit
+from mindtrain.planning.finetuning.placing import ACCUMULATION, BATCH, MICRO_BATCHES, layout_keys, require_fit
 from mindtrain.planning.finetuning.survey import LOADER, PACKER, Survey, kind_of, survey
 from mindtrain.planning.fit import CPU
 from mindtrain.training.datasets import EVAL, TRAIN
@@ -181,9 +181,7 @@ class Draft:
 
     def _choose_layout(self, rows: Rows) -> None:
         request = self.request
-        if request.global_batch and (
-            self._is_overridden(ACCUMULATION) or self._has_typed("parallel_config.micro_batch_num")
-        ):
+        if request.global_batch and any(map(self._is_overridden, (ACCUMULATION, MICRO_BATCHES))):
             raise InputError("--global_batch_size: the number of micro-batches follows from it. Give one of the two.")
         self._set("runner_config", {"epochs": 1, "batch_size": 1})
         batch = request.global_batch or rows.global_batch

@@ -25,6 +25,8 @@ PACKER = "PackingHandler"
 _SAMPLE_SIZE = 20_000
 _BYTES_A_TOKEN = 3
 """Fewer than tokenizers usually manage, so that a length which is estimated from bytes errs on the long side."""
+_TEMPLATE_TOKENS = 32
+"""An allowance for what a real chat template adds, such as a default system prompt."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,11 @@ def _surveyed(recipe: Recipe, chip: str, units_a_token: int) -> Survey:
     if not summary.forms:
         length = dataset.shape.seq_length
         return Survey(whole_length(dataset) // units_a_token, length, length, length, is_estimated=is_estimated)
-    _, _, nearly_all, longest = (-(-each // units_a_token) for each in summary.percentiles().values())
-    mean = sum(length * count for length, count in summary.lengths.items()) / summary.lengths.total() / units_a_token
+    _, _, nearly_all, longest = summary.percentiles().values()
+    mean = sum(length * count for length, count in summary.lengths.items()) / summary.lengths.total()
+    if is_estimated:
+        mean, nearly_all, longest = (
+            int(each / units_a_token) + _TEMPLATE_TOKENS for each in (mean, nearly_all, longest)
+        )
     template = None if is_estimated else "chat" if dataset.loader.tokenizer().chat_template else "alpaca"
     return Survey(whole_length(dataset), mean, nearly_all, longest, dataset.shape.sequences, template, is_estimated)
