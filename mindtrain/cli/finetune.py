@@ -60,12 +60,14 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     path = _write(draft)
     path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     print(f"Wrote {printable(str(path))}:\n\n{path.read_text(encoding='utf-8')}", flush=True)
+    withheld = _with_secrets(request.data, overrides)
+    for key in withheld:
+        print(f"note: credentials are left out of the recipe, so give --{key} again with it.", file=sys.stderr)
     if options.write_only:
         print(*_next_commands(path, devices), sep="\n")
         return 0
 
-    # The file holds no credential, so the overrides that have one are given again.
-    again = [f"--{key}={_as_typed(value)}" for key, value in _with_secrets(request.data, overrides).items()]
+    again = [f"--{key}={_as_typed(value)}" for key, value in withheld.items()]
     again += ["--output_dir", typed_output, *["--virtual", "--chip", devices.chip] * options.virtual]
     name, workers = ("run", []) if devices.count == 1 else ("launch", ["--workers", str(devices.count)])
     command = importlib.import_module(f"mindtrain.cli.{name}")

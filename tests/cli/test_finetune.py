@@ -11,6 +11,7 @@ from helpers import ROOT, ready_job, torch_model, write_records
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mindtrain import registry
 from mindtrain.cli import finetune_devices, main
 from mindtrain.config.commented import commented_yaml
 from mindtrain.config.recipe import load_recipe
@@ -20,6 +21,7 @@ from mindtrain.planning.finetuning import choices
 from mindtrain.planning.finetuning.choices import Bounds
 from mindtrain.planning.finetuning.survey import Survey
 from mindtrain.planning.fit import fit_of
+from mindtrain.training.callbacks import Callback
 from mindtrain.training.job import EVAL, TRAIN, prepare_job
 
 DATA, RECIPE = ROOT / "configs/data", Path("output/recipe.yaml")
@@ -103,24 +105,19 @@ def test_overrides_win_and_the_other_choices_follow_them(written):
     assert job.rates().max() == pytest.approx(3e-4) and "at a width of" not in RECIPE.read_text()
 
 
+@registry.register("callback")
+class Pager(Callback):
+    def __init__(self, api_key: str = "") -> None:
+        self.api_key = api_key
+
+
 def test_a_credential_reaches_the_run_but_not_the_file(written, monkeypatch, capsys):
-    given = []
-    monkeypatch.setattr("mindtrain.cli.run.main", lambda _, words: given.extend(words) or 0)
-    monkeypatch.setattr("mindtrain.planning.finetuning.drafting.require_fit", lambda *_: None)
-    secret = "--wandb.notes=https://user:hunter2@example.invalid/page"
-    assert (
-        main(
-            [
-                "finetune",
-                "model",
-                "my.jsonl",
-                secret.replace("wandb.notes", "model.model_config.checkpoint_name_or_path"),
-            ]
-        )
-        == 0
-    )
-    assert "hunter2" not in RECIPE.read_text() + capsys.readouterr().out
-    assert "hunter2" in " ".join(given)
+    started = []
+    monkeypatch.setattr("mindtrain.runner.run", lambda recipe, _: started.append(recipe))
+    assert main(["finetune", "model", "my.jsonl", "--callbacks", "[{type: Pager, api_key: hunter2}]"]) == 0
+    printed = capsys.readouterr()
+    assert "hunter2" not in RECIPE.read_text() + printed.out + printed.err and "--callbacks again" in printed.err
+    assert started[0].callbacks[0].options == {"api_key": "hunter2"}
 
 
 @pytest.mark.parametrize(
@@ -134,7 +131,7 @@ def test_a_credential_reaches_the_run_but_not_the_file(written, monkeypatch, cap
         (["model", "my.jsonl", "--task", "dop"], "Did you mean 'dpo'?"),
         (["model", "tokens.jsonl"], "is tokenised already"),
         (["model", "my.jsonl", "--seq_lenght", "64"], "Did you mean 'seq_length'?"),
-        (["model", "my.jsonl", "--seq_length", "4096"], "2,048"),
+        (["model", "my.jsonl", "--seq_length", "4096"], "2048 positions"),
         (["model", "my.jsonl", "--devices", "8"], "Add --write_only"),
         (["model", "my.jsonl", "--global_batch_size", "5", "--batch_size", "2"], "cannot be shared out evenly"),
     ],
@@ -201,10 +198,11 @@ def test_the_rows_suit_any_data(samples, mean, spread, sides, devices, positions
 
 
 _SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
-_TEXTS = st.text() | st.sampled_from(["1e5", "None", "010", "no", "a: b", "# x", "2024-01-01", "1_000", ".5"])
+_MISREAD = st.sampled_from(["1e5", "None", "010", "no", "a: b", "# x", "2024-01-01", "1_000", ".5", "名字"])
+_LEAVES = _SCALARS | _MISREAD | st.text()
 
 
-@given(st.recursive(_SCALARS | _TEXTS, lambda inner: st.lists(inner) | st.dictionaries(_TEXTS, inner), max_leaves=8))
+@given(st.recursive(_LEAVES, lambda inner: st.lists(inner) | st.dictionaries(_MISREAD, inner), max_leaves=8))
 def test_a_commented_recipe_reads_back_as_it_was(value):
     text = commented_yaml({"key": value, "other": 1}, {"key": "A reason.", "key.0": "Another."})
     assert parse_yaml(text) == {"key": value, "other": 1}

@@ -47,11 +47,11 @@ def test_every_difference_is_listed_by_check_and_run_and_can_be_accepted_by_name
     capsys.readouterr()
     assert main(["check", "--config", begun.recipe, "--output_dir=out", *changes]) == 2 == begun.run(*changes)
     complaints = capsys.readouterr().err
-    assert [complaints.count(text) for text in expected] == [2] * 5 and len(metrics("out")) == 41
+    assert [complaints.count(text) for text in expected] == [2] * 6 and len(metrics("out")) == 41
 
     assert begun.run(*changes, "--accept_changes=[rope_theta, optimizer, train_dataset]") == 2
     assert "rope_theta:" not in capsys.readouterr().err
-    assert begun.run(*changes, "--accept_changes=[rope_theta, optimizer, train_dataset, seed]") == 0
+    assert begun.run(*changes, "--accept_changes=[rope_theta, optimizer, train_dataset, seed, task]") == 0
     assert begun.run(*changes, "--epochs=2") == 0, "the changed run is now the same run"
 
 

@@ -50,9 +50,11 @@ class Survey:
 
 
 def kind_of(recipe: Recipe) -> str:
-    """Return what the training data holds, going by its first record. A dataset of the hub holds instructions."""
+    """Return what the training data holds, going by its first record. Remote data is not looked at."""
     assert recipe.train_dataset
     keys, key = recipe.train_dataset.data_loader.options, "DATA"
+    if "://" in keys["dataset_dir"]:
+        return INSTRUCTIONS
     path = Path(keys["dataset_dir"]).expanduser()
     files = text_files(path, key) if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if not files and (format_of(path) or path.is_absolute()) and not path.exists():
