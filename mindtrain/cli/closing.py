@@ -27,18 +27,21 @@ def with_closing_lines(work: Callable[[], int], recipe: Recipe, words: list[str]
     `words` are the command's, after `mindtrain`; or None if something else, such as msrun, was typed.
     """
     earlier = _version(recipe.output_path / run_files.OUTCOME)
+    code = 1
     try:
         code = work()
     except MindtrainError as error:
         with contextlib.suppress(OSError):
             print(*(f"error: {problem}" for problem in error.problems), sep="\n", file=sys.stderr, flush=True)
         code = error.exit_code
-    with contextlib.suppress(OSError):
-        outcome = read_outcome(recipe.output_path)
-        is_own = recipe.trains and _version(recipe.output_path / run_files.OUTCOME) != earlier
-        # A job that was refused may have met another run in its folder.
-        if outcome and is_own and not (outcome.state == "running" and code == InputError.exit_code):
-            print("", *map(printable, _lines(outcome, recipe, words, log)), sep="\n", flush=True)
+    finally:
+        # Any other error goes on to the caller, and its traceback follows these lines.
+        with contextlib.suppress(OSError):
+            outcome = read_outcome(recipe.output_path)
+            is_own = recipe.trains and _version(recipe.output_path / run_files.OUTCOME) != earlier
+            # A job that was refused may have met another run in its folder.
+            if outcome and is_own and not (outcome.state == "running" and code == InputError.exit_code):
+                print("", *map(printable, _lines(outcome, recipe, words, log)), sep="\n", flush=True)
     return code
 
 

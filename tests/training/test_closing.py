@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ready_job
-from stand_in import NOT_FINITE, StandIn
+from stand_in import NOT_FINITE, StandIn, monitors
 
 from mindtrain.checkpoint.description import Description
 from mindtrain.cli import closing, main
@@ -43,6 +43,12 @@ def test_a_diverged_run_is_offered_only_its_report_and_a_refused_one_nothing(mon
     printed = capsys.readouterr().out
     assert "\nFailed at step " in printed and commands(printed) == [["report", "out"]]
     assert job.run("--load_checkpoint=absent") == 2 and "Results" not in capsys.readouterr().out
+
+
+def test_a_run_that_ends_in_a_traceback_still_says_how_to_resume(monkeypatch, capsys):
+    with pytest.raises(ZeroDivisionError):
+        StandIn(monkeypatch).run(monitors((1, 1)), steps=3, events={3: lambda: 1 / 0})
+    assert commands(capsys.readouterr().out)[0][-2:] == ["--resume_training", "True"]
 
 
 @pytest.mark.parametrize("word", ["--download_dir=unused://me:hunter2@place", "--download_dir=api_key=hunter2"])
