@@ -58,6 +58,7 @@ LAYOUTS = {
 SMALL_TOWER = "vision.num_hidden_layers=2 vision.num_global_layers=1 vision.intermediate_layers_indices=[0,1]"
 SMALL_TOWER += " vision.vision_output_dim=3840"
 IN_CHUNKS = "layers=8 dp=1 mp=2 pp=2 micro=4 rows=2 recompute=False"
+MUON = 'optimizer={"type":"Muon"}'
 # Name -> (recipe, the stage to compile, overrides)
 JOBS = {
     "reference": ("qwen3_moe/finetune_30b_a3b", 1, "layers=4 mp=2 pp=2 micro=2 recompute=False"),
@@ -85,6 +86,8 @@ JOBS = {
     "lora_queries": ("qwen3/finetune_8b", 0, "layers=4 dp=1 mp=1 targets=q_proj,v_proj dropout=0.1"),
     "lora_sharded": ("qwen3/finetune_8b", 0, "layers=8 dp=4 mp=1 rank=8 recompute=True frozen=True"),
     "lora_experts": ("qwen3_moe/finetune_30b_a3b", 0, "layers=4 dp=1 mp=1 pp=2 micro=2 rank=8"),
+    "muon": ("qwen3/finetune_8b", 0, f"layers=2 {MUON}"),
+    "muon_experts": ("qwen3_moe/finetune_30b_a3b", 0, f"layers=2 dp=8 mp=1 pp=1 ep=8 recompute=True {MUON}"),
 }
 
 

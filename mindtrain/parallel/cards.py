@@ -29,6 +29,9 @@ def on_virtual_cards() -> bool:
     return CARDS_VARIABLE in os.environ
 
 
+MACHINE_CARDS = 8
+
+
 def chip_family(chip: str) -> str:
     """Return MindSpore's name for a chip's family. Plain "Ascend910B" is a first-generation card; B1 to B4 are not."""
     for family, pattern in CHIP_FAMILIES.items():
@@ -79,6 +82,9 @@ class CardMemory:
     @classmethod
     def of(cls, recipe: Recipe, chip: str, layout: Layout) -> "CardMemory":
         groups = communication_groups(layout, recipe.parallel.parallel_optimizer_config.optimizer_weight_shard_size)
+        if recipe.trains and recipe.optimizer.type == "Muon" and layout.partitioned:
+            # It shares its work within teams, and sums across them. One machine's cards are a single team.
+            groups += 2 * (layout.ranks > MACHINE_CARDS or layout.pp > 1)
         size = os.environ.get("HCCL_BUFFSIZE", "")
         buffers = 2 * groups * (int(size) if size.isdecimal() else _HCCL_BUFFER_MIB)
         card = cls(full_chip_name(chip), recipe.context.memory_cap_mib, groups, buffers)

@@ -19,10 +19,15 @@ from mindtrain.planning.in_flight import fullest_moments
 from mindtrain.planning.offload import activations_on_host, in_offloaded_update
 from mindtrain.planning.parts import Part, Weight, parts_of
 from mindtrain.training.job import Job
+from mindtrain.training.optimizers.whole_matrices import team_size
 
 MIB = 2**20
 _COPIES_IN_UPDATE = 3.5
 """Of the largest gradient: its scaled form and the kernel's three outputs, less what is free again by then."""
+_BYTES_IN_ITERATION = 12
+"""For each element that Muon is orthogonalising: the matrix, its float32 form and its square, and the result."""
+_BYTES_IN_BATCH = 4
+"""For each element of a batch that a team shares: its matrices in 16 bits, apart and then joined."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,21 @@ class Sizing:
             weights = map(self._of_weight, itertools.chain(*(part.weights for part in parts)))
             return in_offloaded_update([(weight.final_gradient, weight.on_host) for weight in weights])
         largest = max(most.final_gradient for _, most in sizes)
-        return sum(total.final_gradient for total, _ in sizes) + _COPIES_IN_UPDATE * largest
+        working = max(_COPIES_IN_UPDATE * largest, self._in_orthogonalising(parts))
+        return sum(total.final_gradient for total, _ in sizes) + working
+
+    def _in_orthogonalising(self, parts: Sequence[Part]) -> float:
+        """Muon holds matrices whole, however they are split. Of a stack, it holds those of the rank's own experts."""
+        layout, matrix, experts = self.layout, 0, 0
+        for weight in (weight for part in {id(part): part for part in parts}.values() for weight in part.weights):
+            size, axes = math.prod(weight.shape), weight.state.orthogonalised_axes
+            if "e" in axes:
+                shards = self.shards(weight, size // weight.pieces(layout.mp, layout.ep, layout.dp))
+                experts = max(experts, size // layout.ep // shards)
+            elif axes:
+                matrix = max(matrix, size)
+        in_batch = _BYTES_IN_BATCH * matrix * team_size(layout, matrix)
+        return max(in_batch, _BYTES_IN_ITERATION * max(matrix, experts))
 
     def _in_backward(self, number: int, parts: Sequence[Part], places: Sequence[Place]) -> float:
         layout, rows, accumulates = self.layout, self.rows * self.layout.micro_interleave, self.layout.micro_batches > 1

@@ -32,6 +32,7 @@ def test_eight_ranks_agree_with_one_device_however_their_streams_drift(capsys):
         "deepseek_v3 ep recompute",
         "qwen3 mp lora on_tables shallow",
         "pangu_alpha 910a",
+        "qwen3 shard mp muon groups lm_z_loss shallow",
     ],
 )
 def test_other_layouts_agree(case, tmp_path):

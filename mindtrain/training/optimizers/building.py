@@ -14,6 +14,8 @@ from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.weights import lazy_weight
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.training.optimizers.base import Optimizer, StateTensor
+from mindtrain.training.optimizers.muon import Muon
+from mindtrain.training.optimizers.whole_matrices import axes_of
 
 _FLOAT32_BYTES = 4
 _OWN = "own"
@@ -28,6 +30,8 @@ class StateBytes(NamedTuple):
     """Held by every rank of the stage."""
     is_offloaded: bool = False
     """Whether the host keeps it, and the original too."""
+    orthogonalised_axes: str = ""
+    """For a weight that Muon orthogonalises, which takes memory for a moment, what its axes count."""
 
 
 def is_elementwise(section: Component | None) -> bool:
@@ -72,10 +76,12 @@ def state_bytes(
         optimizer = build_optimizer(section, stand_ins, KernelChoice(is_quiet=True), mesh)
     sizes = {weight.name: StateBytes() for weight in weights}
     for state in optimizer.state_tensors.values():
-        per_element, whole, _ = sizes[state.weight.name]
+        per_element, whole, *_ = sizes[state.weight.name]
         if state.whole_shape is None:
             per_element += _FLOAT32_BYTES
         else:
             whole += _FLOAT32_BYTES * math.prod(state.whole_shape)
         sizes[state.weight.name] = StateBytes(per_element, whole, on_card and optimizer.wants_offload)
+    for weight in optimizer.matrices.pick(weights) if isinstance(optimizer, Muon) else ():
+        sizes[weight.name] = sizes[weight.name]._replace(orthogonalised_axes=axes_of(weight.spec))
     return sizes

@@ -11,12 +11,17 @@ from mindspore import Tensor, ops
 
 from mindtrain import internals
 from mindtrain.errors import MindtrainError
+from mindtrain.operators import on_ascend, running_total
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.parallel.slices import Placement
 
 
 def _table(name: str, shape: tuple[int, ...], dtype: type) -> ms.Parameter:
     return ms.Parameter(Tensor(np.zeros(shape, dtype)), name=name, requires_grad=False)
+
+
+def _along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    return internals.IndexSelect()(x, axis, positions) if on_ascend() else ops.gather(x, positions, axis)
 
 
 @ms.jit_class
@@ -42,16 +47,16 @@ class _CutAxis:
         internals.overwrite(self.mask, (nearest == positions).reshape(self.mask.shape))
 
     def among_zeros(self, part: Tensor) -> Tensor:
-        return ops.gather(part, self.sources, self.axis) * ops.cast(self.mask, part.dtype)
+        return _along(part, self.sources, self.axis) * ops.cast(self.mask, part.dtype)
 
     def own_part(self, whole: Tensor, weight: Tensor) -> Tensor:
         # The positions are counted along the weight's slice, because a range would be a constant of the whole length.
         line = weight
         for other in self.others:
-            line = ops.gather(line, self.first, other)
+            line = _along(line, self.first, other)
         line = line.reshape(-1)
         ones = 1 - ops.cast(ops.Less()(line, line), ms.int32)
-        return ops.gather(whole, ops.cumsum(ones, 0) - 1 + self.start, self.axis)
+        return _along(whole, running_total(ones, 0) - 1 + self.start, self.axis)
 
 
 @ms.jit_class

@@ -15,20 +15,19 @@ from mindtrain.kernels.each import picked
 from mindtrain.kernels.newton_schulz import NewtonSchulz
 from mindtrain.layers.weights import WeightSpec
 from mindtrain.operators import split_evenly
+from mindtrain.parallel.cards import MACHINE_CARDS
 from mindtrain.parallel.layout import Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.training.optimizers.slices import WeightSlice
 
 Tensors = tuple[Tensor, ...]
-_LARGEST_TEAM = 8
-"""The cards of one machine."""
 _BATCH_ELEMENTS = 2**30
 """A rank holds a whole batch twice over for a moment, so the widest models have smaller teams."""
 
 
 def team_size(layout: Layout, largest: int) -> int:
     """Return how many ranks share a batch, given the number of elements in the stage's largest matrix."""
-    most = min(_LARGEST_TEAM, _BATCH_ELEMENTS // max(largest, 1)) if layout.partitioned else 1
+    most = min(MACHINE_CARDS, _BATCH_ELEMENTS // max(largest, 1)) if layout.partitioned else 1
     return next((size for size in range(most, 1, -1) if layout.stage_ranks % size == 0), 1)
 
 
