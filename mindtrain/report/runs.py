@@ -73,7 +73,7 @@ def read_run(place: Path) -> Run:
             run.evaluation = _numbers(_parsed((folder / "eval.json").read_bytes()))
         if is_latest:
             _read_profiles(folder, run)
-            _read_samples(folder, run)
+        _read_samples(metrics, run)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}.") from None
     if any([run.series.pop("virtual", None), run.evaluation.pop("virtual", None)]):
@@ -123,11 +123,11 @@ def _add(run: Run, step: int, values: dict[str, Any]) -> None:
         run.series[name].add(step, value)
 
 
-def _read_samples(folder: Path, run: Run) -> None:
+def _read_samples(metrics: Path, run: Run) -> None:
     evaluated = {int(step) for name in run.series if name.startswith("eval_") for step in run.points(name).steps}
     best = run.outcome.best.step if run.outcome and run.outcome.best else None
-    files = sample_files(folder, evaluated, best)
-    if run.evaluation and (of_evaluation := folder / "samples.jsonl").is_file():
+    files = sample_files(_beside(metrics, "samples"), evaluated, best)
+    if run.evaluation and (of_evaluation := metrics.with_name("samples.jsonl")).is_file():
         files[None] = of_evaluation
     run.samples = read_samples(files, run.notes)
 

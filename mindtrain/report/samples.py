@@ -34,9 +34,9 @@ class Sample:
 def sample_files(folder: Path, steps: Iterable[int], best: int | None) -> dict[int | None, Path]:
     """Return the files of these evaluations: of a long run, the best and a few that are evenly spread.
 
-    A file of any other step is an earlier run's, or is from after the checkpoint that this run resumed from.
+    A file of any other step is from an evaluation whose metrics are not written yet.
     """
-    files = {step: path for step in sorted(steps) if (path := folder / "samples" / f"step_{step}.jsonl").is_file()}
+    files = {step: path for step in sorted(steps) if (path := folder / f"step_{step}.jsonl").is_file()}
     found = list(files)
     kept = {found[round(place * (len(found) - 1) / (_MOST_STEPS - 1))] for place in range(_MOST_STEPS) if found}
     return {step: path for step, path in files.items() if step in kept or step == best}

@@ -276,6 +276,11 @@ def test_samples_are_those_of_this_runs_evaluations_and_stay_text():
     assert {"Before training", "Step 4, the best", ".: step_18.jsonl could not be read."} <= set(page.texts)
     assert "at step 200 of 1,000. The best eval_loss, 1.5, was at step 4." in page.texts
     assert "img" not in dict(page.tags)
+    write_run(".1", 2)
+    Path("samples.1").mkdir()
+    Path("samples.1/step_2.jsonl").write_text('{"prompt": "<img then>", "answer": "<img earlier>"}')
+    assert main(["report", "metrics.1.jsonl"]) == 0
+    assert [text for text in Page("report.html").texts if text.startswith("<img")] == ["<img then>", "<img earlier>"]
 
 
 def test_a_long_run_is_drawn_in_few_points_and_keeps_its_spike():

@@ -6,6 +6,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -127,10 +128,10 @@ def test_a_run_that_is_stopped_fails_and_finishes_is_one_run_in_both_trackers(mo
 MOCK = """
 import json, os, time, types
 Settings = dict
+open("pid", "w").write(str(os.getpid()))
 
 def reach(place):
     if os.environ["AT"] == place:
-        open("pid", "w").write(str(os.getpid()))
         exec(os.environ["DO"])
 
 def init(mode, **_):
@@ -146,6 +147,13 @@ def init(mode, **_):
         finish=lambda code: (reach("finish"), open("code", "w").write(str(code))),
     )
 """
+
+
+def wait_for(name):
+    for _ in range(6000):
+        if Path(name).exists() and Path(name).read_text():
+            return
+        time.sleep(0.01)
 
 
 def use_mock(monkeypatch, at, do):
@@ -171,7 +179,8 @@ def use_mock(monkeypatch, at, do):
 def test_a_client_that_fails_or_hangs_costs_one_warning(monkeypatch, capsys, at, do, said):
     use_mock(monkeypatch, at, do)
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
-    assert StandIn(monkeypatch).run("--wandb.time_out", 2 if "sleep" in do else 60, steps=3) == 0
+    events = {2: lambda: wait_for("pid")}
+    assert StandIn(monkeypatch).run("--wandb.time_out", 0.5 if "sleep" in do else 60, steps=3, events=events) == 0
     printed = capsys.readouterr().out
     (warning,) = (line for line in printed.splitlines() if "WARNING" in line)
     assert f"Weights & Biases {said}" in warning and len(metrics("out")) == 3
@@ -179,7 +188,7 @@ def test_a_client_that_fails_or_hangs_costs_one_warning(monkeypatch, capsys, at,
     assert not psutil.pid_exists(int(Path("pid").read_text())) and Path("code").exists() == (at == "online")
 
 
-def test_a_trainer_that_is_killed_leaves_a_failed_run_and_no_process(monkeypatch):
+def test_a_trainer_that_is_killed_leaves_a_failed_run(monkeypatch):
     use_mock(monkeypatch, "finish", "pass")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     code = (
@@ -187,9 +196,10 @@ def test_a_trainer_that_is_killed_leaves_a_failed_run_and_no_process(monkeypatch
         "link = Link('wandb', pathlib.Path('kept'), 60)\n"
         "keys = 'id folder project name default_name team group tags mode recipe'\n"
         "link.send('start', dict.fromkeys(keys.split(), ''))\n"
-        "print(link._process.pid, flush=True); os.kill(os.getpid(), 9)"
+        "os.kill(os.getpid(), 9)"
     )
-    psutil.wait_procs([psutil.Process(int(subprocess.run([sys.executable, "-c", code], stdout=-1).stdout))], 3)
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    wait_for("code")
     assert Path("code").read_text() == "1"
 
 
