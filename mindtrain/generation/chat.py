@@ -45,6 +45,8 @@ class Chat:
         is_unsaid = job.recipe.predict_template == "auto" and template == PlainTemplate.name != taught.get("template")
         is_chat = self.pictures or (is_unsaid and self.tokenizer.chat_template)
         self.template = ChatTemplate.name if is_chat else template
+        if is_unsaid and job.saved_tokenizer and not self.pictures:
+            logger.warning("The checkpoint does not say which template it was taught. --predict_template names one.")
         self.has_history = self.template != PlainTemplate.name
         if system and not self.has_history:
             raise InputError(

@@ -19,7 +19,12 @@ from mindtrain.parallel.slices import Region, as_index, shape_of, whole
 from mindtrain.training.job import Job
 from mindtrain.training.state import State, fill
 
-_WHOLE_MODEL = {"parallel_mode": DATA_PARALLEL, "pipeline_stages": 1, "enable_parallel_optimizer": False}
+_WHOLE_MODEL = {
+    "parallel_mode": DATA_PARALLEL,
+    "pipeline_stages": 1,
+    "enable_parallel_optimizer": False,
+    "full_batch": False,
+}
 _VALUES_A_BROADCAST = 2**24
 """A broadcast passes through the card, whose memory the job may nearly fill."""
 
