@@ -78,6 +78,22 @@ def test_the_reference_is_computed_once_for_its_weights_and_a_resumed_run_needs_
         mindtrain.train(recipe, evaluation | {"load_checkpoint": "whole"})
 
 
+def test_a_short_run_passes_only_its_own_pairs_through_the_reference_and_can_be_made_longer(monkeypatch):
+    sizes, run_pass = [], ReferencePass.run
+    monkeypatch.setattr(ReferencePass, "run", lambda *given: sizes.append(len(given[-1])) or run_pass(*given))
+    model = torch_model("llama", "model", num_hidden_layers=1)
+    recipe = small_recipe(".", PAIRS, DPO | {"train_dataset.validation_split": 1, "runner_config.max_steps": 1})
+    mindtrain.train(recipe)
+    output = mindtrain.train(recipe, {"runner_config.max_steps": 2, "resume_training": True})
+    assert sizes == [3, 2], "a step's two pairs and the held-out one, and then the next step's"
+
+    tensors = stored_tensors(output / "checkpoint/CKP-00000002")
+    (saved,) = (values for name, values in tensors.items() if name.startswith("reference/"))
+    expected = np.array([[answer_log_prob(model, ids, 2) for ids in pair.values()] for pair in PAIRS])
+    is_known = ~np.isnan(saved[:, 0])
+    assert is_known.sum() == 5 and saved[is_known] == pytest.approx(expected[is_known], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [
