@@ -84,6 +84,15 @@ def test_pairs_take_a_task_and_lose_nothing(written, task):
     assert (dataset.pair_count, dataset.source.summary.cut) == (96, 0)
 
 
+@pytest.mark.parametrize(
+    ("words", "held_out"), [([], 0), (["--early_stopping", 2], 1), (["--do_eval", True], 1), (["--do_eval", False], 0)]
+)
+def test_of_very_few_rows_one_is_held_out_only_on_request(written, words, held_out):
+    write_records("few.jsonl", questions(8))
+    job = written("few.jsonl", *words)
+    assert (len(job.datasets[TRAIN]), job.recipe.evaluates) == (8 - held_out, bool(held_out))
+
+
 def test_running_text_is_recognised(written):
     job = written(DATA / "corpus.txt")
     assert job.recipe.train_dataset.data_loader.type == "TextCorpusDataLoader" and job.total_steps >= 50

@@ -9,7 +9,7 @@ from mindtrain.planning.finetuning.survey import Survey
 _PACKED_ON_CPU = 512
 """A CPU has no flash attention, so there a longer row costs more for each token."""
 _LEAST_PACKED_ROWS = 100
-_LEAST_TO_HOLD_OUT, _HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 0.05, 256
+_LEAST_TO_HOLD_OUT, HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 0.05, 256
 _EVALUATIONS = 10
 _LEAST_STEPS = 100
 _MANY_SAMPLES = 20_000
@@ -92,7 +92,7 @@ def validation_split(rows: int) -> float:
     """Return a share, or a number of rows. Of very few, each is worth more to learn from than to measure with."""
     if rows < _LEAST_TO_HOLD_OUT:
         return 0
-    return _HELD_OUT_SHARE if rows * _HELD_OUT_SHARE <= _MOST_HELD_OUT else _MOST_HELD_OUT
+    return HELD_OUT_SHARE if rows * HELD_OUT_SHARE <= _MOST_HELD_OUT else _MOST_HELD_OUT
 
 
 def epochs(samples: int, steps_an_epoch: int, is_of_instructions: bool) -> int:

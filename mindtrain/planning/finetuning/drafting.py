@@ -24,7 +24,8 @@ from mindtrain.planning.finetuning.survey import LOADER, PACKER, Survey, kind_of
 from mindtrain.planning.fit import CPU
 from mindtrain.training.datasets import EVAL, TRAIN
 
-_HANDLERS = f"{LOADER}.handler"
+_HANDLERS, _SPLIT = f"{LOADER}.handler", f"{TRAIN}.validation_split"
+_NEED_EVALUATION = ("keep_best", "early_stopping", "metric", "eval_samples", "eval_callbacks")
 _TEXT_COUNTED_IN = 32
 _LORA = {"pet_type": "lora", "lora_rank": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 _ORDER = (
@@ -64,6 +65,7 @@ class Draft:
         choice = text_model(self.recipe)
         kind = self._choose_loader()
         rows, data = self._choose_rows(kind, choice)
+        self._choose_split(rows)
         self._choose_rate(choice)
         self._choose_layout(rows)
         self._choose_length(kind, rows, data)
@@ -118,6 +120,8 @@ class Draft:
         handlers = [{"type": "AlpacaInstructDataHandler", "template": "auto"}, {"type": PACKER}]
         self._set(LOADER, {"type": "HFDataLoader", "dataset_dir": request.data, "handler": handlers})
         self._set(f"{TRAIN}.drop_remainder", False, "An epoch's short last batch is trained on too.")
+        if not self._has_typed(EVAL):
+            self._set(_SPLIT, choices.HELD_OUT_SHARE)  # Until the rows are counted, so that the recipe is valid.
         self._set("lr_schedule", {"type": "CosineWithWarmUpLR", "learning_rate": 1, "warmup_ratio": 0.05})
         self._set("runner_wrapper.use_clip_grad", True)
         self._set("context.device_target", request.device_target)
@@ -173,6 +177,16 @@ class Draft:
             self._set(_HANDLERS, self._chosen[TRAIN]["data_loader"]["handler"][:1], "Each sample has its own row.")
         return rows, data
 
+    def _choose_split(self, rows: Rows) -> None:
+        recipe = self.recipe
+        if self._has_typed(EVAL) or recipe.do_eval is False:
+            self._chosen[TRAIN].pop("validation_split", None)
+            return
+        is_needed = recipe.do_eval or any(map(self._has_typed, _NEED_EVALUATION))
+        split = choices.validation_split(rows.count) or choices.HELD_OUT_SHARE * bool(is_needed)
+        reason = "These rows only measure the model." if split else "There are too few rows to hold any out."
+        self._set(_SPLIT, split, reason)
+
     def _choose_rate(self, choice: ModelChoice) -> None:
         recipe, width = self.recipe, choice.config.hidden_size
         task, has_lora = (recipe.task and recipe.task.type) or "causal_lm", recipe.pet_config is not None
@@ -198,11 +212,6 @@ class Draft:
             self._reasons["context"] = f"The job is estimated to fit {request.devices} {request.chip} card(s)."
 
     def _choose_length(self, kind: str, rows: Rows, data: Survey) -> None:
-        recipe = self.recipe
-        if not self._has_typed(EVAL) and recipe.do_eval is not False:
-            split = choices.validation_split(rows.count)
-            reason = "These rows only measure the model." if split else "There are too few rows to hold any out."
-            self._set(f"{TRAIN}.validation_split", split, reason)
         recipe = self.recipe
         section = recipe.train_dataset
         assert section
