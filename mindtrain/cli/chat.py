@@ -71,7 +71,7 @@ def _overrides_of(options: argparse.Namespace) -> dict[str, Any]:
     """Any option of sampling turns it on, except that a temperature of 0 means the likeliest token, as elsewhere."""
     given = {name: value for name, value in vars(options).items() if value is not None}
     sampling = {name: given[name] for name in _SAMPLING if name in given and options.temperature != 0}
-    settings = {name: given[name] for name in ("max_new_tokens", "repetition_penalty") if name in given}
+    settings: dict[str, Any] = {name: given[name] for name in ("max_new_tokens", "repetition_penalty") if name in given}
     settings |= sampling | ({"do_sample": True} if sampling else {})
     of_recipe = {name: given[name] for name in ("seed", "seq_length") if name in given}
     return of_recipe | {f"model.model_config.{name}": value for name, value in settings.items()}

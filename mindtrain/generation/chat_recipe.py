@@ -18,7 +18,7 @@ from mindtrain.config.recipe import recipe_from, with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.models.adaptation import EMBEDDING, HEAD
-from mindtrain.models.base import SETTINGS_KEY
+from mindtrain.models.base import SETTINGS_KEY, ModelConfig
 from mindtrain.models.published import read_object
 from mindtrain.models.selection import choose_model
 from mindtrain.tasks.building import choose_task
@@ -90,8 +90,8 @@ def _settings_of(record: ModelRecord) -> _Values:
     settings["seq_length"] = settings.get("seq_length") or record.seq_length
     # Most families' positions are not recorded. A model that was trained from scratch knows only those of its rows.
     positions = record.published.get(_POSITIONS)
-    has_own_key = _POSITIONS in registry.lookup("config", record.config_type, SETTINGS_KEY).spellings
-    if (positions or not record.published) and not has_own_key:
+    config_class: type[ModelConfig] = registry.lookup("config", record.config_type, SETTINGS_KEY)
+    if (positions or not record.published) and _POSITIONS not in config_class.spellings:
         settings[_POSITIONS] = max(positions or 0, record.seq_length)
     return settings
 

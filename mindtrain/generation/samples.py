@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from mindtrain.checkpoint.manifest import write_atomically
 from mindtrain.config.samples import KEY
@@ -51,7 +52,7 @@ class SampleRequest:
         logger.info(printable(f"Samples, which are also in {path}:{described}"))
 
 
-def _described(line: dict[str, str]) -> str:
+def _described(line: dict[str, Any]) -> str:
     """Every line is indented, so that a tool which reads the log never takes a model's text for a line of ours."""
     question = " ".join(line["prompt"].split())
     question = question if len(question) <= _LOGGED_CHARACTERS else f"...{question[-_LOGGED_CHARACTERS:]}"
@@ -75,7 +76,8 @@ def read_samples(job: Job, chip: str) -> SampleRequest:
     limit, _ = longest_text(second.choice, second.task, second.layout)
     encoder = PromptEncoder(tokenizer, template, recipe.conversations, limit, pictures, taught.get("system", ""))
 
-    prompts, ends = [], set()
+    prompts: list[Prompt] = []
+    ends: set[int] = set()
     if keys.prompts:
         with _under_key(f"{KEY}.prompts", in_place_of="predict_data"):
             prompts, _ = prompts_in(keys.prompts, second, encoder)

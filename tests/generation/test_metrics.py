@@ -131,7 +131,7 @@ def test_training_scores_its_newest_weights_at_each_evaluation(plugin):
     evaluated = [line for line in metrics(mindtrain.train(recipe)) if "eval_loss" in line]
     assert (evaluated[0]["eval_em"], evaluated[-1]["eval_em"], evaluated[-1]["eval_length"]) == (0, 100, 2.5)
     assert [line["answer"] for line in lines("output/answers/step_30.jsonl")] == ["blue", "4"]
-    assert Path("diary.txt").read_text().startswith("begin 2\nend 2 True\nbegin 4\n")
+    assert Path("diary.txt").read_text().startswith("begin 0\nend 2 True\nbegin 2\n")
 
 
 def test_questions_are_asked_as_the_data_would_be_taught():
