@@ -197,7 +197,7 @@ _TRAINING_ONLY = [
     "qwen3_moe lora host_state host_layers",
     "qwen3 mp pp tied odd_sizes groups lm_z_loss",
     "qwen3 shard host_state groups",
-    "qwen3 cp lm_z_loss",
+    "qwen3_moe cp lora muon lora_plus lm_z_loss",
     "qwen3 muon",
     "qwen3 dp muon",
     "qwen3 shard mp muon groups lm_z_loss",

@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Any, Literal
 
 import mindspore as ms
-from mindspore import Tensor, ops
+from mindspore import Tensor
 from pydantic import Field
 
 from mindtrain.config.param_groups import KEY, ParamGroup
@@ -122,13 +122,17 @@ class Muon(Optimizer):
     def update_batch(self, grads: Tensors, rates: Tensors, batch: Batch) -> Any:
         """A batch reads its momenta after the last has written its weights, so only one is in memory at a time."""
         own = batch.indices
-        updates = batch.orthogonalise(each(self.direction, picked(self.momenta, own), picked(grads, own)))
+        momenta, grads = picked(self.momenta, own), picked(grads, own)
+        sums = each(self.decayed_plus, momenta, grads)
+        # This is part of the result, because the compiler would drop it for a matrix that another rank works on.
+        stored = each(copy_into, momenta, sums)
+        updates = batch.orthogonalise(each(self.decayed_plus, sums, grads) if self.nesterov else sums)
         decays, scales = picked(self.decays, own), picked(self.scales, own)
-        return each(self.apply_update, picked(self.matrices.weights, own), updates, picked(rates, own), decays, scales)
+        weights = picked(self.matrices.weights, own)
+        return stored, each(self.apply_update, weights, updates, picked(rates, own), decays, scales)
 
-    def direction(self, momentum: Tensor, grad: Tensor) -> Tensor:
-        summed = momentum * self.momentum + grad
-        return ops.depend(summed * self.momentum + grad if self.nesterov else summed, copy_into(momentum, summed))
+    def decayed_plus(self, momentum: Tensor, grad: Tensor) -> Tensor:
+        return momentum * self.momentum + grad
 
     def apply_update(self, weight: Tensor, update: Tensor, rate: Tensor, decay: float, scale: float) -> Any:
         decayed = weight * (1 - rate * decay) if decay > 0 else weight
