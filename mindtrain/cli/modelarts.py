@@ -19,7 +19,7 @@ from mindtrain.restarts import RESUME_VARIABLE
 # Typed as a job's hyperparameters, these are meant to change the training, and so must never be dropped.
 _NESTED_KEYS = (
     *(key for section in (Runner, Degrees, Recompute) for key in section.model_fields),
-    *("learning_rate", "lr", "lr_end", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "max_steps"),
+    *("lr", "lr_end", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm"),
     *("seq_length", "num_layers", "compute_dtype", "data_files", "save_checkpoint_steps", "keep_checkpoint_max"),
 )
 

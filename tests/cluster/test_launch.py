@@ -296,4 +296,4 @@ def test_each_way_that_modelarts_starts_a_job_gives_one_set_of_workers(monkeypat
     monkeypatch.setattr("mindtrain.runner.run", lambda recipe, _: started.append(recipe.seed))
     monkeypatch.setattr(os, "environ", {"MS_ROLE": "MS_WORKER"})
     assert main([*words, "--max_restarts", "2"]) == 0 and started[1:] == [3]
-    assert main([*words, "--load_chekpoint", "x"]) == 2 == main([*words, "--learning_rate", "1e-5"])
+    assert main([*words, "--load_chekpoint", "x"]) == 2 == main([*words, "--warmup_steps", "5"])
