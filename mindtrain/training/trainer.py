@@ -319,7 +319,9 @@ class Trainer:
 
     def _evaluate_batch(self, step: int, steps: int) -> np.ndarray:
         profiled = contextlib.nullcontext() if self.recipe.trains else self.profiler.around(step + 1)
-        with phase(f"evaluating batch {step + 1} of {steps}", computes=self.hosts.ranks == 1), profiled:
+        is_compiling = step == 0 and self.step == self.checkpoints.first_step and not self.engine.is_compiled_whole
+        activity = f"{'compiling and ' * is_compiling}evaluating batch {step + 1} of {steps}"
+        with phase(activity, computes=self.hosts.ranks == 1), profiled:
             with self.hosts.together():
                 self.engine.feeds[EVAL].read_ahead(step)
             return self.engine.evaluate(step)

@@ -16,8 +16,8 @@ _MANY_SAMPLES = 20_000
 
 _RATES = {"dpo": (5e-7, 1e-5), "simpo": (5e-7, 1e-5), "orpo": (5e-6, 5e-5), "reward": (1e-5, 1e-4)}
 _USUAL_RATES = (1e-5, 2e-4)
-"""Each is for tuning all weights, and for LoRA, at `_USUAL_WIDTH`."""
-_USUAL_WIDTH = 4096
+"""Each is for tuning all weights, and for LoRA, at `USUAL_WIDTH`."""
+USUAL_WIDTH = 4096
 
 
 @dataclass(frozen=True)
@@ -107,5 +107,5 @@ def eval_interval(steps: int) -> int:
 
 def learning_rate(task: str, has_lora: bool, hidden_size: int) -> float:
     """A narrower model needs a higher rate for the same change in its outputs. This keeps one significant digit."""
-    rate = _RATES.get(task, _USUAL_RATES)[has_lora] * min((_USUAL_WIDTH / hidden_size) ** 0.8, 5)
+    rate = _RATES.get(task, _USUAL_RATES)[has_lora] * min((USUAL_WIDTH / hidden_size) ** 0.8, 5)
     return float(f"{rate:.0e}")

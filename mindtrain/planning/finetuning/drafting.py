@@ -188,7 +188,7 @@ class Draft:
         self._set(_SPLIT, split, reason)
 
     def _choose_rate(self, choice: ModelChoice) -> None:
-        recipe, width = self.recipe, choice.config.hidden_size
+        recipe, width = self.recipe, getattr(choice.config, "hidden_size", choices.USUAL_WIDTH)
         task, has_lora = (recipe.task and recipe.task.type) or "causal_lm", recipe.pet_config is not None
         reason = f"For {task} {'with LoRA' if has_lora else 'on all weights'}, at a width of {width:,}."
         self._set("lr_schedule.learning_rate", choices.learning_rate(task, has_lora, width), reason)
