@@ -4,6 +4,7 @@ A card's estimate does not carry over. On a CPU, an operator that broadcasts hol
 from compiling to the end of the run, so memory follows the sum over all layers, even where no gradient is taken.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from mindspore import nn
 
 from mindtrain.layers.base import stated
 from mindtrain.planning.memory import MIB, StageMemory, estimate_memory
+from mindtrain.planning.parts import parts_of
 from mindtrain.training.job import Job
 
 IDLE_PROCESS_MIB = 500
@@ -32,6 +34,10 @@ class Terms(NamedTuple):
 _TRAINING = Terms(weights=2.6 * MIB, logits=14, scores=5.7, hidden=6.2, expert_copies=1.4)
 _FORWARD = Terms(weights=0.6 * MIB, logits=5.7, scores=2, hidden=2.8, expert_copies=0.5)
 """The memory for each unit of a size, in a graph that trains and in one that evaluates or predicts."""
+_MUON_GRAPH_BYTES = 16 * MIB
+"""What the iteration adds to the graph for each weight that Muon orthogonalises."""
+_MUON_COPIES, _MUON_COPIES_WITH_SLOTS = 6, 10
+"""What it holds for such a weight, in float32 copies. One with slots is also transposed."""
 
 
 def estimate_on_cpu(job: Job) -> StageMemory:
@@ -41,9 +47,19 @@ def estimate_on_cpu(job: Job) -> StageMemory:
     graphs = [_TRAINING] * recipe.trains + [_FORWARD] * (recipe.evaluates or recipe.predicts)
     costs = Terms(*(size * sum(factors) for size, *factors in zip(sizes, *graphs)))
     gradients = sum(4 * math.prod(weight.spec.shape) for weight in job.meta_model.trainable_params()) * recipe.trains
-    activations = gradients + sum(costs) - costs.weights
+    activations = gradients + sum(costs) - costs.weights + _muon_bytes(job)
     state = estimate_memory(job)[0].state_mib
     return StageMemory(0, state, math.ceil(activations / MIB), _WORKER_MIB + math.ceil(costs.weights / MIB))
+
+
+def _muon_bytes(job: Job) -> int:
+    parts = itertools.chain(*parts_of(job.meta_model, job.recipe, job.layout))
+    return sum(
+        _MUON_GRAPH_BYTES + 4 * math.prod(weight.shape) * (_MUON_COPIES_WITH_SLOTS if "s" in axes else _MUON_COPIES)
+        for part in parts
+        for weight in part.weights
+        if (axes := weight.state.orthogonalised_axes)
+    )
 
 
 def sizes_of(model: nn.Cell) -> Terms:
