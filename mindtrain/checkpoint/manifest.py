@@ -62,6 +62,10 @@ class Ranking(BaseModel):
     greater_is_better: bool
     data: str
     """A fingerprint of the evaluation's rows."""
+    since: int = 0
+    """The step at which this ranking began. A resumed run begins another if it cannot go on with the last."""
+    first: float | None = None
+    """The figure of the starting weights."""
     best: Best | None = None
     mark: float | None = None
     evaluations_waited: int = 0

@@ -28,15 +28,17 @@ class Standing:
     diverged_since: int | None = None
     has_broken_weights: bool = False
     best_step: int | None = None
-    """With `keep_best`, the step of the run's best evaluation when this was saved."""
+    ranked_since: int = 0
+    """With `keep_best`, the step of the run's best evaluation when this was saved, and when that ranking began."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Standing":
         step, health = manifest.progress.step, manifest.progress.health
         largest = max((piece.largest for entry in manifest.tensors.values() for piece in entry.pieces), default=0)
         troubles = health.raised_since, health.diverged_since, largest > LARGEST_SANE_WEIGHT
-        best = ranking.best if (ranking := manifest.progress.ranking) else None
-        return cls(step, manifest.run, manifest.saved_at, manifest.is_interim, *troubles, best.step if best else None)
+        ranking = manifest.progress.ranking
+        best = (ranking.best.step, ranking.since) if ranking and ranking.best else (None, 0)
+        return cls(step, manifest.run, manifest.saved_at, manifest.is_interim, *troubles, *best)
 
     @classmethod
     def of_live_run(cls, step: int, health: Health) -> "Standing":
@@ -83,5 +85,5 @@ def superseded(
     # A damaged or diverged checkpoint is deleted only when it is too old to have been kept anyway.
     oldest = min(each.step for each in kept)
     for candidates in (sound, proved):
-        kept.update([each for each in candidates if each.best_step == each.step][-1:])
+        kept.update({each.ranked_since: each for each in candidates if each.best_step == each.step}.values())
     return [name for name, each in saved.items() if each not in kept and (each in sound or each.step < oldest)]

@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mindtrain.checkpoint import store
+from mindtrain.checkpoint.manifest import MANIFEST, write_atomically
 from mindtrain.cli.arguments import Parser, positive, refuse_stray_word
 from mindtrain.cli.common import log_to, own_log_handlers
 from mindtrain.cli.finetune_devices import Devices, choose_devices
@@ -104,6 +106,11 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> tuple[argparse.
         raise InputError("MODEL is a model's folder or hub name. To run a recipe, use `mindtrain run --config`.")
     if os.path.isfile(options.model):
         raise InputError("MODEL is a file, but should be a folder or a hub name. The model comes first, then the data.")
+    if any(Path(options.model).expanduser().joinpath(name).exists() for name in (store.RUN_ID, MANIFEST)):
+        raise InputError(
+            "MODEL is a run's folder or a checkpoint, but should be a Hugging Face folder. Make one of it with "
+            "`mindtrain export`; or name the model that the run started from, and add --load_checkpoint."
+        )
     refuse_stray_word(rest[2:], words)
     refuse_cpu(options, rest[2:])
     return options, rest[2:]
@@ -137,7 +144,6 @@ def _warnings() -> logging.Handler:
 
 def _write(draft: "Draft") -> Path:
     """A recipe that is there already may have been edited, so it is kept under a number."""
-    from mindtrain.checkpoint.manifest import write_atomically
     from mindtrain.training.run_folder import RunFolder
 
     text, folder = _HEADER + commented_yaml(without_secrets(draft.values), draft.reasons), RunFolder(draft.recipe)

@@ -23,11 +23,13 @@ class NothingFits(MindtrainError):
 class Layouts:
     """The layouts of one recipe. With no `global_batch`, each size of cluster has the default recipe's."""
 
-    def __init__(self, recipe: Recipe, chip: str, global_batch: int | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, chip: str, global_batch: int | None = None, micro_rows: int | None = None
+    ) -> None:
         job = prepare_job(with_overrides(recipe, without_layout(recipe)), 1, chip, reads_inputs=False)
         job.problems.raise_any()
         self.subject, self.seq_length = Subject.of(job), job.rows.seq_length
-        self._search, self._global_batch = Search(job, global_batch or 1, chip), global_batch
+        self._search, self._global_batch = Search(job, global_batch or 1, chip, micro_rows), global_batch
 
     def best(self, devices: int, count: int = 1) -> list[Plan]:
         """Return up to `count` plans, quickest first. Raise `NothingFits` if there is none."""

@@ -45,7 +45,9 @@ class Search:
     the model may take at once.
     """
 
-    def __init__(self, job: Job, global_batch: int, chip: str) -> None:
+    def __init__(self, job: Job, global_batch: int, chip: str, micro_rows: int | None = None) -> None:
+        self.micro_rows = micro_rows
+        """If this is set, only layouts with that many rows in a micro-batch are tried."""
         self.job, self.global_batch, self.chip, self.rates = job, global_batch, chip, rates_of(chip)
         if job.recipe.peak_tflops:
             self.rates = replace(self.rates, peak_flops=job.recipe.peak_tflops * 1e12)
@@ -133,6 +135,8 @@ class Search:
 
     def _candidates(self, devices: int) -> Iterator[_Candidate]:
         for layout in candidates.layouts(self.job, self.global_batch, devices):
+            if self.micro_rows not in (None, layout.micro_rows):
+                continue
             has_sums = layout.sharded_optimizer and layout.micro_batches > 1
             may_shard = has_sums and can_shard_sums(layout, self.job.choice.config.num_hidden_layers)
             for shards_sums in (False, True)[: 1 + may_shard]:

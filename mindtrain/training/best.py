@@ -3,15 +3,12 @@
 Every rank sees the same figures, and so comes to the same view. Each checkpoint stores the ranking so far.
 """
 
-import json
 import logging
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindtrain.checkpoint import run_files
 from mindtrain.checkpoint.manifest import Ranking
 from mindtrain.checkpoint.outcome import Best
 from mindtrain.config.best import PREFIX, KeepBest
@@ -69,13 +66,15 @@ def ranking_problems(job: "Job") -> Iterator[str]:
 class BestWatch:
     """With neither `keep_best` nor `early_stopping`, it has no ranking and does nothing."""
 
-    def __init__(self, recipe: Recipe, data: str = "", saved: Ranking | None = None) -> None:
-        """`data` is the fingerprint of the evaluation data, and `saved` is what a resumed run had found."""
+    def __init__(self, recipe: Recipe, data: str = "", step: int = 0, saved: Ranking | None = None) -> None:
+        """`data` is the fingerprint of the evaluation data, and `saved` is what a run had found by `step`."""
         self.stopping = recipe.early_stopping
         self.ranking: Ranking | None = None
         if not (settings := keep_best_of(recipe)):
             return
-        self.ranking = Ranking(figure=settings.figure, greater_is_better=bool(_greater_is_better(settings)), data=data)
+        self.ranking = Ranking(
+            figure=settings.figure, greater_is_better=bool(_greater_is_better(settings)), data=data, since=step
+        )
         if saved and saved.measure == self.ranking.measure:
             self.ranking = saved.model_copy()
         elif saved:
@@ -92,7 +91,11 @@ class BestWatch:
     def is_best_at(self, step: int) -> bool:
         return self.best is not None and self.best.step == step
 
-    def figure_in(self, figures: Mapping[str, float]) -> float:
+    def see_first(self, figures: Mapping[str, float]) -> None:
+        if self.ranking and math.isfinite(value := self._figure_in(figures)):
+            self.ranking.first = value
+
+    def _figure_in(self, figures: Mapping[str, float]) -> float:
         assert self.ranking
         if self.ranking.figure not in figures:
             raise InputError(_unknown_figure(self.ranking.figure, figures))
@@ -102,7 +105,7 @@ class BestWatch:
         """Rank the evaluation after `step`. Of two that are equal, the earlier stays the best."""
         if not (ranking := self.ranking):
             return
-        value = self.figure_in(figures)
+        value = self._figure_in(figures)
         if self._beats(value, self.best.value if self.best else None):
             ranking.best = Best(figure=ranking.figure, value=value, step=step)
             logger.info(f"{ranking.figure} {value:.6g} is the best so far.")
@@ -115,10 +118,9 @@ class BestWatch:
         assert self.ranking
         return f"{self.ranking.figure} did not improve in {self.ranking.evaluations_waited} evaluation(s) in a row."
 
-    def warn_if_no_gain(self, output_dir: Path) -> None:
+    def warn_if_no_gain(self) -> None:
         """The starting weights are not a checkpoint, so they cannot win. But a user should hear if they would have."""
-        file = output_dir / run_files.FIRST_EVALUATION
-        first = json.loads(file.read_bytes()).get(self.best.figure) if self.best and file.is_file() else None
+        first = self.ranking.first if self.ranking else None
         if self.best and first is not None and not self._beats(self.best.value, first):
             logger.warning(
                 f"Training did not help: {self.best.figure} was {first:.6g} before it, and {self.best.value:.6g} at "

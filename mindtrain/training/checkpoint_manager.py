@@ -25,6 +25,7 @@ from mindtrain.checkpoint.sources import left_in_base
 from mindtrain.config.sections import Recipe
 from mindtrain.heartbeat import phase
 from mindtrain.parallel.host_group import HostGroup
+from mindtrain.parallel.slices import whole
 from mindtrain.training.best import BestWatch, keep_best_of
 from mindtrain.training.disks import Disks
 from mindtrain.training.job import EVAL, Job
@@ -167,7 +168,18 @@ class CheckpointManager:
                     f"{self.folder.path}. So only later evaluations compete."
                 )
                 saved = None
-        return BestWatch(self.recipe, data, saved)
+        return BestWatch(self.recipe, data, self.first_step, saved)
+
+    def fetch_best(self, step: int) -> None:
+        """A run that resumed from a bucket may have only the manifest of an earlier best. This is collective."""
+        if not (self.mirror and self.disks.is_shared and step < self.first_step):
+            return
+        with phase("fetching the best checkpoint"):
+            folder = store.saved_at_step(self.folder.path, self.run_id, step)
+            if not self.hosts.any(folder is None) and folder:
+                best = Checkpoint(folder)
+                regions = {name: whole(entry.shape) for name, entry in best.manifest.tensors.items()}
+                fetch_shards(best, regions, self.disks)
 
     def last_good(self) -> str:
         """Return a sentence that names the run's newest healthy checkpoint, or says that it has none."""

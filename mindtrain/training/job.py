@@ -117,10 +117,11 @@ class Job:
     def total_steps(self) -> int:
         """The step after which the run ends, unless it stops early."""
         first = self.samplers[TRAIN].start.step if TRAIN in self.samplers else 0
-        return max(first, min(self._scheduled_steps, self.recipe.runner_config.stop_step or self._scheduled_steps))
+        return max(first, min(self.scheduled_steps, self.recipe.runner_config.stop_step or self.scheduled_steps))
 
     @property
-    def _scheduled_steps(self) -> int:
+    def scheduled_steps(self) -> int:
+        """The run's whole length, which `stop_step` only interrupts."""
         runner = self.recipe.runner_config
         if TRAIN not in self.samplers:
             return runner.max_steps or _STEPS_WITHOUT_DATA
@@ -149,7 +150,7 @@ class Job:
     def rates(self) -> np.ndarray:
         """Return the learning rate of each update."""
         assert self.recipe.lr_schedule
-        run_steps, updates = self._scheduled_steps, np.arange(self.total_steps)
+        run_steps, updates = self.scheduled_steps, np.arange(self.total_steps)
         if pace := self.pace:
             batch = self.layout.global_batch
             run_steps = math.ceil((pace.step_offset + run_steps * batch) / pace.first_batch)

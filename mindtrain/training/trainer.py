@@ -195,7 +195,7 @@ class Trainer:
 
     def _evaluates_at(self, step: int) -> bool:
         recipe, epoch = self.recipe, self.job.samplers[TRAIN].steps_per_epoch
-        intervals = (recipe.eval_step_interval, recipe.eval_epoch_interval * epoch, self.job.total_steps)
+        intervals = (recipe.eval_step_interval, recipe.eval_epoch_interval * epoch, self.job.scheduled_steps)
         return recipe.evaluates and any(interval > 0 and step % interval == 0 for interval in intervals)
 
     def _run_steps(self, steps: range, throughput: Throughput) -> list[dict[str, Any]]:
@@ -238,8 +238,7 @@ class Trainer:
         """Evaluate the starting weights. They are not worth a save, so an error here ends the run at once."""
         with phase("evaluating the starting weights"):
             figures = self._all_figures(run := EvalRun(self.job, self.rank, 0))
-            if self.best_watch.ranking:
-                self.best_watch.figure_in(figures)
+            self.best_watch.see_first(figures)
             with self.hosts.together():
                 self.checkpoints.record_first_evaluation(figures)
             for callback in self.callbacks:
@@ -253,7 +252,9 @@ class Trainer:
         if self._evaluates_at(self.step):
             with self._holding_shared_errors():
                 figures = self._all_figures(run)
-                self.best_watch.see(self.step, figures)
+                if self.best_watch.ranking:
+                    # A user's metric may differ from rank to rank, but all must agree on when to save and to stop.
+                    self.best_watch.see(self.step, self.hosts.gather(figures)[0])
         for metrics in (*results[:-1], results[-1] | figures):
             self._report(metrics)
         if figures:
@@ -285,8 +286,9 @@ class Trainer:
                     callback.on_train_end(self)
         if self.outcome.state == "stopped_early":
             logger.info(f"Stopped early, after step {self.step}: {self.outcome.reason}")
-        if self.is_complete and self.rank == 0:
-            self.best_watch.warn_if_no_gain(self.output_dir)
+        if self.is_complete and not has_failed and (best := self.best_watch.best):
+            self.best_watch.warn_if_no_gain()
+            self.checkpoints.fetch_best(best.step)
 
     def _note(self, outcome: Outcome) -> None:
         self.outcome = outcome

@@ -93,6 +93,23 @@ def test_of_very_few_rows_one_is_held_out_only_on_request(written, words, held_o
     assert (len(job.datasets[TRAIN]), job.recipe.evaluates) == (8 - held_out, bool(held_out))
 
 
+@pytest.mark.parametrize("words", [["my.jsonl"], [DATA / "preferences/train.jsonl", "--task", "dpo"]])
+def test_a_model_with_no_chat_template_gets_alpacas_prompt(written, words):
+    Path("model/chat_template.jinja").unlink()
+    assert "### Response:" in written(*words).datasets[TRAIN].show(0)
+
+
+def test_one_long_sample_does_not_fill_the_rows_with_padding(written):
+    write_records("my.jsonl", [*questions(300), *questions(1, words=200)])
+    assert written().rows.seq_length <= 64 and "Longer ones are cut" in RECIPE.read_text()
+
+
+def test_the_rows_hold_the_evaluation_data_too(written):
+    write_records("held.jsonl", questions(3, words=10))
+    job = written("my.jsonl", "--eval_dataset_dir", "held.jsonl", "--lr_schedule.warmup_steps", 30)
+    assert job.datasets[EVAL].source.summary.cut == 0 and job.rates().argmax() == 30
+
+
 def test_running_text_is_recognised(written):
     job = written(DATA / "corpus.txt")
     assert job.recipe.train_dataset.data_loader.type == "TextCorpusDataLoader" and job.total_steps >= 50
@@ -141,6 +158,9 @@ def test_a_credential_reaches_the_run_but_not_the_file(written, monkeypatch, cap
         (["model", "tokens.jsonl"], "is tokenised already"),
         (["model", "my.jsonl", "--seq_lenght", "64"], "Did you mean 'seq_length'?"),
         (["model", "my.jsonl", "--seq_length", "4096"], "2048 positions"),
+        (["model", "my.jsonl", "--train_dataset.data_loader", "{path: json}"], "DATA names the data"),
+        (["model", "my.jsonl", "--train_dataset.data_loader.handler", "null"], "input_ids"),
+        (["model", "my.jsonl", "--optimizer.learning_rate", "1e-3"], "Give --learning_rate"),
         (["model", "my.jsonl", "--devices", "8"], "Add --write_only"),
         (["model", "my.jsonl", "--global_batch_size", "5", "--batch_size", "2"], "cannot be shared out evenly"),
     ],
@@ -169,7 +189,7 @@ def test_the_cards_present_are_used_and_unusable_ones_are_not_passed_over(writte
 @pytest.mark.parametrize(
     ("words", "chip", "devices"),
     [
-        (["--devices", "8"], "Ascend910B1", 8),
+        (["--devices", "8", "--batch_size", "4"], "Ascend910B1", 8),
         (["--devices", "1", "--lora", "--chip", "910b4"], "Ascend910B4", 1),
         (["--devices", "8", "--parallel_config.model_parallel", "4"], "Ascend910B1", 8),
     ],
@@ -202,7 +222,7 @@ def test_the_rows_suit_any_data(samples, mean, spread, sides, devices, positions
     rows = choices.rows_of_samples(data, Bounds(devices, False, positions))
     room = rows.seq_length / (sides if rows.is_packed else 1)
     assert min(data.nearly_all, positions) <= room and rows.seq_length <= positions
-    assert data.longest <= room or data.longest > min(4096, positions)
+    assert data.longest <= room or data.longest > min(4096, positions, 4 * data.nearly_all - 128)
     assert rows.global_batch % devices == 0 and rows.count >= min(samples, 100)
 
 

@@ -13,6 +13,7 @@ from helpers import metrics, random_samples, save_recipe, small_recipe
 from s3_server import SECRET, ServedBucket, cut_reply, error_in_200, lost_reply, no_fault, self_signed, wait_for
 
 from mindtrain import registry
+from mindtrain.checkpoint.results import result_at
 from mindtrain.cli import main
 from mindtrain.cluster.inputs import with_local_inputs
 from mindtrain.config.recipe import load_recipe
@@ -20,6 +21,7 @@ from mindtrain.errors import InputError
 from mindtrain.storage import obs
 from mindtrain.storage.downloads import downloaded
 from mindtrain.training.callbacks import Callback
+from mindtrain.training.trainer import Trainer
 
 
 def fetch(address, **overrides):
@@ -254,6 +256,16 @@ def test_half_uploaded_checkpoints_are_passed_over_and_another_run_is_never_over
     assert json.loads(bucket.get("run/metrics.1.jsonl").splitlines()[-1])["loss"] == unbroken[-1]["loss"]
     assert train() == 2
     assert "holds one run, and" in capsys.readouterr().err
+
+
+def test_a_best_checkpoint_from_before_a_restart_on_an_empty_disk_is_fetched_whole(bucket, train, monkeypatch):
+    monkeypatch.setattr(Trainer, "evaluate", lambda trainer: {"eval_loss": abs(trainer.step - 2)})
+    words = ["--keep_best", True, "--train_dataset.validation_split", 1, "--eval_step_interval", 2]
+    assert train(*words, "--runner_config.stop_step", 5) == 0
+    best = contents(result_at(Path("output")))
+    shutil.rmtree("output")
+    assert train(*words, "--resume_training", True) == 0
+    assert result_at(Path("output")).name == "CKP-00000002" and contents(result_at(Path("output"))) == best
 
 
 def test_with_no_address_the_callback_does_nothing(bucket, train):

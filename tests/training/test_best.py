@@ -132,7 +132,14 @@ def test_a_run_that_stopped_early_goes_on_only_with_more_patience(run):
 def test_another_figure_is_not_compared_with_the_old_one(run):
     assert run("--keep_best", True, steps=8) == 0
     assert run("--keep_best", "perplexity", "--resume_training", True, steps=10) == 0
-    assert result_step() == 10
+    assert (result_step(), saved_steps("CKP")) == (10, [7, 8, 10]), "the earlier figure's best is not deleted"
+
+
+def test_stop_step_adds_no_evaluation_that_would_use_up_the_patience(run):
+    words, losses = ["--early_stopping", 2, "--eval_step_interval", 2], [9, 8, 7, 6, 5, 5.5, 5.6, 5.7, 4, 3, 3, 3, 2]
+    assert run(*words, "--runner_config.stop_step", 5, losses=losses) == 0
+    assert run(*words, "--resume_training", True, losses=losses) == 0
+    assert ending() == ("finished", 12, 12)
 
 
 def test_a_figure_that_is_not_finite_never_wins(run):
@@ -151,7 +158,8 @@ def test_a_lost_best_checkpoint_is_not_silently_replaced(run, capsys):
 
 
 def test_a_run_that_only_made_things_worse_says_so(run, capsys):
-    assert run("--keep_best", True, losses=[1, 3, 2], steps=2) == 0
+    assert run("--keep_best", True, losses=[1, 3, 2], steps=1) == 0
+    assert run("--keep_best", True, "--resume_training", True, losses=[1, 3, 2], steps=2) == 0
     assert "eval_loss was 1 before it, and 2 at best" in capsys.readouterr().out
 
 

@@ -9,6 +9,7 @@ from mindtrain.planning.finetuning.survey import Survey
 _PACKED_ON_CPU = 512
 """A CPU has no flash attention, so there a longer row costs more for each token."""
 _LEAST_PACKED_ROWS = 100
+_MOST_STRETCH = 4
 _LEAST_TO_HOLD_OUT, HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 0.05, 256
 _EVALUATIONS = 10
 _LEAST_STEPS = 100
@@ -64,9 +65,15 @@ def _global_batch(rows: float, seq_length: int, devices: int) -> int:
 
 
 def rows_of_samples(data: Survey, bounds: Bounds) -> Rows:
-    """No sample is cut, except that the longest hundredth may not stretch the rows beyond the usual length."""
-    whole = bounds.rounded_up(min(data.longest, max(data.nearly_all, USUAL_LENGTH)))
-    samples, sample_tokens = _samples_a_step(data.samples), data.mean * data.sides
+    """No sample is cut, unless the longest hundredth would make the rows unusually long, or nearly all padding."""
+    rows = _rows_for(min(data.longest, max(data.nearly_all, USUAL_LENGTH)), data, bounds)
+    is_wasteful = not rows.is_packed and rows.seq_length > _MOST_STRETCH * bounds.rounded_up(data.nearly_all)
+    return _rows_for(data.nearly_all, data, bounds) if is_wasteful else rows
+
+
+def _rows_for(longest: int, data: Survey, bounds: Bounds) -> Rows:
+    whole = bounds.rounded_up(longest)
+    samples, sample_tokens = _samples_a_step(data.samples), min(data.mean, bounds.seq_length or whole) * data.sides
     share_of_step = _power_of_two(samples * sample_tokens / bounds.devices)
     packed = bounds.seq_length or max(bounds.rounded_up(whole * data.sides), min(share_of_step, bounds.full_row))
     in_a_row = max(packed / sample_tokens, 1)

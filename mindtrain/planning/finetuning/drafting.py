@@ -20,11 +20,12 @@ from mindtrain.planning.default_recipe import asks_for_lora, most_positions, tex
 from mindtrain.planning.finetuning import choices
 from mindtrain.planning.finetuning.choices import Bounds, Rows
 from mindtrain.planning.finetuning.placing import ACCUMULATION, BATCH, MICRO_BATCHES, layout_keys, require_fit
-from mindtrain.planning.finetuning.survey import LOADER, PACKER, Survey, kind_of, survey
+from mindtrain.planning.finetuning.survey import LOADER, PACKER, Survey, is_packer, kind_of, survey
 from mindtrain.planning.fit import CPU
 from mindtrain.training.datasets import EVAL, TRAIN
 
 _HANDLERS, _SPLIT = f"{LOADER}.handler", f"{TRAIN}.validation_split"
+_NAME_OTHER_DATA = (f"{TRAIN}.mix", f"{LOADER}.type", f"{LOADER}.data_files")
 _NEED_EVALUATION = ("keep_best", "early_stopping", "metric", "eval_samples", "eval_callbacks")
 _TEXT_COUNTED_IN = 32
 _LORA = {"pet_type": "lora", "lora_rank": 16, "lora_alpha": 32, "target_modules": "all-linear"}
@@ -61,6 +62,7 @@ class Draft:
         self._reasons: dict[str, str] = {}
         self._typed = [translated_override(key) for key in request.overrides]
 
+        self._refuse_overrides_that_would_lose()
         self._choose_basics()
         choice = text_model(self.recipe)
         kind = self._choose_loader()
@@ -109,6 +111,15 @@ class Draft:
             values[EVAL] = {"data_loader": {key: value for key, value in loader.items() if key not in own}}
         return values
 
+    def _refuse_overrides_that_would_lose(self) -> None:
+        if self._is_overridden(LOADER) or any(map(self._has_typed, _NAME_OTHER_DATA)):
+            raise InputError(
+                f"{TRAIN}: DATA names the data, so override only single keys of its loader. For a mix or another "
+                "loader, write the recipe with --write_only, and edit it."
+            )
+        if self._has_typed("optimizer.learning_rate"):
+            raise InputError("--optimizer.learning_rate: the schedule sets the rate. Give --learning_rate.")
+
     def _choose_basics(self) -> None:
         request = self.request
         self._set("run_mode", "finetune")
@@ -123,6 +134,8 @@ class Draft:
         if not self._has_typed(EVAL):
             self._set(_SPLIT, choices.HELD_OUT_SHARE)  # Until the rows are counted, so that the recipe is valid.
         self._set("lr_schedule", {"type": "CosineWithWarmUpLR", "learning_rate": 1, "warmup_ratio": 0.05})
+        if self._has_typed("lr_schedule.warmup_steps"):
+            del self._chosen["lr_schedule"]["warmup_ratio"]  # It would win over the steps.
         self._set("runner_wrapper.use_clip_grad", True)
         self._set("context.device_target", request.device_target)
         if request.device_target == CPU:
@@ -152,7 +165,8 @@ class Draft:
         assert recipe.train_dataset
         packing = request.packing
         if self._is_overridden(_HANDLERS) or self._has_typed(f"{_HANDLERS}.1"):
-            packing = any(each.get("type") == PACKER for each in recipe.train_dataset.data_loader.options["handler"])
+            handlers = recipe.train_dataset.data_loader.options.get("handler")
+            packing = isinstance(handlers, list) and any(map(is_packer, handlers))
         given = recipe.seq_length or recipe.model.settings.get("seq_length")
         positions = most_positions(choice.config) or limits.SEQ_LENGTH
         bounds = Bounds(request.devices, request.device_target == CPU, positions, given, packing)
@@ -198,7 +212,8 @@ class Draft:
         if request.global_batch and any(map(self._is_overridden, (ACCUMULATION, MICRO_BATCHES))):
             raise InputError("--global_batch_size: the number of micro-batches follows from it. Give one of the two.")
         self._set("runner_config", {"epochs": 1, "batch_size": 1})
-        batch = request.global_batch or rows.global_batch
+        least = request.devices * self.recipe.runner_config.batch_size
+        batch = request.global_batch or least * max(round(rows.global_batch / least), 1)
         for key, value in layout_keys(self.recipe, request.devices, request.chip, batch, self._typed).items():
             self._set(key, value)
         batch = as_written(self.recipe, request.devices).global_batch

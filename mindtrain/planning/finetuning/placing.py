@@ -26,15 +26,20 @@ def layout_keys(recipe: Recipe, devices: int, chip: str, global_batch: int, type
 
     Where the user has begun to give a layout, there is no search, and data parallelism takes the other devices.
     """
-    is_searched = recipe.context.device_target != CPU and not any(key.startswith(_OF_A_LAYOUT) for key in typed)
-    keys = _searched(recipe, devices, chip, global_batch) if is_searched else _filled_in(recipe, devices)
-    placed = with_overrides(recipe, {key: value for key, value in keys.items() if key not in typed})
-    if BATCH in typed or not is_searched:
+    runner = recipe.runner_config
+    micro_rows = runner.batch_size if BATCH in typed else None
+    if recipe.context.device_target != CPU and not any(key.startswith(_OF_A_LAYOUT) for key in typed):
+        keys = _searched(recipe, devices, chip, global_batch, micro_rows)
+    else:
+        keys = _filled_in(recipe, devices)
+        placed = with_overrides(recipe, {key: value for key, value in keys.items() if key not in typed})
         degrees = placed.parallel_config
         rows = max(global_batch // degrees.data_parallel, 1)
-        keys[BATCH] = recipe.runner_config.batch_size if BATCH in typed else _micro_rows(placed, devices, chip, rows)
+        keys[BATCH] = micro_rows or _micro_rows(placed, devices, chip, rows)
         micro_batches = max(round(rows / keys[BATCH]), degrees.pipeline_stage)
         keys[MICRO_BATCHES if degrees.pipeline_stage > 1 else ACCUMULATION] = micro_batches
+    if ACCUMULATION in typed and MICRO_BATCHES in keys:
+        keys[MICRO_BATCHES] = runner.gradient_accumulation_steps  # A pipeline counts its micro-batches under this key.
     return keys
 
 
@@ -45,8 +50,8 @@ def require_fit(recipe: Recipe, devices: int, chip: str) -> None:
         raise InputError(fit.shortfall + " --lora needs far less." * (recipe.pet_config is None))
 
 
-def _searched(recipe: Recipe, devices: int, chip: str, global_batch: int) -> dict[str, Any]:
-    (plan,) = Layouts(recipe, chip, global_batch).best(devices)
+def _searched(recipe: Recipe, devices: int, chip: str, global_batch: int, micro_rows: int | None) -> dict[str, Any]:
+    (plan,) = Layouts(recipe, chip, global_batch, micro_rows).best(devices)
     keys = plan.overrides()
     if devices > 1:
         keys |= {"parallel.full_batch": False, "parallel.enable_alltoall": True}

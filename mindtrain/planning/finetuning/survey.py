@@ -2,7 +2,7 @@
 
 import glob
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,14 @@ from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.data.files.file_options import FileOptions
 from mindtrain.data.files.formats import format_of
-from mindtrain.data.members import whole_length
+from mindtrain.data.members import is_sampled, whole_length
 from mindtrain.data.mindrecord import is_mindrecord
+from mindtrain.data.templates.base import taught_with
 from mindtrain.data.text_for_tokens import INSTRUCTIONS, TOKENS, content_of, text_files
 from mindtrain.errors import InputError, MissingInput
 from mindtrain.planning.fit import meta_job, silence
 from mindtrain.planning.search import without_layout
-from mindtrain.training.datasets import TRAIN, build_datasets
+from mindtrain.training.datasets import EVAL, TRAIN, build_datasets
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +43,15 @@ class Survey:
     template: str | None = None
     """What the template `auto` stands for with this tokenizer, if that is known."""
     is_estimated: bool = False
-    """Whether the lengths come from bytes, because the tokenizer is not here."""
+    """Whether only some of the records were read, or the lengths come from bytes."""
 
     @property
     def tokens(self) -> float:
         return self.samples * self.sides * self.mean
+
+
+def is_packer(handler: object) -> bool:
+    return isinstance(handler, dict) and handler.get("type") == PACKER
 
 
 def kind_of(recipe: Recipe) -> str:
@@ -75,38 +80,46 @@ def kind_of(recipe: Recipe) -> str:
 
 def survey(recipe: Recipe, length: int, chip: str, may_estimate: bool) -> Survey:
     """Tokenise a sample of the data, unpacked. Lengths are those before any cut to `length`."""
-    assert recipe.train_dataset
-    changes: dict[str, Any] = without_layout(recipe) | {"seq_length": length, "do_eval": False}
-    changes |= {f"{TRAIN}.validation_split": 0, "keep_best": None, "early_stopping": None, "eval_samples": None}
-    if handlers := recipe.train_dataset.data_loader.options.get("handler"):
-        changes[f"{LOADER}.handler"] = [each for each in handlers if each.get("type") != PACKER]
+    changes: dict[str, Any] = without_layout(recipe) | {"seq_length": length, f"{TRAIN}.validation_split": 0}
+    changes |= dict.fromkeys(("keep_best", "early_stopping", "eval_samples", "metric"))
+    keys = [TRAIN, EVAL] if recipe.has_eval_data and recipe.evaluates else [TRAIN]
+    changes["do_eval"] = EVAL in keys
+    for key in keys:
+        if isinstance(handlers := getattr(recipe, key).data_loader.options.get("handler"), list):
+            changes[f"{key}.data_loader.handler"] = [each for each in handlers if not is_packer(each)]
     try:
-        return _surveyed(with_overrides(recipe, changes), chip, 1)
+        return _surveyed(with_overrides(recipe, changes), chip, in_bytes=False)
     except MissingInput as error:
         if not may_estimate:
             raise
-        in_bytes = with_overrides(recipe, changes | {f"{TRAIN}.tokenizer": {"type": "ByteTokenizer"}})
-        found = _surveyed(in_bytes, chip, _BYTES_A_TOKEN)
+        changes |= {f"{key}.tokenizer": {"type": "ByteTokenizer"} for key in keys}
+        found = _surveyed(with_overrides(recipe, changes), chip, in_bytes=True)
         logger.warning(f"The lengths of the samples are estimated from their bytes. {error}")
         return found
 
 
-def _surveyed(recipe: Recipe, chip: str, units_a_token: int) -> Survey:
+def _surveyed(recipe: Recipe, chip: str, in_bytes: bool) -> Survey:
+    """The rows must hold the evaluation's samples too, so its longest count. The rest is of the training data."""
     job = meta_job(recipe, 1, chip)
     job.problems.raise_any()
     # The run says what it cuts and drops, at the length that is chosen for it.
     with silence():
-        dataset = build_datasets(recipe, job.choice, job.task, _SAMPLE_SIZE, None)[0][TRAIN]
-        dataset.load()
-    summary, is_estimated = dataset.source.summary, units_a_token > 1
+        datasets = build_datasets(recipe, job.choice, job.task, _SAMPLE_SIZE, None)[0]
+        found = [_measured(dataset, in_bytes) for dataset in datasets.values()]
+    longest = {name: max(getattr(each, name) for each in found) for name in ("nearly_all", "longest")}
+    return replace(found[0], **longest)
+
+
+def _measured(dataset: Any, in_bytes: bool) -> Survey:
+    dataset.load()
+    summary, is_estimated = dataset.source.summary, in_bytes or is_sampled(dataset)
     if not summary.forms:
-        length = dataset.shape.seq_length
-        return Survey(whole_length(dataset) // units_a_token, length, length, length, is_estimated=is_estimated)
+        length, rows = dataset.shape.seq_length, whole_length(dataset) // (_BYTES_A_TOKEN if in_bytes else 1)
+        return Survey(rows, length, length, length, is_estimated=is_estimated)
     _, _, nearly_all, longest = summary.percentiles().values()
     mean = sum(length * count for length, count in summary.lengths.items()) / summary.lengths.total()
-    if is_estimated:
-        mean, nearly_all, longest = (
-            int(each / units_a_token) + _TEMPLATE_TOKENS for each in (mean, nearly_all, longest)
-        )
-    template = None if is_estimated else "chat" if dataset.loader.tokenizer().chat_template else "alpaca"
+    if in_bytes:
+        lengths = mean, nearly_all, longest
+        mean, nearly_all, longest = (int(each / _BYTES_A_TOKEN) + _TEMPLATE_TOKENS for each in lengths)
+    template = None if in_bytes else taught_with(dataset.loader.tokenizer()).get("template")
     return Survey(whole_length(dataset), mean, nearly_all, longest, dataset.shape.sequences, template, is_estimated)
