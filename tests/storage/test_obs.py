@@ -262,10 +262,11 @@ def test_a_best_checkpoint_from_before_a_restart_on_an_empty_disk_is_fetched_who
     monkeypatch.setattr(Trainer, "evaluate", lambda trainer: {"eval_loss": abs(trainer.step - 2)})
     words = ["--keep_best", True, "--train_dataset.validation_split", 1, "--eval_step_interval", 2]
     assert train(*words, "--runner_config.stop_step", 5) == 0
-    best = contents(result_at(Path("output")))
+    shard = Path("output/checkpoint/CKP-00000002/rank_0.safetensors")
+    best = shard.read_bytes()
     shutil.rmtree("output")
     assert train(*words, "--resume_training", True) == 0
-    assert result_at(Path("output")).name == "CKP-00000002" and contents(result_at(Path("output"))) == best
+    assert result_at(Path("output")) == shard.parent and shard.read_bytes() == best
 
 
 def test_with_no_address_the_callback_does_nothing(bucket, train):
