@@ -35,23 +35,21 @@ def test_every_difference_is_listed_by_check_and_run_and_can_be_accepted_by_name
     records[101]["labels"][-1] = records[101]["input_ids"][-1] = 7
     write_records("data.jsonl", records)
     changes = [f"--{SETTINGS}.rope_theta=500", "--optimizer.weight_decay=0.1", "--seed=3", RESUME]
-    changes.append("--task.z_loss=0.0001")
     expected = [
         f"{SETTINGS}.rope_theta: it was 10000.0, and is now 500.0",
         "optimizer.weight_decay: it was 0.0, and is now 0.1",
-        "task.z_loss: it was 0.0, and is now 0.0001",
         "seed: it was 0, and is now 3",
         "train_dataset: its rows",
-        "--accept_changes '[z_loss, rope_theta, weight_decay, seed, train_dataset]'",
+        "--accept_changes '[rope_theta, weight_decay, seed, train_dataset]'",
     ]
     capsys.readouterr()
     assert main(["check", "--config", begun.recipe, "--output_dir=out", *changes]) == 2 == begun.run(*changes)
     complaints = capsys.readouterr().err
-    assert [complaints.count(text) for text in expected] == [2] * 6 and len(metrics("out")) == 41
+    assert [complaints.count(text) for text in expected] == [2] * 5 and len(metrics("out")) == 41
 
     assert begun.run(*changes, "--accept_changes=[rope_theta, optimizer, train_dataset]") == 2
     assert "rope_theta:" not in capsys.readouterr().err
-    assert begun.run(*changes, "--accept_changes=[rope_theta, optimizer, train_dataset, seed, task]") == 0
+    assert begun.run(*changes, "--accept_changes=[rope_theta, optimizer, train_dataset, seed]") == 0
     assert begun.run(*changes, "--epochs=2") == 0, "the changed run is now the same run"
 
 
@@ -59,6 +57,7 @@ def test_every_difference_is_listed_by_check_and_run_and_can_be_accepted_by_name
     ("change", "named"),
     [
         ("--optimizer.type=AdamWeightDecay", "optimizer.type: it was AdamW, and is now FP32StateAdamWeightDecay"),
+        ("--task.z_loss=0.0001", "task.z_loss: it was 0.0, and is now 0.0001"),
         ("--runner_wrapper.use_clip_grad=True", "runner_wrapper.use_clip_grad"),
         (f"--{SETTINGS}.rope_scaling={{rope_type: linear, factor: 2}}", "rope_scaling.factor"),
         ("--train_dataset.data_loader.shuffle=True", "train_dataset: its rows"),
