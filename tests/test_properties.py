@@ -25,7 +25,7 @@ from mindtrain.parallel.slices import CompiledSplit, as_index
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
-names = st.sampled_from(["a", "b", "learning_rate"])
+names = st.sampled_from(["a", "b", "weight_decay"])
 words = st.text("ab 字#:,-'", max_size=6)
 scalars = st.booleans() | st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 values = st.recursive(
