@@ -11,7 +11,6 @@ from mindtrain.cli.arguments import refuse_stray_word
 from mindtrain.cli.closing import with_closing_lines
 from mindtrain.cli.common import add_recipe_arguments, log_to, own_log_handlers, read_recipe, shows_bar
 from mindtrain.cli.virtual import add_card_arguments, again_on_cards, needs_cards, refuse_cpu
-from mindtrain.config.operations import is_address
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.console.capture import captured
@@ -34,17 +33,12 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if needs_cards(options):
         return again_on_cards(["run", *words], options, ranks)
 
-    # Where `train_url` names a folder, that is the output folder.
-    local = with_overrides(recipe, {"output_dir": recipe.train_url}) if _is_folder(recipe.train_url) else recipe
+    local = with_overrides(recipe, {"output_dir": recipe.train_url}) if recipe.local_train_url else recipe
     role, is_alone = os.environ.get("MS_ROLE"), ranks == 1 and not has_launcher()
     log = local.output_path / _LOG_FILE if is_alone and not role and shows_bar(recipe) else None
     if has_launcher() or role == "MS_SCHED" or os.environ.get("RANK_ID", "0") != "0":
         return _work(recipe, ranks, log)
     return with_closing_lines(lambda: _work(recipe, ranks, log), local, None if role else ["run", *words], log)
-
-
-def _is_folder(place: str) -> bool:
-    return bool(place) and not is_address(place)
 
 
 def _work(recipe: Recipe, ranks: int, log: Path | None) -> int:

@@ -50,7 +50,7 @@ def with_local_inputs(recipe: Recipe, downloads: bool = True) -> Recipe:
     """
     texts = dict(_texts(recipe.model_dump(by_alias=True)))
     changes: dict[str, Any] = {}
-    if recipe.train_url and not is_address(recipe.train_url):
+    if recipe.local_train_url:
         changes["output_dir"] = texts["output_dir"] = recipe.train_url
     if folder := _data_folder(recipe, downloads):
         changes |= _found_in(folder, texts, recipe)

@@ -1,8 +1,8 @@
 """The sections that judge a run by its evaluations: `keep_best` and `early_stopping`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from mindtrain.config.schema import Count, NonNegative, Section
 
@@ -26,14 +26,3 @@ class EarlyStopping(Section):
     """The run ends after this many evaluations in a row that do not improve on the figure of `keep_best`."""
     min_delta: NonNegative = 0
     """The figure must improve by more than this for the count to start again."""
-
-
-def short_for(key: str) -> BeforeValidator:
-    """Let a section be written as True or False, or as the value of its main key."""
-
-    def expanded(value: Any) -> Any:
-        if isinstance(value, bool):
-            return {} if value else None
-        return {key: value} if isinstance(value, str | int | float) else value
-
-    return BeforeValidator(expanded)

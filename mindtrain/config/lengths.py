@@ -6,6 +6,7 @@ The sections' own lengths are replaced, and not compared, so that one flag chang
 from collections.abc import Mapping
 from typing import Any
 
+from mindtrain.config.overrides import value_at
 from mindtrain.config.schema import Count, Section, parse
 from mindtrain.config.spellings import translated_override
 from mindtrain.errors import InputError
@@ -37,9 +38,9 @@ def require_overrides_kept(values: Mapping[str, Any], overrides: Mapping[str, An
     """Refuse an override of one section's length that the top-level key would silently undo."""
     spread = with_one_length(values)
     for key in overrides:
-        path = translated_override(key).split(".")
-        given = _at(values, path) if path[-1] in _LENGTH_KEYS.values() else None
-        if given is not None and str(given) != str(_at(spread, path)):
+        path = translated_override(key)
+        given = value_at(values, path) if path.rpartition(".")[2] in _LENGTH_KEYS.values() else None
+        if given is not None and str(given) != str(value_at(spread, path)):
             if not (given := _length_in({KEY: given})):
                 raise InputError(f"--{key}: should be a positive whole number.")
             raise InputError(
@@ -81,12 +82,3 @@ def _resized_handlers(handlers: list[Any], row: int, length: int) -> list[Any]:
         if isinstance(handler, dict) and handler.get("type") == "PackingHandler":
             packed_to = own or row
     return resized
-
-
-def _at(values: Any, path: list[str]) -> Any:
-    for part in path:
-        if isinstance(values, list) and part.isdecimal() and int(part) < len(values):
-            values = values[int(part)]
-        else:
-            values = values.get(part) if isinstance(values, Mapping) else None
-    return values

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from mindtrain.config.schema import Count, Index, Integer, Positive, Section
+from mindtrain.config.schema import Count, Index, Integer, Positive, Section, short_for
 from mindtrain.config.spellings import TOP_LEVEL_SPELLINGS
 
 _PROJECT_NAMES = {
@@ -59,10 +59,6 @@ class Tracker(Section):
     spellings: ClassVar[dict[str, str]] = {"entity": "team", "workspace": "team"}
 
 
-def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
-
-
 class OperationKeys(Section):
     spellings: ClassVar[dict[str, str]] = TOP_LEVEL_SPELLINGS
 
@@ -102,9 +98,9 @@ class OperationKeys(Section):
     """What is written for TensorBoard. `tensorboard: False` writes nothing."""
     tensorboard_dir: str = ""
     """Stands in for `tensorboard.tensorboard_dir` when that is not set."""
-    wandb: Annotated[Tracker | None, BeforeValidator(_switch)] = None
+    wandb: Annotated[Tracker | None, short_for()] = None
     """Sends the metrics to Weights & Biases. `wandb: True` takes the defaults."""
-    swanlab: Annotated[Tracker | None, BeforeValidator(_switch)] = None
+    swanlab: Annotated[Tracker | None, short_for()] = None
     """Sends the metrics to SwanLab. `swanlab: True` takes the defaults."""
     peak_tflops: Positive | None = None
     """One device's peak rate in TFLOP/s, for reporting utilisation. Unset, it is the chip's, or is timed on a CPU."""

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -128,3 +128,13 @@ def apply_override(recipe: dict[str, Any], key: str, value: Any) -> None:
         elif node[slot] is None:
             node[slot] = [] if parts[depth + 1] == "0" else {}
         node = node[slot]
+
+
+def value_at(values: Any, key: str) -> Any:
+    """Return what a dotted key holds, or None if it is absent."""
+    for part in key.split("."):
+        if isinstance(values, list) and part.isdecimal() and int(part) < len(values):
+            values = values[int(part)]
+        else:
+            values = values.get(part) if isinstance(values, Mapping) else None
+    return values

@@ -1,26 +1,17 @@
 """The `eval_samples` section: what the model is asked at each evaluation."""
 
-from typing import Any
-
-from pydantic import field_validator
-
-from mindtrain.config.schema import Count, Index, Section
+from mindtrain.config.schema import Count, Index, Section, Texts
 
 KEY = "eval_samples"
 
 
 class Samples(Section):
-    prompts: list[str] = []
+    prompts: Texts = []
     """Prompts to answer at each evaluation, or files of them, as in `predict_data`."""
     count: Index = 0
     """Also answers this many of the evaluation data's own questions, from its start."""
     max_new_tokens: Count = 128
     """The most tokens in a sample's answer."""
-
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _as_list(cls, prompts: Any) -> Any:
-        return prompts if isinstance(prompts, list | tuple) else [prompts] * (prompts != "")
 
     @property
     def are_asked_for(self) -> bool:

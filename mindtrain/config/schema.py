@@ -72,6 +72,25 @@ def default_type(name: str) -> BeforeValidator:
     return BeforeValidator(lambda keys: with_default_type(keys, name))
 
 
+def short_for(key: str = "") -> BeforeValidator:
+    """Let a section be written as True or False; or, if it has a main `key`, as the value of that."""
+
+    def expanded(value: Any) -> Any:
+        if isinstance(value, bool):
+            return {} if value else None
+        return {key: value} if key and isinstance(value, str | int | float) else value
+
+    return BeforeValidator(expanded)
+
+
+def _listed(values: Any) -> Any:
+    return values if isinstance(values, list | tuple) else [values] * (values != "")
+
+
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+"""A list of texts, which may be written as its only item."""
+
+
 def _completed(value: Any, field: FieldInfo) -> Any:
     """A section that is given in part keeps the `type` of its default."""
     if isinstance(field.default, Component):

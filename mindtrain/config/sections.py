@@ -8,11 +8,11 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mindtrain import limits
 from mindtrain.config.adapters import Patterns, PetConfig, Tokens
-from mindtrain.config.best import EarlyStopping, KeepBest, short_for
+from mindtrain.config.best import EarlyStopping, KeepBest
 from mindtrain.config.conversations import ConversationKeys
 from mindtrain.config.members import Member
 from mindtrain.config.older_moe import OlderMoeKeys
-from mindtrain.config.operations import OperationKeys
+from mindtrain.config.operations import OperationKeys, is_address
 from mindtrain.config.parallelism import Degrees, Parallel, Recompute
 from mindtrain.config.samples import Samples
 from mindtrain.config.schema import (
@@ -23,8 +23,10 @@ from mindtrain.config.schema import (
     Integer,
     NonNegative,
     Section,
+    Texts,
     default_type,
     parse,
+    short_for,
     with_default_type,
 )
 from mindtrain.config.spellings import DATASET_SPELLINGS
@@ -237,7 +239,7 @@ class Recipe(OperationKeys):
     """The strategy files that say how the weights in MindFormers' `rank_N` folders were split."""
     resume_training: Annotated[bool | str, Field(union_mode="left_to_right")] = False
     """True goes on from the newest sound checkpoint, with its optimiser and step; a name picks the checkpoint."""
-    accept_changes: list[str] = []
+    accept_changes: Texts = []
     """The keys or sections that may differ from those of the run that is resumed."""
     seq_length: Count | None = None
     """The tokens in a row. It replaces the lengths of the model and of every loader, handler and transform."""
@@ -295,7 +297,7 @@ class Recipe(OperationKeys):
     conversations: ConversationKeys = ConversationKeys()
     """How conversations are read and worded, in training, evaluation and prediction alike."""
 
-    predict_data: list[str] = []
+    predict_data: Texts = []
     """What `run_mode: predict` answers: prompts, `.txt` files with one a line, or files of records."""
     predict_batch_size: Count | None = None
     """The prompts that a replica answers at once. Unset, it is `runner_config.batch_size`."""
@@ -342,14 +344,14 @@ class Recipe(OperationKeys):
     only_save_strategy: bool = False
     """Stops after compiling, once the strategy files are written."""
 
-    @field_validator("predict_data", "accept_changes", mode="before")
-    @classmethod
-    def _as_list(cls, values: Any) -> Any:
-        return values if isinstance(values, list | tuple) else [values] * (values != "")
-
     @property
     def output_path(self) -> Path:
         return Path(self.output_dir).expanduser()
+
+    @property
+    def local_train_url(self) -> str:
+        """`train_url` if it names a folder, which then stands for `output_dir`."""
+        return "" if is_address(self.train_url) else self.train_url
 
     @property
     def trains(self) -> bool:

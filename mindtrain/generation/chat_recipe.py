@@ -52,8 +52,7 @@ def chat_recipe(name: str, overrides: Mapping[str, Any]) -> Recipe:
     config, defaults = choice.config, {}
     if not {"seq_length", f"{SETTINGS_KEY}.seq_length"} & overrides.keys():
         usual = max(_USUAL_CONTEXT, config.seq_length or 0, config.max_decode_length or 0)
-        limits = (usual, config.position_limit, *config.length_limits().values())
-        defaults["seq_length"] = min(filter(None, limits))
+        defaults["seq_length"] = min(usual, config.longest_row or usual)
     if not config.max_new_tokens:
         defaults[f"{SETTINGS_KEY}.max_new_tokens"] = _USUAL_NEW_TOKENS
     return with_overrides(recipe, defaults)

@@ -143,6 +143,11 @@ class ModelConfig(GenerationKeys):
         """The longest row that the model has positions for. ALiBi has no such limit."""
         return None
 
+    @property
+    def longest_row(self) -> int | None:
+        """The longest row that the model has positions for, and is computed exactly on, if there is a limit."""
+        return min(filter(None, (self.position_limit, *self.length_limits().values())), default=None)
+
     def how_to_extend(self, length: int) -> str:
         """Say how a recipe gives the model positions for rows of `length`, to follow the words "Lower it, or"."""
         return "choose a model that has more."

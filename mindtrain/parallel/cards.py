@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
-from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.layout import CARDS_A_SERVER, Layout
 
 CARDS_VARIABLE = "MINDTRAIN_CARDS"
 """Where a process finds the server of its virtual card."""
@@ -27,9 +27,6 @@ _DEFAULT_POOL_SHARE = 15 / 16
 
 def on_virtual_cards() -> bool:
     return CARDS_VARIABLE in os.environ
-
-
-MACHINE_CARDS = 8
 
 
 def chip_family(chip: str) -> str:
@@ -84,7 +81,7 @@ class CardMemory:
         groups = communication_groups(layout, recipe.parallel.parallel_optimizer_config.optimizer_weight_shard_size)
         if recipe.trains and recipe.optimizer.type == "Muon" and layout.partitioned:
             # It shares its work within teams, and sums across them. One machine's cards are a single team.
-            groups += 2 * (layout.ranks > MACHINE_CARDS or layout.pp > 1)
+            groups += 2 * (layout.ranks > CARDS_A_SERVER or layout.pp > 1)
         size = os.environ.get("HCCL_BUFFSIZE", "")
         buffers = 2 * groups * (int(size) if size.isdecimal() else _HCCL_BUFFER_MIB)
         card = cls(full_chip_name(chip), recipe.context.memory_cap_mib, groups, buffers)

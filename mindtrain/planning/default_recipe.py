@@ -15,7 +15,6 @@ from mindtrain.config.recipe import recipe_from, with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.config.spellings import translated_override
 from mindtrain.errors import InputError
-from mindtrain.models.base import ModelConfig
 from mindtrain.models.selection import ModelChoice, choose_model
 
 USUAL_LENGTH = 4096
@@ -32,10 +31,10 @@ def default_global_batch(devices: int) -> int:
 def default_recipe(model: str, devices: int, overrides: Mapping[str, Any]) -> Recipe:
     """Return a data-parallel recipe for a folder or hub name. Any key of `pet_config` brings LoRA's settings."""
     values = read_recipe(SHIPPED / "base" / "instruction_tuning.yaml")
-    if any(asks_for_lora(key, value) for key, value in overrides.items()):
+    if asks_for_lora(overrides):
         lora = read_recipe(SHIPPED / "base" / "lora.yaml")
-        if any("adapter_dir" in f"{key} {value}" for key, value in overrides.items()):
-            del lora[adapters.KEY]  # That folder says what the adapter is.
+        if names_an_adapter(overrides):
+            del lora[adapters.KEY]
         values = merge(values, lora)
     own = {
         "pretrained_model_dir": model,
@@ -50,7 +49,7 @@ def default_recipe(model: str, devices: int, overrides: Mapping[str, Any]) -> Re
 
 def with_default_length(recipe: Recipe) -> Recipe:
     """Give a default recipe that has no length the usual one, or all of the model's positions if those are fewer."""
-    positions = most_positions(text_model(recipe).config)
+    positions = text_model(recipe).config.longest_row
     if recipe.seq_length or recipe.model.settings.get("seq_length"):
         return recipe
     return with_overrides(recipe, {"seq_length": min(USUAL_LENGTH, positions or USUAL_LENGTH)})
@@ -68,10 +67,11 @@ def text_model(recipe: Recipe) -> ModelChoice:
     return choice
 
 
-def most_positions(config: ModelConfig) -> int | None:
-    """Return the longest row that the model has positions for, and is computed exactly on, if there is a limit."""
-    return min(filter(None, (config.position_limit, *config.length_limits().values())), default=None)
+def asks_for_lora(overrides: Mapping[str, Any]) -> bool:
+    keys = (translated_override(key) for key, value in overrides.items() if value is not None)
+    return any(key.partition(".")[0] == adapters.KEY for key in keys)
 
 
-def asks_for_lora(key: str, value: Any) -> bool:
-    return translated_override(key).partition(".")[0] == adapters.KEY and value is not None
+def names_an_adapter(overrides: Mapping[str, Any]) -> bool:
+    """An adapter's folder says what the adapter is, so a default recipe must not."""
+    return any("adapter_dir" in f"{key} {value}" for key, value in overrides.items())

@@ -281,7 +281,8 @@ class Trainer:
         for callback in self.callbacks:
             # The last save may itself find that the weights have diverged, so this is asked anew for each callback.
             if callback in keeping_weights or not (has_failed or self.watch.has_diverged):
-                self._note(outcome_after_loop(self, has_failed))
+                if (outcome := outcome_after_loop(self, has_failed)) != self.outcome:
+                    self._note(outcome)
                 with self.failure.holding():
                     callback.on_train_end(self)
         if self.outcome.state == "stopped_early":

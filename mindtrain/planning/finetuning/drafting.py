@@ -16,7 +16,7 @@ from mindtrain.errors import InputError
 from mindtrain.models.selection import ModelChoice
 from mindtrain.parallel.cards import chip_family
 from mindtrain.parallel.layout import as_written
-from mindtrain.planning.default_recipe import asks_for_lora, most_positions, text_model
+from mindtrain.planning.default_recipe import asks_for_lora, names_an_adapter, text_model
 from mindtrain.planning.finetuning import choices
 from mindtrain.planning.finetuning.choices import Bounds, Rows
 from mindtrain.planning.finetuning.placing import ACCUMULATION, BATCH, MICRO_BATCHES, layout_keys, require_fit
@@ -80,9 +80,7 @@ class Draft:
     @property
     def values(self) -> dict[str, Any]:
         """The choices with the overrides laid over them, as the file has them."""
-        values = self._with_eval_data()
-        for key, value in self.request.overrides.items():
-            apply_override(values, key, value)
+        values = self._overridden(self._with_eval_data())
         return {key: values[key] for key in (*_ORDER, *values) if key in values}
 
     @property
@@ -99,14 +97,17 @@ class Draft:
         apply_override(self._chosen, key, value)
         self._reasons |= {key: reason} if reason else {}
 
+    def _overridden(self, values: dict[str, Any]) -> dict[str, Any]:
+        values = copy.deepcopy(values)
+        for key, value in self.request.overrides.items():
+            apply_override(values, key, value)
+        return values
+
     def _with_eval_data(self) -> dict[str, Any]:
         """Evaluation data of the user's own is read just as the training data is, whatever was overridden there."""
         values = copy.deepcopy(self._chosen)
         if self._has_typed(EVAL):
-            overridden = copy.deepcopy(values)
-            for key, value in self.request.overrides.items():
-                apply_override(overridden, key, value)
-            loader = overridden[TRAIN]["data_loader"]
+            loader = self._overridden(values)[TRAIN]["data_loader"]
             own = ("dataset_dir", "data_files", "num_samples", "split")
             values[EVAL] = {"data_loader": {key: value for key, value in loader.items() if key not in own}}
         return values
@@ -125,9 +126,8 @@ class Draft:
         self._set("run_mode", "finetune")
         self._set("pretrained_model_dir", request.model)
         self._set("output_dir", request.output_dir)
-        if request.lora or any(asks_for_lora(key, value) for key, value in request.overrides.items()):
-            is_described = any("adapter_dir" in f"{key} {value}" for key, value in request.overrides.items())
-            self._set("pet_config", {} if is_described else _LORA, "Only these adapters train.")
+        if request.lora or asks_for_lora(request.overrides):
+            self._set("pet_config", {} if names_an_adapter(request.overrides) else _LORA, "Only these adapters train.")
         handlers = [{"type": "AlpacaInstructDataHandler", "template": "auto"}, {"type": PACKER}]
         self._set(LOADER, {"type": "HFDataLoader", "dataset_dir": request.data, "handler": handlers})
         self._set(f"{TRAIN}.drop_remainder", False, "An epoch's short last batch is trained on too.")
@@ -168,7 +168,7 @@ class Draft:
             handlers = recipe.train_dataset.data_loader.options.get("handler")
             packing = isinstance(handlers, list) and any(map(is_packer, handlers))
         given = recipe.seq_length or recipe.model.settings.get("seq_length")
-        positions = most_positions(choice.config) or limits.SEQ_LENGTH
+        positions = choice.config.longest_row or limits.SEQ_LENGTH
         bounds = Bounds(request.devices, request.device_target == CPU, positions, given, packing)
         if kind == RUNNING_TEXT:
             data = survey(recipe, min(_TEXT_COUNTED_IN, positions), request.chip, request.write_only)

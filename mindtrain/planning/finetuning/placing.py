@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from mindtrain.config.overrides import value_at
 from mindtrain.config.recipe import with_overrides
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
@@ -58,13 +59,7 @@ def _searched(recipe: Recipe, devices: int, chip: str, global_batch: int, micro_
     else:
         keys = {key: value for key, value in keys.items() if not key.startswith("parallel")}
     unset = Recipe().model_dump(by_alias=True)
-    return {key: value for key, value in keys.items() if value != _SAME_AS_UNSET.get(key, _at(unset, key))}
-
-
-def _at(values: Any, key: str) -> Any:
-    for part in key.split("."):
-        values = values.get(part)
-    return values
+    return {key: value for key, value in keys.items() if value != _SAME_AS_UNSET.get(key, value_at(unset, key))}
 
 
 def _filled_in(recipe: Recipe, devices: int) -> dict[str, Any]:

@@ -15,8 +15,7 @@ from mindtrain.kernels.each import picked
 from mindtrain.kernels.newton_schulz import NewtonSchulz
 from mindtrain.layers.weights import WeightSpec
 from mindtrain.operators import split_evenly
-from mindtrain.parallel.cards import MACHINE_CARDS
-from mindtrain.parallel.layout import Layout
+from mindtrain.parallel.layout import CARDS_A_SERVER, Layout
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.training.optimizers.slices import WeightSlice
 
@@ -27,7 +26,7 @@ _BATCH_ELEMENTS = 2**30
 
 def team_size(layout: Layout, largest: int) -> int:
     """Return how many ranks share a batch, given the number of elements in the stage's largest matrix."""
-    most = min(MACHINE_CARDS, _BATCH_ELEMENTS // max(largest, 1)) if layout.partitioned else 1
+    most = min(CARDS_A_SERVER, _BATCH_ELEMENTS // max(largest, 1)) if layout.partitioned else 1
     return next((size for size in range(most, 1, -1) if layout.stage_ranks % size == 0), 1)
 
 
