@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from mindtrain.checkpoint import store
 from mindtrain.checkpoint.adapted import require_same_base
 from mindtrain.checkpoint.identity import fingerprint
 from mindtrain.checkpoint.manifest import MANIFEST, Manifest, Pace, read_manifest
@@ -19,6 +20,7 @@ from mindtrain.config.generation import GenerationKeys
 from mindtrain.data.sampler import Position
 from mindtrain.errors import InputError
 from mindtrain.models.base import SETTINGS_KEY
+from mindtrain.training.best import keep_best_of
 from mindtrain.training.job import TRAIN, Job
 from mindtrain.training.run_record import model_record, optimizer_record, task_with_defaults
 
@@ -46,6 +48,11 @@ def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
     """Return the job with its data and schedule where the checkpoint stopped. Refuse a checkpoint of another run."""
     _require_same_adapter(job, folder, manifest)
     changes = _changes(job, manifest)
+    if best := _best_left_behind(job, folder, manifest):
+        changes["keep_best"] = (
+            f"its best checkpoint, {best}, is not in output_dir, so a worse one could become the result. "
+            f"Copy it into {job.recipe.output_path / store.FOLDER}"
+        )
     accepted = job.recipe.accept_changes
     if refused := [key for key in changes if not any(f".{name}." in f".{key}." for name in accepted)]:
         names = ", ".join(dict.fromkeys([*accepted, *(key.rpartition(".")[2] for key in refused)]))
@@ -69,6 +76,16 @@ def resumed_from(job: Job, folder: Path, manifest: Manifest) -> Job:
             f"Raise runner_config.{'max_steps' if job.recipe.runner_config.max_steps else 'epochs'}."
         )
     return job
+
+
+def _best_left_behind(job: Job, folder: Path, manifest: Manifest) -> Path | None:
+    """Return the run's best checkpoint, if it lies beside `folder` and the run now goes on in another output_dir."""
+    ranking = manifest.progress.ranking
+    if not (keep_best_of(job.recipe) and ranking and ranking.best):
+        return None
+    if store.saved_at_step(job.recipe.output_path, manifest.run, ranking.best.step):
+        return None
+    return store.saved_at_step(folder.parent, manifest.run, ranking.best.step)
 
 
 def _require_same_adapter(job: Job, folder: Path, manifest: Manifest) -> None:

@@ -157,6 +157,19 @@ def test_a_lost_best_checkpoint_is_not_silently_replaced(run, capsys):
     assert result_step() == 10
 
 
+def test_a_resume_in_another_folder_must_take_the_best_along_or_give_it_up(run, capsys):
+    assert run("--keep_best", True, steps=9) == 0
+    OUT.rename("earlier")
+    words = ["--keep_best", True, "--resume_training", True, "--load_checkpoint", "earlier"]
+    assert run(*words) == 2
+    assert "CKP-00000007, is not in output_dir" in capsys.readouterr().err
+    assert run(*words, "--accept_changes", "keep_best") == 0 and result_step() == 10
+
+    shutil.rmtree(OUT)
+    shutil.copytree("earlier/checkpoint/CKP-00000007", OUT / "checkpoint/CKP-00000007")
+    assert run(*words) == 0 and result_step() == 7
+
+
 def test_a_run_that_only_made_things_worse_says_so(run, capsys):
     assert run("--keep_best", True, losses=[1, 3, 2], steps=1) == 0
     assert run("--keep_best", True, "--resume_training", True, losses=[1, 3, 2], steps=2) == 0
