@@ -169,8 +169,10 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             return error(404, "NoSuchUpload")(None)
         if call == "list":
             target += f"{'&' if self.query else '?'}max-keys={gateway.page_size}"
+        # moto takes a signature with exactly four slashes for one of version 4, and fails. It is checked by now.
+        headers = dict(self.headers) | {"Authorization": f"AWS {KEY}:checked"}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", gateway.moto_port)) as moto:
-            moto.request(self.command, target, body, dict(self.headers))
+            moto.request(self.command, target, body, headers)
             response = moto.getresponse()
             gateway.requests.append((self.command, unquote(self.path).removeprefix(f"/{gateway.name}/")))
             if call in ("complete", "abort") and response.status < 300:
