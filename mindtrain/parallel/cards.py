@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from mindtrain import registry
 from mindtrain.config.sections import Recipe
 from mindtrain.errors import InputError
 from mindtrain.parallel.layout import CARDS_A_SERVER, Layout
@@ -79,7 +80,7 @@ class CardMemory:
     @classmethod
     def of(cls, recipe: Recipe, chip: str, layout: Layout) -> "CardMemory":
         groups = communication_groups(layout, recipe.parallel.parallel_optimizer_config.optimizer_weight_shard_size)
-        if recipe.trains and recipe.optimizer.type == "Muon" and layout.partitioned:
+        if recipe.trains and layout.partitioned and _works_in_teams(recipe.optimizer.type):
             # It shares its work within teams, and sums across them. One machine's cards are a single team.
             groups += 2 * (layout.ranks > CARDS_A_SERVER or layout.pp > 1)
         size = os.environ.get("HCCL_BUFFSIZE", "")
@@ -114,3 +115,7 @@ class CardMemory:
 
     def as_report(self) -> dict[str, object]:
         return {"chip": self.chip, "memory_cap_mib": self.cap_mib, "memory_cap_reason": self.reason}
+
+
+def _works_in_teams(optimizer: str) -> bool:
+    return getattr(registry.registered("optimizer").get(optimizer), "works_in_teams", False)

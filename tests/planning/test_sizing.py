@@ -12,7 +12,7 @@ import transformers
 from helpers import on_virtual_cards, random_samples, save_recipe, small_recipe
 from mindspore.mindrecord import FileWriter
 
-from mindtrain import runner
+from mindtrain import registry, runner
 from mindtrain.cli import main
 from mindtrain.config.recipe import load_recipe
 from mindtrain.errors import InputError
@@ -20,6 +20,7 @@ from mindtrain.parallel.cards import CardMemory, communication_groups
 from mindtrain.parallel.layout import Layout
 from mindtrain.planning import fit, host
 from mindtrain.rehearsal import rehearse
+from mindtrain.training.optimizers.muon import Muon
 
 GIB = 1024
 SAMPLES = random_samples([9, 16, 5, 12])
@@ -100,6 +101,15 @@ def test_the_cap_is_the_smaller_of_the_recipes_and_the_cards(monkeypatch, chip, 
     monkeypatch.setenv("HCCL_BUFFSIZE", buffer)
     recipe = load_recipe("llama/tiny", {"context.max_device_memory": asked})
     assert CardMemory.of(recipe, chip, Layout(2, 1, 1, dp=2, mp=4)).cap_mib == cap
+
+
+@pytest.mark.parametrize(("optimizer", "groups"), [("AdamW", 1), ("Muon", 3), ("OwnMuon", 3)])
+def test_an_optimisers_teams_take_buffers_whatever_it_is_called(monkeypatch, optimizer, groups):
+    """On two servers, there is the world; and for Muon, a server's team and the group across the teams."""
+    monkeypatch.setitem(registry.registered("optimizer"), "OwnMuon", type("OwnMuon", (Muon,), {}))
+    recipe = load_recipe("llama/tiny", {"optimizer": {"type": optimizer}})
+    layout = Layout(16, 1, 1, dp=16, partitioned=True)
+    assert CardMemory.of(recipe, "Ascend910B1", layout).buffers_mib == groups * 2 * 200
 
 
 @pytest.mark.parametrize("command", ["check", "plan", "rehearse"])

@@ -51,6 +51,8 @@ class Optimizer(nn.Cell):
     """Whether, on a card, the host keeps its state and the float32 originals."""
     is_offloaded = False
     """Whether it wants that and is on a card. `update` then refreshes `copies` itself."""
+    works_in_teams = False
+    """Whether ranks share out whole matrices among them, which takes communication groups of its own."""
     group_settings: GroupSettings
     """An optimiser that takes `param_groups` sets this."""
 
@@ -100,6 +102,10 @@ class Optimizer(nn.Cell):
         if index not in self.weight_slices:
             self.weight_slices[index] = WeightSlice(self.working[index], self.weights[index], mesh)
         return self.weight_slices[index]
+
+    def held_whole(self, weights: Sequence[ms.Parameter]) -> Sequence[ms.Parameter]:
+        """Of the stage's weights, return the matrices that the update gathers whole, for estimates of memory."""
+        return ()
 
     def update(self, grads: tuple[Tensor, ...], rate: Tensor, count: Tensor) -> Any:
         """Change `self.weights` in place. `count` is the number of updates before this one.

@@ -14,7 +14,6 @@ from mindtrain.kernels.choice import KernelChoice
 from mindtrain.layers.weights import lazy_weight
 from mindtrain.parallel.mesh import Mesh
 from mindtrain.training.optimizers.base import Optimizer, StateTensor
-from mindtrain.training.optimizers.muon import Muon
 from mindtrain.training.optimizers.whole_matrices import axes_of
 
 _FLOAT32_BYTES = 4
@@ -82,6 +81,6 @@ def state_bytes(
         else:
             whole += _FLOAT32_BYTES * math.prod(state.whole_shape)
         sizes[state.weight.name] = StateBytes(per_element, whole, on_card and optimizer.wants_offload)
-    for weight in optimizer.matrices.pick(weights) if isinstance(optimizer, Muon) else ():
+    for weight in optimizer.held_whole(weights):
         sizes[weight.name] = sizes[weight.name]._replace(orthogonalised_axes=axes_of(weight.spec))
     return sizes

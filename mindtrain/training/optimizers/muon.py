@@ -1,6 +1,7 @@
 """Muon, which orthogonalises the momentum of each hidden matrix. AdamW trains the other weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import mindspore as ms
@@ -72,6 +73,8 @@ class Muon(Optimizer):
         param_groups: [Sets of weights](optimisers.md#parameter-groups) with a rate or a decay of their own.
     """
 
+    works_in_teams = True
+
     def __init__(
         self,
         weights: list[ms.Parameter],
@@ -112,6 +115,9 @@ class Muon(Optimizer):
         )
         kernel = NewtonSchulz(ns_steps, ns_coefficients, eps, iteration_dtype(kernels))
         self.batches = batches_of(specs, lambda index: self.slice_of(mesh, self.matrices.indices[index]), kernel, mesh)
+
+    def held_whole(self, weights: Sequence[ms.Parameter]) -> Sequence[ms.Parameter]:
+        return self.matrices.pick(weights)
 
     def update(self, grads: Tensors, rate: Tensor, count: Tensor) -> Any:
         rates = self.group_settings.rates(rate, count)
