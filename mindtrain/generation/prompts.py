@@ -1,4 +1,4 @@
-"""Reading and tokenising `predict_data`, in which each entry is a prompt or a file of prompts."""
+"""Reading and tokenising a key such as `predict_data`, in which each entry is a prompt or a file of prompts."""
 
 import itertools
 import os
@@ -43,7 +43,7 @@ def _is_file(entry: str) -> bool:
         return False
 
 
-def prompt_records(entries: list[str], options: FileOptions) -> Iterator[tuple[str, Record, Path]]:
+def prompt_records(key: str, entries: list[str], options: FileOptions) -> Iterator[tuple[str, Record, Path]]:
     """Yield each prompt's origin, its record, and the folder that its paths start from.
 
     A picture goes with the next prompt that is typed out; pictures at the very end go with the last.
@@ -51,16 +51,16 @@ def prompt_records(entries: list[str], options: FileOptions) -> Iterator[tuple[s
     pictures = [entry for entry in entries if _is_picture(entry)]
     typed = [index for index, entry in enumerate(entries) if entry not in pictures and not _is_file(entry)]
     if pictures and not typed:
-        raise InputError(f"predict_data: '{pictures[0]}' needs a question beside it.")
+        raise InputError(f"{key}: '{pictures[0]}' needs a question beside it.")
     for index, entry in enumerate(entries):
         if index in typed:
             if _FILE_NAME.fullmatch(entry):
-                raise MissingInput(f"predict_data: there is no file '{entry}'.")
+                raise MissingInput(f"{key}: there is no file '{entry}'.")
             if os.sep in entry and os.path.isdir(os.path.expanduser(entry)):
-                raise InputError(f"predict_data: '{entry}' is a folder. Name the files in it.")
+                raise InputError(f"{key}: '{entry}' is a folder. Name the files in it.")
             start = max((earlier + 1 for earlier in typed if earlier < index), default=0)
             own = [name for name in entries[start : None if index == typed[-1] else index] if name in pictures]
-            yield f"predict_data, prompt {typed.index(index) + 1}", {"text": entry, "images": own}, Path()
+            yield f"{key}, prompt {typed.index(index) + 1}", {"text": entry, "images": own}, Path()
         elif entry not in pictures:
             path = Path(entry).expanduser()
             yield from ((origin, record, path.parent) for origin, record in _records_in(path, options))
@@ -83,6 +83,7 @@ def _records_in(path: Path, options: FileOptions) -> Iterator[tuple[str, Record]
 
 
 def read_prompts(
+    key: str,
     entries: list[str],
     options: FileOptions,
     encode: Callable[[Record, Path], Encoded],
@@ -90,7 +91,7 @@ def read_prompts(
     most_records: int | None = None,
 ) -> tuple[list[Prompt], int]:
     """Return the tokenised prompts, and a count of the records after the first `most_records`."""
-    prompts, records = [], prompt_records(entries, options)
+    prompts, records = [], prompt_records(key, entries, options)
     for origin, record, folder in itertools.islice(records, most_records):
         try:
             for shown, ids in encode(record, folder):
@@ -104,5 +105,5 @@ def read_prompts(
         except BadRecord as problem:
             raise InputError(f"{origin}: {problem}.") from None
     if not prompts:
-        raise InputError(f"predict_data: {', '.join(entries)} holds no prompt.")
+        raise InputError(f"{key}: {', '.join(entries)} holds no prompt.")
     return prompts, sum(1 for _ in records)

@@ -54,19 +54,19 @@ def read_request(job: Job, sample_size: int | None = None) -> Request:
         raise InputError(f"{TEMPLATE_KEY}: a model of {type(job.choice.config).__name__} takes no images.")
     limit, _ = longest_text(job.choice, job.task, job.layout)
     encoder = PromptEncoder(tokenizer, template, recipe.conversations, limit, pictures)
-    prompts, unread_records = prompts_in(recipe.predict_data, job, encoder, sample_size)
+    prompts, unread_records = prompts_in("predict_data", recipe.predict_data, job, encoder, sample_size)
     encoder.summary.log("predict_data")
     ends = end_tokens_of(job, tokenizer, encoder.end_tokens)
     return request_for(job, tokenizer, prompts, ends, pictures, unread_records)
 
 
 def prompts_in(
-    entries: list[str], job: Job, encoder: PromptEncoder, most_records: int | None = None
+    key: str, entries: list[str], job: Job, encoder: PromptEncoder, most_records: int | None = None
 ) -> tuple[list[Prompt], int]:
     recipe = job.recipe
     files = FileOptions("predict_", recipe.predict_encoding, recipe.predict_columns, recipe.predict_sheet)
     encode = encoder.to_score if job.task.scores_texts else encoder.to_continue
-    return read_prompts(entries, files, encode, vocab_size_of(job), most_records)
+    return read_prompts(key, entries, files, encode, vocab_size_of(job), most_records)
 
 
 def vocab_size_of(job: Job) -> int:

@@ -1,10 +1,9 @@
 """Sample generations: a few answers at each evaluation, for a person to read."""
 
-import contextlib
 import json
 import logging
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -79,11 +78,12 @@ def read_samples(job: Job, chip: str) -> SampleRequest:
     prompts: list[Prompt] = []
     ends: set[int] = set()
     if keys.prompts:
-        with _under_key(f"{KEY}.prompts", in_place_of="predict_data"):
-            prompts, _ = prompts_in(keys.prompts, second, encoder)
+        prompts, _ = prompts_in(f"{KEY}.prompts", keys.prompts, second, encoder)
     if keys.count:
-        with _under_key(f"{KEY}.count"):
+        try:
             questions = read_questions(job, chip, keys.count, are_scored=False)
+        except InputError as error:
+            raise type(error)(*(f"{KEY}.count: {problem}" for problem in error.problems)) from None
         before, after = _around_a_question(encoder)
         for prompt, reference in zip(questions.request.prompts, questions.references):
             asked = prompt.shown["prompt"]
@@ -95,8 +95,7 @@ def read_samples(job: Job, chip: str) -> SampleRequest:
             )
         ends = questions.request.end_tokens
     ends |= end_tokens_of(second, tokenizer, encoder.end_tokens)
-    with _under_key(f"{KEY}.prompts", in_place_of="predict_data"):
-        return SampleRequest(request_for(second, tokenizer, prompts, ends, pictures, 0), template)
+    return SampleRequest(request_for(second, tokenizer, prompts, ends, pictures, 0), template)
 
 
 def _around_a_question(encoder: PromptEncoder) -> tuple[str, str]:
@@ -107,18 +106,3 @@ def _around_a_question(encoder: PromptEncoder) -> tuple[str, str]:
         return "", ""
     before, found, after = decoded(ids, encoder.tokenizer, keeps_special=True).partition(HERE)
     return (before, after) if found else ("", "")
-
-
-@contextlib.contextmanager
-def _under_key(key: str, in_place_of: str = "") -> Iterator[None]:
-    """The readers that are shared with predictions and metrics name those keys in their errors."""
-    try:
-        yield
-    except InputError as error:
-        problems = (
-            key + problem.removeprefix(in_place_of)
-            if in_place_of and problem.startswith(in_place_of)
-            else f"{key}: {problem}"
-            for problem in error.problems
-        )
-        raise type(error)(*problems) from None

@@ -75,13 +75,13 @@ def test_a_prompt_carries_tools_results_and_options():
 )
 def test_a_file_of_prompts_is_read_by_what_it_holds(name, content, record):
     Path(name).write_bytes(content)
-    assert [found for _, found, _ in prompt_records([name], FileOptions())] == [record]
+    assert [found for _, found, _ in prompt_records("predict_data", [name], FileOptions())] == [record]
 
 
 def test_a_folder_is_not_asked_as_a_prompt():
     Path("asked").mkdir()
     with pytest.raises(InputError, match="'./asked' is a folder"):
-        list(prompt_records(["./asked"], FileOptions()))
+        list(prompt_records("predict_data", ["./asked"], FileOptions()))
 
 
 def test_check_words_a_sample_of_the_prompts_and_counts_the_rest():
