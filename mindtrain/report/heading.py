@@ -45,11 +45,8 @@ def heading(run: Run) -> Heading:
 
 
 def _from_recipe(recipe: dict[str, str]) -> Description:
-    """Say as much as the recipe does, for a folder that has no description."""
-    rank = recipe.get("model.model_config.pet_config.lora_rank", "")
+    """Say as much as the recipe does, for a folder from release 0.1.0, which has no description."""
     return Description(
         name=recipe.get("pretrained_model_dir") or recipe.get("load_checkpoint", ""),
         family=recipe.get("model.model_config.type", "").removesuffix("Config"),
-        task=recipe.get("task.type", ""),
-        lora_rank=int(rank) if rank.isdecimal() else None,
     )

@@ -250,15 +250,21 @@ def write_run(number, steps, outcome=None):
         (".1", 3, {"state": "running"}, {"Killed", "at step 3 of 1,000."}),
         ("", 0, {"state": "failed", "reason": "<b>No.</b>"}, {"Failed", "at step 0 of 1,000. <b>No.</b>"}),
         (".2", 3, {"state": "stopped", "step": 3, "reason": "SIGTERM."}, {"Stopped", "at step 3 of 1,000. SIGTERM."}),
-        ("", 3, None, {"The folder does not say how the run ended.", "old/model", "LoRA of rank 4"}),
+        ("", 3, None, {"The folder does not say how the run ended.", "old/model", "Qwen3 family"}),
     ],
 )
 def test_each_ending_is_reported_from_the_runs_own_files(number, steps, outcome, said):
     write_run("", 9, outcome and {"state": "finished"})
     write_run(number, steps, outcome)
-    lora = {"model_config": {"pet_config": {"lora_rank": 4}}}
-    Path("resolved_recipe.yaml").write_text(json.dumps({"pretrained_model_dir": "old/model", "model": lora}))
+    model = {"model_config": {"type": "Qwen3Config"}}
+    Path("resolved_recipe.yaml").write_text(json.dumps({"pretrained_model_dir": "old/model", "model": model}))
     assert main(["report", f"metrics{number}.jsonl"]) == 0 and said <= set(Page("report.html").texts)
+
+
+def test_the_report_gives_an_adapters_rank():
+    write_run("", 3)
+    Path("model_sizes.json").write_text(json.dumps({"model": {"family": "Llama", "task": "dpo", "lora_rank": 4}}))
+    assert main(["report", "."]) == 0 and "Llama family · task dpo · LoRA of rank 4" in Page("report.html").texts
 
 
 def test_samples_are_those_of_this_runs_evaluations_and_stay_text():
